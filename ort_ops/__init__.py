@@ -1,0 +1,1 @@
+"""Python-written GPU operators for ONNX Runtime."""

@@ -1,0 +1,17 @@
+"""The exceptions that the package raises."""
+
+
+class OrtOpsError(Exception):
+    """Base of every error of this package. Its message names the cause and, where there is one, the remedy."""
+
+
+class InvalidInput(OrtOpsError, ValueError):
+    """An operator was given a value, shape, dtype or attribute that its definition refuses."""
+
+
+class Unavailable(OrtOpsError, RuntimeError):
+    """Something that the call needs is missing from this machine: the bridge, a driver, CuPy or NVRTC."""
+
+
+class DeviceError(OrtOpsError, RuntimeError):
+    """A CUDA call failed, or a kernel did not compile."""

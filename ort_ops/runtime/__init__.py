@@ -1,0 +1,1 @@
+"""The two routes by which ONNX Runtime calls the operators, and the array functions."""
