@@ -1,0 +1,169 @@
+"""The extensions form of a model, made from its native form and turned back into it.
+
+A rewrite for this route makes native nodes, unfused, and calls `to_extensions` last. `restore` calls `to_native` first.
+
+One native node `ort_ops::Op(inputs...) -> outputs...` becomes
+
+    data, layout = ai.onnx.contrib::OrtOpsPack(inputs...)
+    call         = Constant(the node's name, attributes and output count)
+    data, layout = ort_ops.ext::Op(data, layout, call)
+    outputs...   = ai.onnx.contrib::OrtOpsUnpack(data, layout, inputs...)
+
+The last node inherits the native node's function body, and is given the inputs for that body's sake alone. The bodies
+of the other two give empty tensors, so without the library only the standard nodes are left to run.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_ops import ops
+from ort_ops.errors import InvalidModel
+from ort_ops.rewrite import editing
+from ort_ops.runtime import carriers, extensions
+
+_PACKED = {"data": ir.DataType.UINT8, "layout": ir.DataType.INT64}
+
+
+def to_extensions(model: ir.Model) -> None:
+    """Replace every native node of the main graph and its subgraphs. Each must have typed outputs and a body."""
+    native = [node for node in model.graph.all_nodes() if node.domain == ops.DOMAIN]
+    if not native:
+        return
+    names = editing.Names(model)
+    moved = {node.op_identifier() for node in native}
+    for node in native:
+        _wrap(node, model, names)
+    for identifier in sorted(moved & model.functions.keys()):
+        _, op_type, overload = identifier
+        body = model.functions.pop(identifier)
+        taken = {value.name for value in (*body.inputs, *(out for node in body.all_nodes() for out in node.outputs))}
+        for position, role in enumerate(_PACKED):
+            name = f"packed_{role}"
+            while name in taken:
+                name += "_"
+            body.inputs.insert(position, ir.Value(name=name))
+        _rename(model, body, carriers.DOMAIN, carriers.UNPACK, f"{op_type}.{overload}")
+    model.opset_imports.pop(ops.DOMAIN, None)
+    model.opset_imports.setdefault(extensions.DOMAIN, ops.DOMAIN_VERSION)
+    model.opset_imports.setdefault(carriers.DOMAIN, 1)
+
+
+def to_native(model: ir.Model) -> None:
+    """Undo `to_extensions`. A model with no extensions node is left as it is."""
+    unpacks = [node for node in model.graph.all_nodes() if _is(node, carriers.UNPACK)]
+    if not unpacks:
+        return
+    for unpack in unpacks:
+        _unwrap(unpack)
+    for identifier in list(model.functions):
+        domain, name, overload = identifier
+        if domain == extensions.DOMAIN or (domain, name) == (carriers.DOMAIN, carriers.PACK):
+            del model.functions[identifier]
+        elif (domain, name) == (carriers.DOMAIN, carriers.UNPACK):
+            body = model.functions.pop(identifier)
+            for _ in _PACKED:
+                body.inputs.pop(0)
+            op_type, _, overload = overload.partition(".")
+            _rename(model, body, ops.DOMAIN, op_type, overload)
+    model.opset_imports[ops.DOMAIN] = model.opset_imports.pop(extensions.DOMAIN, ops.DOMAIN_VERSION)
+    graphs = [model.graph, *(function.graph for function in model.functions.values())]
+    if not any(node.domain == carriers.DOMAIN for graph in graphs for node in graph.all_nodes()):
+        model.opset_imports.pop(carriers.DOMAIN, None)
+
+
+def _is(node: ir.Node | None, op_type: str) -> bool:
+    return node is not None and (node.domain, node.op_type) == (carriers.DOMAIN, op_type)
+
+
+def _vector(name: str, dtype: ir.DataType) -> ir.Value:
+    return ir.Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape([None]))
+
+
+def _constant(array: np.ndarray, output: ir.Value, name: str | None = None) -> ir.Node:
+    return ir.Node("", "Constant", [], [ir.AttrTensor("value", ir.tensor(array))], outputs=[output], name=name)
+
+
+def _wrap(node: ir.Node, model: ir.Model, names: editing.Names) -> None:
+    """Put the first three nodes in front of `node`, which itself becomes the last, and so keeps its outputs."""
+    assert node.graph is not None
+    stem = node.name or node.outputs[0].name
+    inputs = list(node.inputs)
+
+    def packed(part: str) -> list[ir.Value]:
+        return [_vector(names.value(f"{stem}/{part}_{role}"), dtype) for role, dtype in _PACKED.items()]
+
+    pack = ir.Node(
+        carriers.DOMAIN,
+        carriers.PACK,
+        inputs,
+        overload=str(len(inputs)),
+        outputs=packed("input"),
+        name=names.node(f"{stem}/pack"),
+    )
+    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    call = _constant(
+        extensions.encode_call(node.name or "", attributes, len(node.outputs)),
+        _vector(names.value(f"{stem}/call_json"), ir.DataType.UINT8),
+        names.node(f"{stem}/call"),
+    )
+    compute = ir.Node(
+        extensions.DOMAIN,
+        node.op_type,
+        [*pack.outputs, *call.outputs],
+        outputs=packed("output"),
+        name=node.name,
+        doc_string=node.doc_string,
+        metadata_props=dict(node.metadata_props),
+    )
+    node.graph.insert_before(node, [pack, call, compute])
+    compute.name = node.name  # A graph names the unnamed nodes that it is given.
+    _add_empty_body(model, pack)
+    _add_empty_body(model, compute)
+
+    node.domain, node.op_type, node.overload = carriers.DOMAIN, carriers.UNPACK, f"{node.op_type}.{node.overload}"
+    node.name, node.doc_string = names.node(f"{stem}/unpack"), None
+    node.metadata_props.clear()
+    _set_inputs(node, [*compute.outputs, *inputs])
+
+
+def _unwrap(unpack: ir.Node) -> None:
+    compute = _producer(unpack, 0)
+    pack, call = _producer(compute, 0), _producer(compute, 2)
+    if compute is None or call is None or pack is None or not _is(pack, carriers.PACK):
+        raise InvalidModel(f"node {unpack.name!r} has lost the nodes that feed it. Start from the original model.")
+    assert unpack.graph is not None
+    _set_inputs(unpack, list(unpack.inputs[len(_PACKED) :]))
+    unpack.graph.remove([compute, call, pack], safe=True)
+    unpack.domain = ops.DOMAIN
+    unpack.op_type, _, unpack.overload = unpack.overload.partition(".")
+    unpack.name, unpack.doc_string = compute.name, compute.doc_string
+    unpack.metadata_props.update(compute.metadata_props)
+
+
+def _producer(node: ir.Node | None, position: int) -> ir.Node | None:
+    value = node.inputs[position] if node is not None and position < len(node.inputs) else None
+    return None if value is None else value.producer()
+
+
+def _set_inputs(node: ir.Node, inputs: list[ir.Value | None]) -> None:
+    node.resize_inputs(len(inputs))
+    for position, value in enumerate(inputs):
+        node.replace_input_with(position, value)
+
+
+def _add_empty_body(model: ir.Model, node: ir.Node) -> None:
+    if node.op_identifier() in model.functions:
+        return
+    nodes = [_constant(np.empty(0, dtype.numpy()), ir.Value(name=role), role) for role, dtype in _PACKED.items()]
+    graph = ir.Graph(
+        [ir.Value(name=f"input_{position}") for position in range(len(node.inputs))],
+        [constant.outputs[0] for constant in nodes],
+        nodes=nodes,
+        opset_imports={"": model.opset_imports[""]},
+    )
+    model.functions[node.op_identifier()] = ir.Function(*node.op_identifier(), graph=graph, attributes=[])
+
+
+def _rename(model: ir.Model, body: ir.Function, domain: str, name: str, overload: str) -> None:
+    body.domain, body.name, body.overload = domain, name, overload
+    model.functions[body.identifier()] = body

@@ -1,0 +1,123 @@
+"""The extensions route: the operators as onnxruntime-extensions Python ops, which need no compiler.
+
+Every op has the signature `(data, layout, call) -> (data, layout)`. Its tensors travel packed (see `packing`), and
+`call` is JSON with the node's name, attributes and output count. One signature avoids extensions' fixed arities and
+its limits on dtypes and attributes, and leaves it no input on which to abort.
+"""
+
+import functools
+import json
+import logging
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import onnxruntime_extensions
+
+from ort_ops import ops
+from ort_ops.cuda import driver
+from ort_ops.errors import InvalidInput, OrtOpsError, Unavailable
+from ort_ops.runtime import carriers, execute, packing
+
+DOMAIN = "ort_ops.ext"
+OP_TYPES = ("Cast", "OneHot", "Split", "Tile", "WhereIndex")
+
+Compute = Callable[[Sequence[np.ndarray | None]], Sequence[np.ndarray]]
+Prepare = Callable[[dict[str, Any], int], Compute]  # From a node's attributes and output count.
+
+_CACHED_CALLS = 1024
+
+_log = logging.getLogger(__name__)
+_lock = threading.Lock()
+_device: str | None = None  # None until the ops are defined.
+
+
+def register(options: onnxruntime.SessionOptions, device: str | None = None) -> None:
+    """Define the ops, once in a process, and load extensions' library into `options`.
+
+    `device` is where the ops compute from now on, in every session: "cuda", "cpu", or None for CUDA if it is usable.
+    """
+    global _device
+    chosen = _choose(device)
+    with _lock:
+        if _device is None:
+            # All at once: extensions keeps a domain's ops in a vector that sessions point into, so it must not grow.
+            for op_type in OP_TYPES:
+                define(f"{DOMAIN}::{op_type}", functools.partial(_prepare, op_type))
+            carriers.add_to_library(onnxruntime_extensions.get_library_path())
+        _device = chosen
+    options.register_custom_ops_library(onnxruntime_extensions.get_library_path())
+
+
+def current_device() -> str | None:
+    """Where the ops compute, or None before the first `register`."""
+    return _device
+
+
+def _choose(device: str | None) -> str:
+    if device not in (None, "cpu", "cuda"):
+        raise InvalidInput(f"device {device!r} is not known. Use 'cuda', 'cpu' or None.")
+    if device == "cpu":
+        return device
+    reason = driver.why_unusable()
+    if reason is None:
+        return "cuda"
+    if device == "cuda":
+        raise Unavailable(f"device='cuda' cannot be used: {reason}")
+    _report_fallback(reason)
+    return "cpu"
+
+
+@functools.lru_cache(maxsize=1)
+def _report_fallback(reason: str) -> None:
+    _log.warning("The extensions ops compute with NumPy on the CPU, because %s", reason)
+
+
+def _prepare(op_type: str, attributes: dict[str, Any], output_count: int) -> Compute:
+    op = ops.build(op_type, attributes, output_count)
+    return lambda inputs: (execute.run_through_gpu if _device == "cuda" else execute.run_numpy)(op, inputs)
+
+
+def encode_call(node_name: str, attributes: Mapping[str, Any], output_count: int) -> np.ndarray:
+    """The `call` input of an op."""
+    call = {"node": node_name, "attributes": dict(attributes), "outputs": output_count}
+    return np.frombuffer(json.dumps(call, sort_keys=True, separators=(",", ":")).encode(), np.uint8)
+
+
+def define(qualified_name: str, prepare: Prepare) -> None:
+    """Define the Python op "domain::Op". Whatever `prepare` or its result raises becomes the error of that run.
+
+    Define all the ops of a domain before any `SessionOptions` that has loaded the library is used.
+    """
+    op_type = qualified_name.rpartition("::")[2]
+    decode = functools.lru_cache(_CACHED_CALLS)(json.loads)
+
+    @functools.lru_cache(_CACHED_CALLS)
+    def prepared(call: bytes) -> Compute:
+        return prepare(decode(call)["attributes"], decode(call)["outputs"])
+
+    def guarded(data: np.ndarray, layout: np.ndarray, call_tensor: np.ndarray) -> tuple[np.ndarray, ...]:
+        label = f"{op_type} node"
+        try:
+            call = call_tensor.tobytes()
+            label += f" {decode(call)['node']!r}"
+            results = packing.pack(prepared(call)(packing.unpack(data, layout)))
+        except BaseException as error:  # Anything that escapes aborts the process.
+            cause = str(error) if isinstance(error, OrtOpsError) else f"{type(error).__name__}: {error}"
+            results = packing.pack_failure(f"{label}: {cause}")
+        return tuple(result.view(_Uncopied) for result in results)
+
+    data, layout = onnxruntime_extensions.PyCustomOpDef.dt_uint8, onnxruntime_extensions.PyCustomOpDef.dt_int64
+    onnxruntime_extensions.onnx_op(op_type=qualified_name, inputs=[data, layout, data], outputs=[data, layout])(guarded)
+
+
+class _Uncopied(np.ndarray):
+    """Extensions calls `flatten().tolist()` on each output, then copies from any array. This skips the list."""
+
+    def flatten(self, order: Any = "C") -> Any:
+        return self
+
+    def tolist(self) -> Any:
+        return self

@@ -1,0 +1,97 @@
+"""A list of tensors as two tensors, which is how values cross the extensions route.
+
+`data` (uint8) holds the tensors' bytes, each at an aligned offset. `layout` (int64) holds, for each tensor, its ONNX
+element type, its rank and its dimensions; type 0 stands for an absent optional input. A failure travels the same way:
+`layout` is `[-1]`, and `data` is the message in UTF-8.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ort_ops import dtypes
+from ort_ops.errors import InvalidInput, OrtOpsError
+
+Packed = tuple[np.ndarray, np.ndarray]
+
+_ALIGNMENT_BYTES = 16
+_ABSENT = 0
+_FAILED = -1
+
+
+class RelayedFailure(OrtOpsError):
+    """The packed tensors held an error message in place of results."""
+
+
+def _padded(size_bytes: int) -> int:
+    return size_bytes + -size_bytes % _ALIGNMENT_BYTES
+
+
+def bytes_of(array: np.ndarray) -> np.ndarray:
+    """The elements of `array` as flat uint8; a view if `array` is contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def layout_of(arrays: Sequence[np.ndarray | None]) -> np.ndarray:
+    layout: list[int] = []
+    for array in arrays:
+        layout += [_ABSENT, 0] if array is None else [dtypes.ONNX_CODE[array.dtype], array.ndim, *array.shape]
+    return np.array(layout, np.int64)
+
+
+def packed_size_bytes(arrays: Sequence[np.ndarray | None]) -> int:
+    return sum(_padded(array.nbytes) for array in arrays if array is not None)
+
+
+def pack_into(data: np.ndarray, arrays: Sequence[np.ndarray | None]) -> None:
+    """Fill `data`, which has `packed_size_bytes(arrays)` elements."""
+    offset = 0
+    for array in arrays:
+        if array is not None:
+            data[offset : offset + array.nbytes] = bytes_of(array)
+            offset += _padded(array.nbytes)
+
+
+def pack(arrays: Sequence[np.ndarray]) -> Packed:
+    if len(arrays) == 1:
+        return bytes_of(arrays[0]), layout_of(arrays)  # The usual case, and it needs no copy.
+    data = np.empty(packed_size_bytes(arrays), np.uint8)
+    pack_into(data, arrays)
+    return data, layout_of(arrays)
+
+
+def pack_failure(message: str) -> Packed:
+    return np.frombuffer(message.encode(errors="backslashreplace"), np.uint8), np.array([_FAILED], np.int64)
+
+
+def unpack(data: np.ndarray, layout: np.ndarray) -> list[np.ndarray | None]:
+    """Views of `data`. Raises `RelayedFailure` for a packed failure, and `InvalidInput` if the two do not match."""
+    if data.ndim != 1 or layout.ndim != 1:
+        raise InvalidInput("packed tensors must have one axis. Rewrite the original model again.")
+    entries = layout.tolist()
+    if entries == [_FAILED]:
+        raise RelayedFailure(data.tobytes().decode(errors="replace"))
+    return list(_views(data, entries))
+
+
+def _views(data: np.ndarray, entries: list[int]) -> Iterator[np.ndarray | None]:
+    damaged = InvalidInput("the packed tensors do not match their layout. Rewrite the original model again.")
+    position = offset = 0
+    while position < len(entries):
+        if position + 2 > len(entries):
+            raise damaged
+        code, rank = entries[position : position + 2]
+        shape = entries[position + 2 : position + 2 + rank]
+        if len(shape) != rank or any(size < 0 for size in shape):
+            raise damaged
+        position += 2 + rank
+        if code == _ABSENT:
+            yield None
+            continue
+        dtype = dtypes.from_onnx(code)
+        size_bytes = math.prod(shape) * dtype.itemsize
+        if offset + size_bytes > data.size:
+            raise damaged
+        yield data[offset : offset + size_bytes].view(dtype).reshape(shape)
+        offset += _padded(size_bytes)
