@@ -1,0 +1,241 @@
+"""Sizes that are known only at run time, as polynomials over symbols.
+
+Two sizes compare equal only if they are equal in every run. Whatever a polynomial cannot say becomes a new symbol.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+# Longer expressions become one symbol, so that each node costs constant time.
+MAX_TERMS = 8
+MAX_DEGREE = 8
+MAX_BROADCAST_OPERANDS = 8
+MAX_GUESS = 2**40
+
+
+@dataclass(frozen=True, eq=False)
+class Symbol:
+    """An integer that is fixed during one run of its graph.
+
+    `function` and `operands` say how it follows from other sizes, if it does. `from_data` marks one that depends on
+    the elements of a tensor, and not only on the shapes of the model's inputs.
+    """
+
+    number: int
+    guess: int
+    non_negative: bool
+    from_data: bool
+    function: str | None = None
+    operands: tuple[Dim, ...] = ()
+
+
+Monomial = tuple[Symbol, ...]
+
+
+@dataclass(frozen=True)
+class Polynomial:
+    """A sum of products of symbols with integer factors, in canonical order. Never a plain number."""
+
+    terms: tuple[tuple[Monomial, int], ...]
+
+    def __add__(self, other: Dim) -> Dim:
+        return _collect([*self.terms, *terms_of(other)])
+
+    def __mul__(self, other: Dim) -> Dim:
+        return _collect(
+            (tuple(sorted(left + right, key=lambda symbol: symbol.number)), a * b)
+            for left, a in self.terms
+            for right, b in terms_of(other)
+        )
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+Dim = int | Polynomial
+Dims = tuple[Dim, ...]
+
+
+def terms_of(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
+    return dim.terms if isinstance(dim, Polynomial) else (((), int(dim)),)
+
+
+def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
+    sums: dict[Monomial, int] = {}
+    for monomial, factor in terms:
+        sums[monomial] = sums.get(monomial, 0) + factor
+    kept = [term for term in sums.items() if term[1]]
+    if not any(monomial for monomial, _ in kept):
+        return sums.get((), 0)
+    return Polynomial(tuple(sorted(kept, key=lambda term: [symbol.number for symbol in term[0]])))
+
+
+def dim_of(symbol: Symbol) -> Polynomial:
+    return Polynomial((((symbol,), 1),))
+
+
+def symbol_of(dim: Dim) -> Symbol | None:
+    """The symbol, if `dim` is nothing more."""
+    (monomial, factor), *others = terms_of(dim)
+    return monomial[0] if len(monomial) == 1 and factor == 1 and not others else None
+
+
+def symbols_in(dim: Dim) -> list[Symbol]:
+    return [symbol for monomial, _ in terms_of(dim) for symbol in monomial]
+
+
+def guess(dim: Dim) -> int:
+    return sum(factor * math.prod(symbol.guess for symbol in monomial) for monomial, factor in terms_of(dim))
+
+
+def non_negative(dim: Dim) -> bool:
+    """Whether `dim` is provably zero or more."""
+    return all(factor >= 0 and all(s.non_negative for s in monomial) for monomial, factor in terms_of(dim))
+
+
+def from_data(dim: Dim) -> bool:
+    return any(symbol.from_data for symbol in symbols_in(dim))
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
+    """The polynomial that gives `dividend` when multiplied by `divisor`, if one is found."""
+    if divisor == 0:
+        return None
+    if dividend == divisor:
+        return 1
+    (symbols, factor), *others = terms_of(divisor)
+    if others:
+        return None
+    terms = []
+    for monomial, multiple in terms_of(dividend):
+        rest = list(monomial)
+        for symbol in symbols:
+            if symbol not in rest:
+                return None
+            rest.remove(symbol)
+        if multiple % factor:
+            return None
+        terms.append((tuple(rest), multiple // factor))
+    return _collect(terms)
+
+
+def truncated_quotient(a: int, b: int) -> int:
+    """Integer division as ONNX does it, toward zero."""
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+class Symbols:
+    """Makes the symbols of one model. The same function of the same operands gives the same symbol."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._known: dict[Hashable, Polynomial] = {}
+
+    def fresh(self, typical: int, *, key: Hashable = None, signed: bool = False, data: bool = True) -> Polynomial:
+        """A size about which nothing is known. Calls with one `key` share it."""
+        if key is None:
+            return self._make(typical, not signed, data)
+        if key not in self._known:
+            self._known[key] = self._make(typical, not signed, data)
+        return self._known[key]
+
+    def derived(self, function: str, operands: Dims, typical: int, *, signed: bool = False) -> Polynomial:
+        key = (function, operands)
+        if key not in self._known:
+            self._known[key] = self._make(typical, not signed, any(map(from_data, operands)), function, operands)
+        return self._known[key]
+
+    def _make(
+        self, typical: int, unsigned: bool, data: bool, function: str | None = None, operands: Dims = ()
+    ) -> Polynomial:
+        self._count += 1
+        typical = max(0 if unsigned else -MAX_GUESS, min(typical, MAX_GUESS))
+        return dim_of(Symbol(self._count, typical, unsigned, data, function, operands))
+
+    def bounded(self, dim: Dim) -> Dim:
+        """`dim`, or one symbol for it if it has grown too long."""
+        if not isinstance(dim, Polynomial):
+            return int(dim)
+        if len(dim.terms) <= MAX_TERMS and all(len(m) <= MAX_DEGREE and abs(f) < MAX_GUESS for m, f in dim.terms):
+            return dim
+        return self.fresh(guess(dim), key=dim, signed=not non_negative(dim), data=from_data(dim))
+
+    def minimum(self, a: Dim, b: Dim) -> Dim:
+        if non_negative(a - b):
+            return b
+        if non_negative(b - a):
+            return a
+        signed = not (non_negative(a) and non_negative(b))
+        return self.derived("Min", _ordered([a, b]), min(guess(a), guess(b)), signed=signed)
+
+    def maximum(self, a: Dim, b: Dim) -> Dim:
+        if non_negative(a - b):
+            return a
+        if non_negative(b - a):
+            return b
+        signed = not (non_negative(a) or non_negative(b))
+        return self.derived("Max", _ordered([a, b]), max(guess(a), guess(b)), signed=signed)
+
+    def divide(self, a: Dim, b: Dim) -> Dim:
+        """`a / b`, rounded toward zero."""
+        if isinstance(a, int) and isinstance(b, int):
+            return truncated_quotient(a, b)
+        exact = exact_quotient(a, b)
+        if exact is not None:
+            return exact
+        signed = not (non_negative(a) and non_negative(b))
+        return self.derived("Div", (a, b), truncated_quotient(guess(a), guess(b) or 1), signed=signed)
+
+    def broadcast(self, a: Dim, b: Dim) -> Dim:
+        """The size that `a` and `b` broadcast to, in every run where they do."""
+        if a == b or b == 1:
+            return a
+        if a == 1:
+            return b
+        if isinstance(a, int) and isinstance(b, int):
+            raise ValueError(f"sizes {a} and {b} do not broadcast")
+        if isinstance(a, int) or _is_capped(b, a):
+            return a
+        if isinstance(b, int) or _is_capped(a, b):
+            return b
+        operands = _ordered({*_broadcast_operands(a), *_broadcast_operands(b)})
+        if len(operands) > MAX_BROADCAST_OPERANDS:
+            operands = _ordered([a, b])
+        return self.derived("Broadcast", operands, max(guess(a), guess(b)))
+
+
+def _ordered(dims: Iterable[Dim]) -> Dims:
+    return tuple(sorted(dims, key=lambda dim: [([s.number for s in m], factor) for m, factor in terms_of(dim)]))
+
+
+def _broadcast_operands(dim: Dim) -> Dims:
+    symbol = symbol_of(dim)
+    return symbol.operands if symbol and symbol.function == "Broadcast" else (dim,)
+
+
+def _is_capped(dim: Dim, size: Dim) -> bool:
+    """Whether `dim` is `min(size, k)` for a constant k of 1 or more, which broadcasts with `size` only to `size`."""
+    symbol = symbol_of(dim)
+    if symbol is None or symbol.function != "Min":
+        return False
+    cap, other = symbol.operands
+    return other == size and isinstance(cap, int) and cap >= 1
