@@ -8,11 +8,11 @@ its limits on dtypes and attributes, and leaves it no input on which to abort.
 import functools
 import json
 import logging
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime
 import onnxruntime_extensions
 
@@ -30,30 +30,51 @@ Prepare = Callable[[dict[str, Any], int], Compute]  # From a node's attributes a
 _CACHED_CALLS = 1024
 
 _log = logging.getLogger(__name__)
-_lock = threading.Lock()
-_device: str | None = None  # None until the ops are defined.
+_device: str | None = None  # None until something chooses.
 
 
 def register(options: onnxruntime.SessionOptions, device: str | None = None) -> None:
-    """Define the ops, once in a process, and load extensions' library into `options`.
+    """Load extensions' library, which has the ops, into `options`, unless it is there already.
 
     `device` is where the ops compute from now on, in every session: "cuda", "cpu", or None for CUDA if it is usable.
     """
     global _device
-    chosen = _choose(device)
-    with _lock:
-        if _device is None:
-            # All at once: extensions keeps a domain's ops in a vector that sessions point into, so it must not grow.
-            for op_type in OP_TYPES:
-                define(f"{DOMAIN}::{op_type}", functools.partial(_prepare, op_type))
-            carriers.add_to_library(onnxruntime_extensions.get_library_path())
-        _device = chosen
-    options.register_custom_ops_library(onnxruntime_extensions.get_library_path())
+    _device = _choose(device)
+    if not _knows(options, "StringUpper"):  # One of the library's own ops.
+        options.register_custom_ops_library(onnxruntime_extensions.get_library_path())
+    elif not _knows(options, carriers.PACK):
+        _log.warning(
+            "These options loaded onnxruntime-extensions before ort_ops was imported, so %s nodes will run as "
+            "standard ONNX. Import ort_ops first.",
+            DOMAIN,
+        )
 
 
-def current_device() -> str | None:
-    """Where the ops compute, or None before the first `register`."""
+def current_device() -> str:
+    """Where the ops compute: "cuda" or "cpu"."""
+    global _device
+    if _device is None:
+        _device = _choose(None)
     return _device
+
+
+def _knows(options: onnxruntime.SessionOptions, op_type: str) -> bool:
+    """Whether `options` has an op of extensions' domain. Options that load the library twice can make no session.
+
+    Options do not tell what they hold, so this offers a node with no inputs, and reads why it is refused. That comes
+    before anything is optimised or saved.
+    """
+    node = onnx.helper.make_node(op_type, [], ["y"], domain=carriers.DOMAIN)
+    opsets = [onnx.helper.make_opsetid("", 13), onnx.helper.make_opsetid(carriers.DOMAIN, 1)]
+    probe = onnx.helper.make_model(onnx.helper.make_graph([node], "probe", [], []), opset_imports=opsets, ir_version=8)
+    profiling, options.enable_profiling = options.enable_profiling, False  # It would leave a file.
+    try:
+        onnxruntime.InferenceSession(probe.SerializeToString(), options, enable_fallback=False)
+    except Exception as refusal:  # ONNX Runtime's exceptions have no base of their own.
+        return "input size" in str(refusal)
+    finally:
+        options.enable_profiling = profiling
+    return True
 
 
 def _choose(device: str | None) -> str:
@@ -77,7 +98,7 @@ def _report_fallback(reason: str) -> None:
 
 def _prepare(op_type: str, attributes: dict[str, Any], output_count: int) -> Compute:
     op = ops.build(op_type, attributes, output_count)
-    return lambda inputs: (execute.run_through_gpu if _device == "cuda" else execute.run_numpy)(op, inputs)
+    return lambda inputs: (execute.run_through_gpu if current_device() == "cuda" else execute.run_numpy)(op, inputs)
 
 
 def encode_call(node_name: str, attributes: Mapping[str, Any], output_count: int) -> np.ndarray:
@@ -89,7 +110,8 @@ def encode_call(node_name: str, attributes: Mapping[str, Any], output_count: int
 def define(qualified_name: str, prepare: Prepare) -> None:
     """Define the Python op "domain::Op". Whatever `prepare` or its result raises becomes the error of that run.
 
-    Define all the ops of a domain before any `SessionOptions` that has loaded the library is used.
+    Extensions keeps each domain's ops in a vector that options and sessions point into, so a domain must gain no op
+    once any `SessionOptions` has loaded the library with it. A new domain may come at any time.
     """
     op_type = qualified_name.rpartition("::")[2]
     decode = functools.lru_cache(_CACHED_CALLS)(json.loads)
@@ -121,3 +143,9 @@ class _Uncopied(np.ndarray):
 
     def tolist(self) -> Any:
         return self
+
+
+# On import, so that options have the ops whether the user or `register` loads the library.
+for _op_type in OP_TYPES:
+    define(f"{DOMAIN}::{_op_type}", functools.partial(_prepare, _op_type))
+carriers.add_to_library(onnxruntime_extensions.get_library_path())
