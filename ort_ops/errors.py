@@ -15,3 +15,11 @@ class Unavailable(OrtOpsError, RuntimeError):
 
 class DeviceError(OrtOpsError, RuntimeError):
     """A CUDA call failed, or a kernel did not compile."""
+
+
+class InvalidModel(OrtOpsError, ValueError):
+    """A model is damaged, invalid, past a stated limit, or from a newer release."""
+
+
+class FileError(OrtOpsError, OSError):
+    """A model or its external data cannot be read, or an output cannot be written."""

@@ -1,0 +1,149 @@
+"""Small edits of onnx-ir graphs that the passes share: fresh names, copies of nodes, and splices."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import onnx_ir as ir
+
+ValueMap = dict[ir.Value, ir.Value | None]
+
+
+def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    for attribute in node.attributes.values():
+        if attribute.is_ref():
+            continue
+        if attribute.type == ir.AttributeType.GRAPH:
+            yield attribute.as_graph()
+        elif attribute.type == ir.AttributeType.GRAPHS:
+            yield from attribute.as_graphs()
+
+
+def label(node: ir.Node) -> str:
+    """What to call a node in a message."""
+    return node.name or next((value.name for value in node.outputs if value.name), node.op_type)
+
+
+class Names:
+    """Hands out names that no node or value of the model has, in any scope."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._values: dict[str, int] = {}
+        self._nodes: dict[str, int] = {}
+        for graph in model.graphs():
+            for value in (*graph.inputs, *graph.initializers.values()):
+                self._values[value.name or ""] = 0
+            for node in graph:
+                self._nodes[node.name or ""] = 0
+                self._values.update((value.name or "", 0) for value in node.outputs)
+
+    def value(self, wish: str) -> str:
+        return _claim(self._values, wish)
+
+    def node(self, wish: str) -> str:
+        return _claim(self._nodes, wish)
+
+
+def _claim(last_suffix: dict[str, int], wish: str) -> str:
+    name = wish
+    while name in last_suffix:
+        last_suffix[wish] += 1
+        name = f"{wish}_{last_suffix[wish]}"
+    last_suffix[name] = 0
+    return name
+
+
+def copy_value(value: ir.Value) -> ir.Value:
+    """A value of the same name and description, with no producer and no uses."""
+    copy = ir.Value(
+        name=value.name,
+        type=value.type,
+        shape=value.shape,
+        doc_string=value.doc_string,
+        const_value=value.const_value,
+        metadata_props=dict(value.metadata_props),
+    )
+    copy.meta.update(value.meta)  # Holds the quantization annotations.
+    return copy
+
+
+def copy_nodes(nodes: Iterable[ir.Node], values: ValueMap, attributes: Mapping[str, ir.Attr]) -> list[ir.Node]:
+    """Copies that read through `values`, which gains their outputs. Attribute references take from `attributes`."""
+    copies = []
+    for node in nodes:
+        copy = ir.Node(
+            node.domain,
+            node.op_type,
+            [None if value is None else values.get(value, value) for value in node.inputs],
+            [made for old in node.attributes.values() if (made := _copy_attribute(old, values, attributes))],
+            overload=node.overload,
+            outputs=[copy_value(value) for value in node.outputs],
+            name=node.name,
+            doc_string=node.doc_string,
+            metadata_props=dict(node.metadata_props),
+        )
+        values.update(zip(node.outputs, copy.outputs, strict=True))
+        copies.append(copy)
+    return copies
+
+
+def _copy_attribute(attribute: ir.Attr, values: ValueMap, given: Mapping[str, ir.Attr]) -> ir.Attr | None:
+    name = attribute.name
+    if attribute.ref_attr_name:
+        if attribute.ref_attr_name not in given:
+            return None
+        attribute = given[attribute.ref_attr_name]
+    content = attribute.value
+    if attribute.type == ir.AttributeType.GRAPH:
+        content = _copy_graph(content, values, given)
+    elif attribute.type == ir.AttributeType.GRAPHS:
+        content = [_copy_graph(graph, values, given) for graph in content]
+    return ir.Attr(name, attribute.type, content, doc_string=attribute.doc_string)
+
+
+def _copy_graph(graph: ir.Graph, values: ValueMap, attributes: Mapping[str, ir.Attr]) -> ir.Graph:
+    own = {value: copy_value(value) for value in (*graph.inputs, *graph.initializers.values())}
+    values.update(own)
+    nodes = copy_nodes(graph, values, attributes)
+    return ir.Graph(
+        [own[value] for value in graph.inputs],
+        [values.get(value) or copy_value(value) for value in graph.outputs],
+        nodes=nodes,
+        initializers=[own[value] for value in graph.initializers.values()],
+        name=graph.name,
+        doc_string=graph.doc_string,
+        metadata_props=dict(graph.metadata_props),
+    )
+
+
+def splice(
+    old: Sequence[ir.Node],
+    new: Sequence[ir.Node],
+    old_outputs: Sequence[ir.Value],
+    new_outputs: Sequence[ir.Value],
+    after: ir.Node | None = None,
+) -> None:
+    """Puts `new` where the last of `old` is, or behind `after`. `new_outputs` take over names, types and uses."""
+    graph = old[0].graph
+    assert graph is not None
+    graph.insert_after(after or old[-1], new)
+    for before, now in zip(old_outputs, new_outputs, strict=True):
+        if before.name:
+            now.name = before.name
+        now.type = before.type or now.type
+        now.shape = now.shape if before.shape is None else before.shape
+        now.doc_string = before.doc_string
+        now.metadata_props.update(before.metadata_props)
+        now.meta.update(before.meta)
+        before.replace_all_uses_with(now, replace_graph_outputs=True)
+    graph.remove(old, safe=True)
+
+
+def remove_if_unused(values: Iterable[ir.Value]) -> None:
+    """Removes the initializers and Constant nodes among `values` that nothing reads any more."""
+    for value in values:
+        graph, producer = value.graph, value.producer()
+        if graph is None or value.uses() or value.is_graph_output() or value.is_graph_input():
+            continue
+        if value.is_initializer():
+            del graph.initializers[str(value.name)]
+        elif producer is not None and producer.op_identifier() == ("", "Constant", ""):
+            graph.remove(producer)

@@ -1,0 +1,156 @@
+"""Finds, checks and copies the external data of a model, without holding it in memory."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import onnx
+import onnx_ir as ir
+
+from ort_ops.errors import FileError, InvalidModel
+
+LFS_POINTER = b"version https://git-lfs"
+
+_SMALL_BYTES = 1024  # Shapes, axes and scalars: inference needs their values.
+_CHUNK_BYTES = 16 << 20
+_PAGE_BYTES = 4096  # ORT maps tensors into memory.
+
+
+class Extent(NamedTuple):
+    location: str
+    offset: int
+    length: int
+
+
+def graphs_and_nodes(model: onnx.ModelProto, max_nesting: float) -> Iterator[onnx.GraphProto | onnx.NodeProto]:
+    """Every graph and node, in functions too."""
+
+    def walk(nodes: Iterable[onnx.NodeProto], depth: int) -> Iterator[onnx.GraphProto | onnx.NodeProto]:
+        if depth > max_nesting:
+            raise InvalidModel(f"Subgraphs are nested more than {max_nesting} deep. Flatten them.")
+        for node in nodes:
+            yield node
+            for attribute in node.attribute:
+                for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                    yield graph
+                    yield from walk(graph.node, depth + 1)
+
+    yield model.graph
+    yield from walk(model.graph.node, 0)
+    for function in model.functions:
+        yield from walk(function.node, 0)
+
+
+def external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    for holder in graphs_and_nodes(model, math.inf):
+        if isinstance(holder, onnx.GraphProto):
+            sparse = (part for tensor in holder.sparse_initializer for part in (tensor.values, tensor.indices))
+            tensors = [*holder.initializer, *sparse]
+        else:
+            tensors = [tensor for attribute in holder.attribute for tensor in (attribute.t, *attribute.tensors)]
+        yield from (tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL)
+
+
+def extent_of(tensor: onnx.TensorProto) -> Extent:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    try:
+        offset, length = int(entries.get("offset") or 0), int(entries.get("length") or 0)
+        length = length or math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth / 8)
+        if min(offset, length) >= 0 and "\0" not in entries["location"]:
+            return Extent(entries["location"], offset, length)
+    except (KeyError, TypeError, ValueError):
+        pass
+    raise InvalidModel(f"Tensor {tensor.name!r} has a bad external data record {entries}. Export the model again.")
+
+
+def files_of(model: onnx.ModelProto, source: Path | None) -> dict[str, Path]:
+    """The real file behind each location, checked to belong to the model at `source` and to be long enough."""
+    needed_bytes: dict[str, int] = {}
+    for location, offset, length in map(extent_of, external_tensors(model)):
+        needed_bytes[location] = max(needed_bytes.get(location, 0), offset + length)
+    if not needed_bytes:
+        return {}
+    if source is None:
+        raise FileError("The model has external data, and no folder to find it in. Pass the model's path.")
+    return {location: _find(location, size, source) for location, size in needed_bytes.items()}
+
+
+def _find(location: str, needed_bytes: int, source: Path) -> Path:
+    what = f"External data {location!r} of {str(source)!r}"
+    file = Path(os.path.realpath(source.parent / location))
+    # In a Hugging Face cache, the model and its data are links into one folder of blobs.
+    homes = (source.parent.resolve(), source.resolve().parent)
+    if os.path.isabs(location) or not any(file.is_relative_to(home) for home in homes):
+        raise FileError(f"{what} lies outside the model's folder. Copy both into one folder, as real files (`cp -L`).")
+    try:
+        if not file.is_file():
+            raise FileError(f"{what} is missing. Put it beside the model.")
+        with file.open("rb") as data:
+            if data.read(len(LFS_POINTER)) == LFS_POINTER:
+                raise FileError(f"{what} is a Git LFS pointer. Run `git lfs pull`.")
+    except OSError as error:
+        raise FileError(f"{what} cannot be read: {error.strerror}.") from None
+    if (size := file.stat().st_size) < needed_bytes:
+        raise FileError(f"{what} is cut off: it has {size} bytes of {needed_bytes}. Download it again.")
+    return file
+
+
+def check_and_load_small(model: onnx.ModelProto, source: Path) -> None:
+    files = files_of(model, source)
+    for tensor in external_tensors(model) if files else ():
+        location, offset, length = extent_of(tensor)
+        if length <= _SMALL_BYTES:
+            with files[location].open("rb") as data:
+                data.seek(offset)
+                tensor.raw_data = data.read(length)
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+
+
+def copy_data(
+    model: onnx.ModelProto,
+    files: Mapping[str, Path],
+    output: BinaryIO,
+    location: str,
+    progress: Callable[[int, int], None] | None,
+) -> onnx.ModelProto:
+    """Streams all external data into `output`, and returns a copy of the model that finds it at `location`."""
+    moved = onnx.ModelProto()
+    moved.CopyFrom(model)
+    tensors = list(external_tensors(moved))
+    extents = list(dict.fromkeys(map(extent_of, tensors)))  # Tied weights share their bytes.
+    total_bytes, done_bytes = sum(extent.length for extent in extents), 0
+    offsets = {}
+    for extent in extents:
+        output.write(bytes(-output.tell() % _PAGE_BYTES))
+        offsets[extent] = output.tell()
+        with files[extent.location].open("rb") as data:
+            data.seek(extent.offset)
+            for start in range(0, extent.length, _CHUNK_BYTES):
+                done_bytes += output.write(data.read(min(_CHUNK_BYTES, extent.length - start)))
+                if progress:
+                    progress(done_bytes, total_bytes)
+    for tensor in tensors:
+        extent = extent_of(tensor)
+        _point_at(tensor, Extent(location, offsets[extent], extent.length))
+    return moved
+
+
+def point_at_real_files(model: onnx.ModelProto, source: Path) -> Path | None:
+    """Makes the locations free of links, which ORT refuses. Returns the folder that they are now relative to."""
+    files = files_of(model, source)
+    if not files:
+        return None
+    folder = Path(os.path.commonpath([file.parent for file in files.values()]))
+    for tensor in external_tensors(model):
+        extent = extent_of(tensor)
+        _point_at(tensor, extent._replace(location=str(files[extent.location].relative_to(folder))))
+    return folder
+
+
+def _point_at(tensor: onnx.TensorProto, extent: Extent) -> None:
+    del tensor.external_data[:]
+    for key, value in extent._asdict().items():
+        tensor.external_data.add(key=key, value=str(value))

@@ -1,0 +1,73 @@
+"""What a rewrite took, what it declined, and why."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Decision:
+    """The fate of one Cast, Tile, Split, OneHot or NonZero node."""
+
+    name: str
+    """The node's name, or that of its first output if it has none."""
+    op_type: str
+    reason: str
+    repaired: bool = False
+    """The node was, or could be, invalid ONNX, and now has Paddle's meaning."""
+
+
+@dataclasses.dataclass(frozen=True)
+class FusedRegion:
+    """One `Fused` node, and the nodes that it stands for."""
+
+    name: str
+    node_names: tuple[str, ...]
+    op_types: tuple[str, ...]
+    bytes_saved: int
+    """Memory traffic saved in one run, at the example or guessed input sizes."""
+
+
+@dataclasses.dataclass
+class Report:
+    target: str
+    select: str
+    taken: list[Decision] = dataclasses.field(default_factory=list)
+    declined: list[Decision] = dataclasses.field(default_factory=list)
+    regions: list[FusedRegion] = dataclasses.field(default_factory=list)
+    inlined_functions: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def changed(self) -> bool:
+        return bool(self.taken or self.regions)
+
+    @property
+    def repaired(self) -> list[Decision]:
+        return [decision for decision in self.taken if decision.repaired]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The whole report, fit for `json.dumps`."""
+        return dataclasses.asdict(self)
+
+    def __str__(self) -> str:
+        lines = []
+        for title, decisions in (("Taken", self.taken), ("Declined", self.declined)):
+            lines.append(f"{title}: {len(decisions)}")
+            for (op_type, reason), group in by_reason(decisions).items():
+                lines.append(f"  {len(group)} {op_type}: {reason}")
+        if self.regions:
+            nodes = sum(len(region.op_types) for region in self.regions)
+            megabytes = sum(region.bytes_saved for region in self.regions) / 1e6
+            lines.append(f"Fused: {nodes} nodes in {len(self.regions)} regions, saving about {megabytes:.1f} MB a run")
+        if self.inlined_functions:
+            lines.append(f"Inlined functions: {', '.join(map(repr, self.inlined_functions))}")
+        return "\n".join([*lines, *self.notes])
+
+
+def by_reason(decisions: Iterable[Decision]) -> dict[tuple[str, str], list[Decision]]:
+    """The decisions under their (operator, reason), largest group first."""
+    groups: dict[tuple[str, str], list[Decision]] = {}
+    for decision in decisions:
+        groups.setdefault((decision.op_type, decision.reason), []).append(decision)
+    return dict(sorted(groups.items(), key=lambda item: -len(item[1])))
