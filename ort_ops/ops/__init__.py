@@ -1,0 +1,27 @@
+"""The operators of the domain. Each is defined once, in the primitives of `indexmap.algebra`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ort_ops.errors import InvalidInput
+from ort_ops.ops.base import Op, build_op
+from ort_ops.ops.cast import Cast
+from ort_ops.ops.fused import Fused
+from ort_ops.ops.one_hot import OneHot
+from ort_ops.ops.split import Split
+from ort_ops.ops.tile import Tile
+from ort_ops.ops.where_index import WhereIndex
+
+DOMAIN = "ort_ops"
+DOMAIN_VERSION = 1
+
+OPS: dict[str, type[Op]] = {op.__name__: op for op in (Cast, Fused, OneHot, Split, Tile, WhereIndex)}
+
+__all__ = ["DOMAIN", "DOMAIN_VERSION", "OPS", "Cast", "Fused", "OneHot", "Op", "Split", "Tile", "WhereIndex", "build"]
+
+
+def build(op_type: str, attributes: Mapping[str, Any], output_count: int) -> Op:
+    """The operator that a node stands for. Raises `InvalidInput` if the node is malformed."""
+    if op_type not in OPS:
+        raise InvalidInput(f"the domain has no operator {op_type!r}. A newer ort_ops may have it.")
+    return build_op(OPS[op_type], attributes, output_count)

@@ -1,0 +1,169 @@
+"""Fused: a region of steps that runs as one kernel."""
+
+import functools
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ort_ops import dtypes
+from ort_ops.errors import InvalidInput
+from ort_ops.indexmap.algebra import Algebra, Tensor, checked_shape
+from ort_ops.ops import steps
+from ort_ops.ops.base import HostValue, Ints, Op, checked_attribute
+from ort_ops.ops.steps import Kind, Step
+
+__all__ = ["HOST_SLOTS", "MAX_DEVICE_INPUTS", "MAX_STEPS", "Fused", "Program", "Step"]
+
+HOST_SLOTS = 8
+MAX_DEVICE_INPUTS = 128
+MAX_REGION_OUTPUTS = 128
+MAX_STEPS = 512
+MAX_PROGRAM_CHARACTERS = 1 << 20
+# The most elements of a host input or constant that a step can use as data: each becomes a kernel argument.
+MAX_INLINE_ELEMENTS = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Values are numbered: host inputs, device inputs, constants, and then the outputs of each step in turn."""
+
+    host_inputs: int
+    device_inputs: int
+    constants: tuple[np.ndarray, ...]
+    steps: tuple[Step, ...]
+    outputs: Ints
+
+    def encode(self) -> str:
+        """The stored form: JSON, with each constant as its ONNX type, its shape and the words of a `HostValue`."""
+        constants = [HostValue.of(np.asarray(constant)) for constant in self.constants]
+        stored = {
+            "host_inputs": self.host_inputs,
+            "device_inputs": self.device_inputs,
+            "constants": [[dtypes.ONNX_CODE[each.dtype], each.shape, each.words] for each in constants],
+            "steps": [[each.op_type, each.inputs, dict(each.attributes), each.output_count] for each in self.steps],
+            "outputs": self.outputs,
+        }
+        return json.dumps(stored, separators=(",", ":"), sort_keys=True)
+
+    @classmethod
+    def decode(cls, text: str) -> "Program":
+        """Reads a stored program, and refuses one that is malformed."""
+        if len(text) > MAX_PROGRAM_CHARACTERS:
+            raise InvalidInput(f"the program is longer than the limit of {MAX_PROGRAM_CHARACTERS} characters.")
+        try:
+            stored = json.loads(text)
+            program = cls(
+                checked_attribute("host_inputs", stored["host_inputs"], int),
+                checked_attribute("device_inputs", stored["device_inputs"], int),
+                tuple(_decode_constant(*constant) for constant in stored["constants"]),
+                tuple(_decode_step(*step) for step in stored["steps"]),
+                checked_attribute("outputs", stored["outputs"], Ints),
+            )
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise InvalidInput(f"the program is malformed: {error}") from None
+        program.validate()
+        return program
+
+    def validate(self) -> None:
+        for name, count, low, high in [
+            ("host inputs", self.host_inputs, 0, HOST_SLOTS),
+            ("device inputs", self.device_inputs, 0, MAX_DEVICE_INPUTS),
+            ("steps", len(self.steps), 0, MAX_STEPS),
+            ("outputs", len(self.outputs), 1, MAX_REGION_OUTPUTS),
+        ]:
+            if not low <= count <= high:
+                raise InvalidInput(f"the program has {count} {name}. A region takes {low} to {high}.")
+        inputs = self.host_inputs + self.device_inputs
+        defined = leaves = inputs + len(self.constants)
+        for position, step in enumerate(self.steps):
+            steps.bind(step)
+            kind = steps.STEPS[step.op_type]
+            for slot, value in enumerate(step.inputs):
+                if value is None:
+                    continue
+                if not 0 <= value < defined:
+                    raise InvalidInput(f"step {position} ({step.op_type}) reads value {value} before it is defined.")
+                if slot in kind.host_inputs and not (value < self.host_inputs or inputs <= value < leaves):
+                    raise InvalidInput(f"input {slot} of step {position} must be a host input or a constant.")
+            results = tuple(range(defined, defined + step.output_count))
+            if kind.kind is Kind.COMPACTION and (position != len(self.steps) - 1 or self.outputs != results):
+                raise InvalidInput("WhereIndex must be the last step of a region, and give its only outputs.")
+            defined += step.output_count
+        if not all(0 <= value < defined for value in self.outputs):
+            raise InvalidInput(f"the outputs {self.outputs} name a value that the program does not define.")
+
+
+def _decode_constant(code: Any, shape: Any, words: Any) -> np.ndarray:
+    dtype = dtypes.from_onnx(checked_attribute("a constant's type", code, int))
+    sizes = checked_attribute("a constant's shape", shape, Ints)
+    checked_shape(sizes)
+    HostValue.check_size(sizes)
+    return HostValue(dtype, sizes, checked_attribute("a constant's words", words, Ints)).array()
+
+
+def _decode_step(op_type: Any, inputs: Any, attributes: Any, output_count: Any) -> Step:
+    return Step(
+        checked_attribute("a step's type", op_type, str),
+        tuple(checked_attribute("a step's input", value, int | None) for value in inputs),
+        {checked_attribute("an attribute's name", name, str): value for name, value in dict(attributes).items()},
+        checked_attribute("a step's output count", output_count, int),
+    )
+
+
+@functools.lru_cache(maxsize=512)
+def _prepared(text: str) -> tuple[Program, list[HostValue], list[steps.Runner]]:
+    program = Program.decode(text)
+    return program, list(map(HostValue.of, program.constants)), list(map(steps.bind, program.steps))
+
+
+@dataclass(frozen=True)
+class Fused(Op):
+    """The inputs are `HOST_SLOTS` optional host inputs, and then the device inputs."""
+
+    program: str
+
+    host_inputs = tuple(range(HOST_SLOTS))
+    max_inputs = HOST_SLOTS + MAX_DEVICE_INPUTS
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _prepared(self.program)
+
+    @property
+    def output_count(self) -> int:
+        return len(_prepared(self.program)[0].outputs)
+
+    def run(self, t: Algebra, inputs: Sequence[Tensor | HostValue | None]) -> list[Tensor]:
+        program, constants, runners = _prepared(self.program)
+        values: list[Any] = [*inputs[: program.host_inputs], *inputs[HOST_SLOTS:]]
+        if len(values) != program.host_inputs + program.device_inputs or any(value is None for value in values):
+            raise InvalidInput(
+                f"the program takes {program.host_inputs} host inputs and, from position {HOST_SLOTS}, "
+                f"{program.device_inputs} device inputs."
+            )
+        for value in values:
+            checked_shape(value.shape)
+        values += constants
+        for step, runner in zip(program.steps, runners, strict=True):
+            on_host = steps.STEPS[step.op_type].host_inputs
+            operands = [None if value is None else values[value] for value in step.inputs]
+            operands = [each if slot in on_host else _as_data(t, each) for slot, each in enumerate(operands)]
+            try:
+                steps.check_dtypes(step, [None if each is None else each.dtype for each in operands])
+                values += runner(t, operands)
+            except InvalidInput as error:
+                raise InvalidInput(f"in its {step.op_type} step, {error}") from None
+        return [_as_data(t, values[value]) for value in program.outputs]
+
+
+def _as_data(t: Algebra, value: Tensor | HostValue | None) -> Tensor:
+    if not isinstance(value, HostValue):
+        return value
+    if len(value.words) > MAX_INLINE_ELEMENTS:
+        raise InvalidInput(f"a host value of shape {value.shape} is used as data. Pass it as a device input.")
+    if len(value.words) <= 1:
+        return t.broadcast(t.scalar(value.dtype, value.words[0] if value.words else 0), value.shape)
+    return t.reshape(t.concat([t.reshape(t.scalar(value.dtype, word), (1,)) for word in value.words], 0), value.shape)

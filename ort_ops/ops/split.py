@@ -1,0 +1,93 @@
+"""Split: cuts a tensor into consecutive parts along one axis."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ort_ops.errors import InvalidInput
+from ort_ops.indexmap.algebra import Algebra, Tensor, checked_axis
+from ort_ops.indexmap.sizes import Shape, Size, ceiling_divide, total
+from ort_ops.ops.base import MAX_OUTPUTS, HostValue, Ints, Op
+
+
+@dataclass(frozen=True)
+class Split(Op):
+    """Gives `count` parts: of the sizes in `sections`, or else equal ones.
+
+    `allow_inferred` lets one section be -1. `uneven` is ONNX's `num_outputs`: the last part may be shorter.
+    """
+
+    count: int = field(metadata={"attribute": False})
+    axis: int = 0
+    sections: Ints | None = None
+    allow_inferred: bool = True
+    uneven: bool = False
+
+    host_inputs = (1, 2)
+    max_inputs = 3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 1 <= self.count <= MAX_OUTPUTS:
+            raise InvalidInput(f"the number of parts (num, or of sections) is {self.count}. Use 1 to {MAX_OUTPUTS}.")
+
+    @property
+    def output_count(self) -> int:
+        return self.count
+
+    @classmethod
+    def from_node(cls, attributes: Mapping[str, Any], output_count: int) -> "Split":
+        return cls(output_count, **attributes)
+
+    def apply(
+        self, t: Algebra, x: Tensor, sections: HostValue | None = None, axis: HostValue | None = None
+    ) -> list[Tensor]:
+        along = checked_axis(self.axis if axis is None else axis.one_int("axis"), len(x.shape))
+        given = self.sections if sections is None else sections.ints("sections")
+        size = x.shape[along]
+        parts = []
+        start: Size = 0
+        for length in self._equal_parts(along, size) if given is None else self._sections(given, along, size):
+            parts.append(t.slice(x, along, start, length))
+            start = start + length
+        return parts
+
+    def _equal_parts(self, axis: int, size: Size) -> Shape:
+        if not self.uneven and size % self.count:
+            raise InvalidInput(
+                f"axis {axis} has size {size}, which is not divisible into {self.count} equal parts. Give sections."
+            )
+        part = ceiling_divide(size, self.count)
+        last = size - part * (self.count - 1) if self.uneven else part
+        if last < 0:
+            raise InvalidInput(
+                f"axis {axis} has size {size}, which cannot be cut into {self.count - 1} parts of {part} and a "
+                "shorter last one. Give sections."
+            )
+        return (*[part] * (self.count - 1), last)
+
+    def _sections(self, sections: Shape, axis: int, size: Size) -> Shape:
+        if len(sections) != self.count:
+            raise InvalidInput(f"there are {len(sections)} sections {sections}, but {self.count} outputs.")
+        negative = [position for position, length in enumerate(sections) if length < 0]
+        if negative and not self.allow_inferred:
+            raise InvalidInput(
+                f"sections {sections} has a negative size, which ONNX forbids. For a paddle2onnx export, rewrite "
+                "with the repair option."
+            )
+        if len(negative) > 1 or (negative and sections[negative[0]] != -1):
+            raise InvalidInput(f"sections {sections} has a negative size other than a single -1. Use 0 or more.")
+        known = total(sections) + len(negative)
+        if not negative:
+            if known != size:
+                raise InvalidInput(
+                    f"sections {sections} add up to {known}, but axis {axis} has size {size}. "
+                    f"Make them add up to {size}."
+                )
+            return sections
+        if known >= size:
+            raise InvalidInput(
+                f"sections {sections} leave nothing for the -1 section: axis {axis} has size {size}. "
+                "Make the others add up to less."
+            )
+        return (*sections[: negative[0]], size - known, *sections[negative[0] + 1 :])

@@ -1,0 +1,72 @@
+"""Arithmetic on tensors with Python's operators, carried out in float32 for the 16-bit floats."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from ort_ops import dtypes
+from ort_ops.dtypes import DType
+from ort_ops.indexmap.algebra import Algebra, Tensor, common_dtype
+from ort_ops.ops.base import constant
+
+Operand: TypeAlias = "Term | float"
+
+
+@dataclass(frozen=True)
+class Term:
+    t: Algebra
+    tensor: Tensor
+
+    def call(self, function: str, *others: Operand) -> "Term":
+        return Term(self.t, self.t.map(function, self.tensor, *(self.like(other).tensor for other in others)))
+
+    def like(self, value: Operand) -> "Term":
+        """`value`, with a number turned into this term's dtype."""
+        return value if isinstance(value, Term) else Term(self.t, constant(self.t, value, self.tensor.dtype))
+
+    def where(self, condition: "Term", other: Operand) -> "Term":
+        return condition.call("select", self, self.like(other))
+
+    def clipped(self, low: "Operand | None", high: "Operand | None") -> "Term":
+        """NaN stays NaN, and `high` wins if the bounds cross."""
+        result = self if low is None else self.like(low).where(self < low, self)
+        return result if high is None else self.like(high).where(result > high, result)
+
+    def reduced(self, function: str) -> "Term":
+        return Term(self.t, self.t.reduce(function, self.tensor))
+
+    def to(self, dtype: DType) -> Tensor:
+        return self.t.convert(self.tensor, dtype)
+
+    def __add__(self, other: Operand) -> "Term":
+        return self.call("add", other)
+
+    def __sub__(self, other: Operand) -> "Term":
+        return self.call("subtract", other)
+
+    def __mul__(self, other: Operand) -> "Term":
+        return self.call("multiply", other)
+
+    def __truediv__(self, other: Operand) -> "Term":
+        return self.call("divide", other)
+
+    def __rtruediv__(self, other: float) -> "Term":
+        return self.like(other) / self
+
+    def __neg__(self) -> "Term":
+        return self.call("negate")
+
+    def __lt__(self, other: Operand) -> "Term":
+        return self.call("less", other)
+
+    def __gt__(self, other: Operand) -> "Term":
+        return self.like(other) < self
+
+
+def term(t: Algebra, x: Tensor) -> Term:
+    return Term(t, t.convert(x, dtypes.FLOAT32) if x.dtype in (dtypes.FLOAT16, dtypes.BFLOAT16) else x)
+
+
+def terms(t: Algebra, *operands: Tensor) -> list[Term]:
+    """The terms of operands that must share a dtype."""
+    common_dtype(operands)
+    return [term(t, operand) for operand in operands]

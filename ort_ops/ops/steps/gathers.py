@@ -1,0 +1,54 @@
+"""Steps that pick elements by indices held in another tensor."""
+
+from typing import Literal
+
+from ort_ops import dtypes
+from ort_ops.errors import InvalidInput
+from ort_ops.indexmap.algebra import Algebra, Tensor, checked_axis, checked_shape
+from ort_ops.indexmap.sizes import pinned, product
+from ort_ops.ops.steps.formula import Term
+from ort_ops.ops.steps.table import Kind, step
+
+
+def _indices(t: Algebra, indices: Tensor) -> Tensor:
+    if indices.dtype not in (dtypes.INT32, dtypes.INT64):
+        raise InvalidInput(f"the indices are {indices.dtype}. Use int32 or int64.")
+    return t.cast(indices, dtypes.INT64)
+
+
+@step("Gather", Kind.GATHER, 6)
+def gather(t: Algebra, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    along = checked_axis(axis, len(x.shape))
+    checked_shape((*x.shape[:along], *indices.shape, *x.shape[along + 1 :]))
+    return t.take(x, _indices(t, indices), along)
+
+
+@step("GatherElements", Kind.GATHER, 10)
+def gather_elements(t: Algebra, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    along = checked_axis(axis, len(x.shape))
+    others = [other for other in range(len(x.shape)) if other != along]
+    if len(indices.shape) != len(x.shape) or any(indices.shape[other] > x.shape[other] for other in others):
+        raise InvalidInput(f"indices of shape {tuple(indices.shape)} do not fit data of shape {tuple(x.shape)}.")
+    for other in others:
+        x = t.slice(x, other, 0, indices.shape[other])
+    return t.take_along(x, _indices(t, indices), along)
+
+
+@step("GatherND", Kind.GATHER, 10)
+def gather_nd(t: Algebra, x: Tensor, indices: Tensor, *, batch_dims: Literal[0] = 0) -> Tensor:
+    if not indices.shape or not 1 <= indices.shape[-1] <= len(x.shape):
+        raise InvalidInput(f"indices of shape {tuple(indices.shape)} do not fit data of shape {tuple(x.shape)}.")
+    *outer, width = indices.shape
+    indexed, inner = x.shape[: pinned(width)], x.shape[pinned(width) :]
+    checked_shape((*outer, *inner))
+    zero = Term(t, t.scalar(dtypes.INT64, 0))
+    row, outside = zero, zero < 0
+    for axis, size in enumerate(indexed):
+        extent = Term(t, t.scalar(dtypes.INT64, size))
+        given = Term(t, t.reshape(t.slice(_indices(t, indices), len(outer), axis, 1), tuple(outer)))
+        position = (given + extent).where(given < 0, given)
+        outside = outside.call("bit_or", position < 0).call("bit_or", extent.call("less_equal", position))
+        row = row * extent + position
+    rows = product(indexed)
+    row = Term(t, t.scalar(dtypes.INT64, rows)).where(outside, row)
+    return t.take(t.reshape(x, (rows, *inner)), row.tensor, 0)

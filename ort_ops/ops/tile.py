@@ -1,0 +1,51 @@
+"""Tile: repeats a whole tensor along each axis."""
+
+from dataclasses import dataclass
+
+from ort_ops.errors import InvalidInput
+from ort_ops.indexmap.algebra import Algebra, Tensor, checked_shape
+from ort_ops.indexmap.sizes import Shape
+from ort_ops.ops.base import HostValue, Ints, Op
+
+
+@dataclass(frozen=True)
+class Tile(Op):
+    """The shorter of shape and repeats is padded with leading ones, unless `exact_rank` forbids it, as ONNX does."""
+
+    repeats: Ints | None = None
+    allow_zero: bool = False
+    exact_rank: bool = False
+
+    host_inputs = (1,)
+    max_inputs = 2
+
+    def apply(self, t: Algebra, x: Tensor, repeats: HostValue | None = None) -> list[Tensor]:
+        counts = self._checked_repeats(len(x.shape), repeats)
+        rank = max(len(x.shape), len(counts))
+        pairs = list(zip(_padded(counts, rank), _padded(x.shape, rank), strict=True))
+        shape = checked_shape([count * size for count, size in pairs])
+        if 0 in shape:
+            return [t.broadcast(t.scalar(x.dtype, 0), shape)]
+        # Each axis becomes two, of which the outer one is broadcast.
+        single = t.reshape(x, tuple(extent for _, size in pairs for extent in (1, size)))
+        repeated = t.broadcast(single, tuple(extent for pair in pairs for extent in pair))
+        return [t.reshape(repeated, shape)]
+
+    def _checked_repeats(self, rank: int, given: HostValue | None) -> Shape:
+        counts = self.repeats if given is None else given.ints("repeats")
+        if counts is None:
+            raise InvalidInput("repeats is missing. Give it as an attribute or as the second input.")
+        if self.exact_rank and len(counts) != rank:
+            raise InvalidInput(
+                f"repeats {counts} has length {len(counts)}, but the input has rank {rank}. Give one repeat for "
+                "each axis; for a paddle2onnx export, rewrite with the repair option."
+            )
+        if any(count < 0 for count in counts):
+            raise InvalidInput(f"repeats {counts} has a negative repeat. Use {int(not self.allow_zero)} or more.")
+        if not self.allow_zero and 0 in counts:
+            raise InvalidInput(f"repeats {counts} has a zero repeat. Use 1 or more, or set allow_zero.")
+        return counts
+
+
+def _padded(sizes: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(sizes)) + tuple(sizes)
