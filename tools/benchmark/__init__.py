@@ -1,0 +1,1 @@
+"""The GPU benchmarks: `python -m tools.benchmark --help`."""
