@@ -18,7 +18,11 @@ class DeviceError(OrtOpsError, RuntimeError):
 
 
 class InvalidModel(OrtOpsError, ValueError):
-    """A model is damaged, invalid, past a stated limit, or from a newer release."""
+    """A model is damaged, invalid, or past a stated limit."""
+
+
+class NewerFormat(InvalidModel):
+    """A model was written by a later release, in a version of the domain that this one cannot read."""
 
 
 class FileError(OrtOpsError, OSError):

@@ -13,7 +13,9 @@ from ort_ops.errors import FileError, InvalidModel
 
 LFS_POINTER = b"version https://git-lfs"
 
-_SMALL_BYTES = 1024  # Shapes, axes and scalars: inference needs their values.
+# Inference needs the values of shapes, sections and scalars, so tensors up to these sizes are kept in the model.
+SMALL_INTEGER_BYTES = 32 << 10
+_SMALL_BYTES = 512
 _CHUNK_BYTES = 16 << 20
 _PAGE_BYTES = 4096  # ORT maps tensors into memory.
 
@@ -101,7 +103,8 @@ def check_and_load_small(model: onnx.ModelProto, source: Path) -> None:
     files = files_of(model, source)
     for tensor in external_tensors(model) if files else ():
         location, offset, length = extent_of(tensor)
-        if length <= _SMALL_BYTES:
+        is_integer = tensor.data_type in (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
+        if length <= (SMALL_INTEGER_BYTES if is_integer else _SMALL_BYTES):
             with files[location].open("rb") as data:
                 data.seek(offset)
                 tensor.raw_data = data.read(length)

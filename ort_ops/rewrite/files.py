@@ -12,7 +12,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError, EncodeError
 
 from ort_ops import ops
-from ort_ops.errors import FileError, InvalidModel
+from ort_ops.errors import FileError, InvalidModel, NewerFormat
 from ort_ops.rewrite import external_data
 
 MAX_NESTING = 30
@@ -42,7 +42,9 @@ def read(model: ModelLike) -> onnx.ModelProto:
     else:
         raise TypeError(f"A model is a path, bytes or an onnx.ModelProto, not {type(model).__name__}.")
     if not proto.HasField("graph") or not proto.opset_import:
-        raise InvalidModel(f"{what} has no graph or no opsets: it is cut off, or not ONNX. Export or download it again.")
+        raise InvalidModel(
+            f"{what} has no graph or no opsets: it is cut off, or not ONNX. Export or download it again."
+        )
     check_version(proto)
     for _ in external_data.graphs_and_nodes(proto, MAX_NESTING):
         pass
@@ -68,7 +70,7 @@ def _parse(content: bytes, what: str) -> onnx.ModelProto:
 def check_version(proto: onnx.ModelProto) -> None:
     for opset in proto.opset_import:
         if opset.domain in DOMAINS and opset.version > ops.DOMAIN_VERSION:
-            raise InvalidModel(
+            raise NewerFormat(
                 f"The model uses version {opset.version} of domain {opset.domain!r}, and this release reads up to "
                 f"{ops.DOMAIN_VERSION}. Upgrade with `pip install --upgrade ort-ops`."
             )
@@ -187,7 +189,9 @@ def serialize(model: onnx.ModelProto) -> bytes:
     try:
         return model.SerializeToString(deterministic=True)
     except (EncodeError, ValueError):
-        raise InvalidModel("The model is over protobuf's 2 GB. Save it with external data, and pass its path.") from None
+        raise InvalidModel(
+            "The model is over protobuf's 2 GB. Save it with external data, and pass its path."
+        ) from None
 
 
 def _refuse_overwrite(path: Path, protected: list[Path]) -> None:

@@ -2,22 +2,24 @@
 
 import graphlib
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
+from ort_ops import ops
 from ort_ops.errors import InvalidModel
 from ort_ops.rewrite import editing
 from ort_ops.rewrite.bodies import ORIGIN_KEY
-from ort_ops.rewrite.files import MAX_NESTING
+from ort_ops.rewrite.files import DOMAINS, MAX_NESTING
+from ort_ops.runtime import carriers
 
 MAX_INLINED_NODES = 1_000_000
 """Functions that each call the next twice grow without bound, from a file of a few hundred bytes."""
 
 
-def inline_call(model: ir.Model, call: ir.Node, names: editing.Names) -> list[ir.Node]:
+def _inline_call(model: ir.Model, call: ir.Node, names: editing.Names) -> list[ir.Node]:
     """Puts the nodes of the called function in the place of `call`, and returns them."""
     function = model.functions[call.op_identifier()]
     if len(call.inputs) > len(function.inputs) or len(call.outputs) > len(function.outputs):
@@ -90,31 +92,63 @@ def _origins(call: ir.Node) -> list[dict[str, Any]]:
     return list(origins)
 
 
-def inline_where(model: ir.Model, wanted: Callable[[ir.Node], bool]) -> list[ir.OperatorIdentifier]:
-    """Inlines every `wanted` call that the main graph reaches. Returns the functions, and drops those now unused."""
-    names = editing.Names(model)
-    inlined: dict[ir.OperatorIdentifier, None] = {}
-    sizes = _expanded_sizes(model)
-    if sum(sizes.get(node.op_identifier(), 0) for node in model.graph.all_nodes()) > MAX_INLINED_NODES:
-        raise InvalidModel(f"The model's functions expand to more than {MAX_INLINED_NODES:,} nodes. Use fewer calls.")
+def is_users(function: ir.Function) -> bool:
+    """Whether a function is the model's own, and not the body of a custom node."""
+    return function.domain not in (*DOMAINS, carriers.DOMAIN)
 
-    def visit(nodes: Iterable[ir.Node], depth: int) -> None:
+
+def inline_functions(model: ir.Model, keys: Set[ir.OperatorIdentifier]) -> dict[ir.OperatorIdentifier, list[ir.Node]]:
+    """Inlines those functions among `keys` that are the model's own, and mean the same under its opsets."""
+    keys = {key for key in keys if is_users(model.functions[key]) and _fits_opsets(model, model.functions[key])}
+    return _inline_where(model, lambda node: node.op_identifier() in keys)
+
+
+def inline_bodies(model: ir.Model, wanted: Callable[[ir.Node], bool]) -> None:
+    """Replaces the `wanted` native nodes by their bodies. The domain's import goes with the last of them."""
+    _inline_where(model, lambda node: node.domain == ops.DOMAIN and wanted(node))
+    _drop_unused_functions(model, [key for key in model.functions if key[0] == ops.DOMAIN])
+    graphs = (model.graph, *model.functions.values())
+    if not any(node.domain == ops.DOMAIN for graph in graphs for node in graph.all_nodes()):
+        model.opset_imports.pop(ops.DOMAIN, None)
+
+
+def _inline_where(model: ir.Model, wanted: Callable[[ir.Node], bool]) -> dict[ir.OperatorIdentifier, list[ir.Node]]:
+    """Inlines every `wanted` call that the main graph reaches, and drops the functions that this leaves unused.
+
+    Returns the nodes that each function became, those in their subgraphs included.
+    """
+    sizes = _expanded_sizes(model)
+    if sum(sizes.get(node.op_identifier(), 1) - 1 for node in model.graph.all_nodes()) > MAX_INLINED_NODES:
+        raise InvalidModel(f"The model's functions expand to more than {MAX_INLINED_NODES:,} nodes. Use fewer calls.")
+    names = editing.Names(model)
+    members: dict[ir.OperatorIdentifier, list[ir.Node]] = {}
+
+    def visit(nodes: Iterable[ir.Node], owner: list[ir.Node], depth: int) -> None:
         if depth > MAX_NESTING:
             raise InvalidModel(f"Subgraphs and function calls are nested more than {MAX_NESTING} deep. Flatten them.")
         for node in list(nodes):
             if node.op_identifier() in model.functions and wanted(node):
-                inlined[node.op_identifier()] = None
-                visit(inline_call(model, node, names), depth + 1)
+                visit(_inline_call(model, node, names), members.setdefault(node.op_identifier(), []), depth + 1)
             else:
+                owner.append(node)
                 for graph in editing.subgraphs(node):
-                    visit(graph, depth + 1)
+                    visit(graph, owner, depth + 1)
 
-    visit(model.graph, 0)
-    drop_unused_functions(model, inlined)
-    return list(inlined)
+    visit(model.graph, [], 0)
+    _drop_unused_functions(model, members)
+    return members
 
 
-def callees_first(model: ir.Model) -> list[ir.Function]:
+def with_callers(model: ir.Model, keys: Set[ir.OperatorIdentifier]) -> set[ir.OperatorIdentifier]:
+    """`keys`, and the functions that call one of them, directly or not."""
+    found = set(keys)
+    for function in _callees_first(model):
+        if any(node.op_identifier() in found for node in function.all_nodes()):
+            found.add(function.identifier())
+    return found
+
+
+def _callees_first(model: ir.Model) -> list[ir.Function]:
     calls = {
         key: [node.op_identifier() for node in function.all_nodes() if node.op_identifier() in model.functions]
         for key, function in model.functions.items()
@@ -127,12 +161,12 @@ def callees_first(model: ir.Model) -> list[ir.Function]:
 
 def _expanded_sizes(model: ir.Model) -> dict[ir.OperatorIdentifier, int]:
     sizes: dict[ir.OperatorIdentifier, int] = {}
-    for function in callees_first(model):
+    for function in _callees_first(model):
         sizes[function.identifier()] = sum(sizes.get(node.op_identifier(), 1) for node in function.all_nodes())
     return sizes
 
 
-def drop_unused_functions(model: ir.Model, candidates: Iterable[ir.OperatorIdentifier]) -> None:
+def _drop_unused_functions(model: ir.Model, candidates: Iterable[ir.OperatorIdentifier]) -> None:
     """Removes those of `candidates` that neither the main graph nor a function that stays calls."""
     unused = set(candidates)
     pending = [model.graph, *(function.graph for key, function in model.functions.items() if key not in unused)]
@@ -145,7 +179,7 @@ def drop_unused_functions(model: ir.Model, candidates: Iterable[ir.OperatorIdent
         del model.functions[key]
 
 
-def can_inline(model: ir.Model, function: ir.Function) -> bool:
+def _fits_opsets(model: ir.Model, function: ir.Function) -> bool:
     """Whether the function's nodes mean the same under the model's opsets."""
     for node in function.all_nodes():
         inner = function.opset_imports.get(node.domain)

@@ -15,6 +15,8 @@ class Decision:
     reason: str
     repaired: bool = False
     """The node was, or could be, invalid ONNX, and now has Paddle's meaning."""
+    region: str | None = None
+    """The `Fused` node that it is part of."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +47,13 @@ class Report:
     @property
     def repaired(self) -> list[Decision]:
         return [decision for decision in self.taken if decision.repaired]
+
+    def undo_region(self, name: str, reason: str) -> None:
+        """Records that a region was put back as its original nodes."""
+        self.regions = [region for region in self.regions if region.name != name]
+        self.declined += [Decision(d.name, d.op_type, reason) for d in self.taken if d.region == name]
+        self.taken = [decision for decision in self.taken if decision.region != name]
+        self.notes.append(f"Region {name!r} was put back: {reason}.")
 
     def to_dict(self) -> dict[str, Any]:
         """The whole report, fit for `json.dumps`."""

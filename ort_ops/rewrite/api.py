@@ -1,0 +1,95 @@
+"""`rewrite` and `restore`: from a path or a ModelProto to a new ModelProto."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from ort_ops.errors import InvalidInput, InvalidModel
+from ort_ops.rewrite import editing, extensions, files, inlining, pipeline
+from ort_ops.rewrite.report import Report
+from ort_ops.rewrite.selection import Goal
+
+_GOALS = {"profitable": Goal.SPEED, "all": Goal.ALL}
+_TARGETS = ("native", "extensions")
+
+
+@dataclasses.dataclass(frozen=True)
+class RewriteResult:
+    model: onnx.ModelProto = dataclasses.field(repr=False)
+    """External weights stay on disk: their locations are relative to the folder of `source`."""
+    report: Report
+    source: Path | None = None
+
+    def save(self, path: files.PathLike, progress: Callable[[int, int], None] | None = None) -> list[Path]:
+        """Writes the model atomically, with a copy of its external data if it needs one. Returns the files written."""
+        return files.save(self.model, path, self.source, progress)
+
+
+def rewrite(
+    model: files.ModelLike,
+    target: str = "native",
+    select: str = "profitable",
+    repair: bool = False,
+    example_inputs: Mapping[str, np.ndarray] | None = None,
+) -> RewriteResult:
+    """A copy of `model` that uses our operators, and a report of every node taken or declined.
+
+    Args:
+        model: A path, bytes or a ModelProto. It is not changed.
+        target: "native", or "extensions" for onnxruntime-extensions Python ops.
+        select: "profitable" takes and fuses what gets faster on CUDA, and what stock ONNX Runtime cannot run.
+            "all" takes every Cast, Tile, Split, OneHot and NonZero that the domain can express, one for one.
+        repair: Give the invalid Tile and Split nodes that paddle2onnx writes their meaning in Paddle.
+        example_inputs: Arrays by input name. Their shapes guide the estimates of cost, and nothing else.
+    """
+    if target not in _TARGETS:
+        raise InvalidInput(f"target {target!r} is not known. Use 'native' or 'extensions'.")
+    settings = pipeline.Settings(goal_of(select), target, repair, example_inputs)
+    proto, source = files.read(model), files.source_path(model)
+    check_input_names(proto, example_inputs)
+    outcome = pipeline.run(lambda: files.to_ir(proto, source), settings)
+    rewritten = files.to_proto(outcome.model) if outcome.report.changed else _own(proto, model)
+    return RewriteResult(rewritten, outcome.report, source)
+
+
+def restore(model: files.ModelLike) -> onnx.ModelProto:
+    """A copy of `model` in standard ONNX, with each of our nodes replaced by its body.
+
+    External weights stay on disk, as for `rewrite`. `ort_ops.rewrite.files.save` writes such a model anywhere.
+    """
+    proto = files.read(model)
+    if not any(opset.domain in files.DOMAINS for opset in proto.opset_import):
+        return _own(proto, model)
+    restored = files.to_ir(proto, files.source_path(model))
+    extensions.to_native(restored)
+    inlining.inline_bodies(restored, lambda node: True)
+    for graph in (restored.graph, *restored.functions.values()):
+        for node in graph.all_nodes():
+            if node.domain in files.DOMAINS:
+                raise InvalidModel(f"Node {editing.label(node)!r} has no standard body. Start from the original model.")
+    return files.to_proto(restored)
+
+
+def goal_of(select: str) -> Goal:
+    if select not in _GOALS:
+        raise InvalidInput(f"select {select!r} is not known. Use 'profitable' or 'all'.")
+    return _GOALS[select]
+
+
+def check_input_names(model: onnx.ModelProto, example_inputs: Mapping[str, np.ndarray] | None) -> None:
+    names = [value.name for value in model.graph.input]
+    for name in example_inputs or ():
+        if name not in names:
+            raise InvalidInput(f"The model has no input {name!r}. Use one of {names[:20]}.")
+
+
+def _own(proto: onnx.ModelProto, given: files.ModelLike) -> onnx.ModelProto:
+    """`proto`, as an object that the caller does not hold already."""
+    if proto is not given:
+        return proto
+    copy = onnx.ModelProto()
+    copy.CopyFrom(proto)
+    return copy

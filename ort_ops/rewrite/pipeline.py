@@ -1,0 +1,183 @@
+"""The passes of a rewrite, in order, on an onnx-ir model."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_ops import ops
+from ort_ops.rewrite import editing, extensions, fusion, inlining, lowering, shapes
+from ort_ops.rewrite.bodies import ORIGIN_KEY, Bodies, make_node
+from ort_ops.rewrite.lowering import Declined, Lowered
+from ort_ops.rewrite.report import Decision, FusedRegion, Report
+from ort_ops.rewrite.selection import Goal, Verdict, judge
+from ort_ops.rewrite.standard import standard_body
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    goal: Goal
+    target: str = "native"
+    repair: bool = False
+    example_inputs: Mapping[str, np.ndarray] | None = None
+    optimised: bool = False
+    """ONNX Runtime's optimiser has run, and will not run again."""
+
+
+@dataclasses.dataclass
+class Outcome:
+    model: ir.Model
+    report: Report
+    regions: list[fusion.Region]
+
+
+def run(load: Callable[[], ir.Model], settings: Settings) -> Outcome:
+    """Rewrites the model that `load` makes afresh on each call.
+
+    Custom nodes do not load inside functions, so a function that holds one must be inlined, and the others must stay.
+    Only the inlined calls show the types that decide it: a model with functions is rewritten once as a trial.
+    """
+    model = load()
+    if not any(inlining.is_users(function) for function in model.functions.values()):
+        return _Rewrite(model, settings).run()
+
+    members = inlining.inline_functions(model, set(model.functions))
+    trial = _Rewrite(model, settings)
+    described = _types_by_name(model, trial.facts)
+    trial.run()
+    holders = {key for key, nodes in members.items() if any(node in trial.taken for node in nodes)}
+
+    model = load()
+    inlined = inlining.inline_functions(model, inlining.with_callers(model, holders))
+    for call in model.graph.all_nodes():
+        for value in call.outputs if call.op_identifier() in members else ():
+            dtype, rank = described.get(value.name, (None, None))
+            if value.type is None and dtype is not None:
+                value.type, value.shape = ir.TensorType(dtype), None if rank is None else ir.Shape([None] * rank)
+    outcome = _Rewrite(model, settings).run()
+    outcome.report.inlined_functions = [f"{domain}::{name}" for domain, name, _ in inlined]
+    for key, nodes in members.items():
+        if key not in inlined:
+            outcome.report.declined += [trial.declined[node] for node in nodes if node in trial.declined]
+    return outcome
+
+
+def _types_by_name(model: ir.Model, facts: shapes.Facts) -> dict[str | None, tuple[ir.DataType | None, int | None]]:
+    """Types and ranks, which inference cannot carry through a call. Sibling subgraphs may share a name."""
+    found: dict[str | None, tuple[ir.DataType | None, int | None]] = {}
+    for node in model.graph.all_nodes():
+        for value in node.outputs:
+            description = facts.dtype(value), facts.rank(value)
+            if found.setdefault(value.name, description) != description:
+                found[value.name] = None, None
+    return found
+
+
+class _Rewrite:
+    def __init__(self, model: ir.Model, settings: Settings) -> None:
+        self.model, self.settings = model, settings
+        self.opset = model.opset_imports.get("", 0)
+        self.bodies = Bodies(model)
+        self.facts = shapes.infer(model, settings.example_inputs)
+        self.report = Report(settings.target, "all" if settings.goal is Goal.ALL else "profitable")
+        self.taken: dict[ir.Node, Decision] = {}
+        self.declined: dict[ir.Node, Decision] = {}
+
+    def run(self) -> Outcome:
+        goal = self._goal()
+        if self.settings.repair:
+            self._repair()
+        fuses = goal is Goal.SPEED
+        left = fusion.left_to_ort(self.model, self.facts) if fuses and not self.settings.optimised else {}
+        plans = {node: self._plan(node, goal, left) for node in self._candidates()}
+        regions = []
+        if fuses:
+            invalid = [node for node, (lowered, _) in plans.items() if lowered and lowered.invalid]
+            leave = {*left, *invalid}
+            regions = fusion.fuse(
+                self.model, self.facts, leave=leave, optimised=self.settings.optimised, bodies=self.bodies
+            )
+            self.facts = shapes.infer(self.model, self.settings.example_inputs)
+        self._describe([node for node, (_, verdict) in plans.items() if verdict.take and node.graph is not None])
+
+        for node, (lowered, verdict) in plans.items():
+            if node.graph is None:
+                self.taken[node] = Decision(editing.label(node), node.op_type, "it is part of a fused region")
+            elif lowered and verdict.take:
+                self._replace(node, lowered, verdict.reason)
+            else:
+                self.declined[node] = Decision(editing.label(node), node.op_type, verdict.reason)
+        if self.settings.target == "extensions":
+            extensions.to_extensions(self.model)
+
+        self.report.taken, self.report.declined = list(self.taken.values()), list(self.declined.values())
+        self.report.regions = [FusedRegion(r.name, r.node_names, r.op_types, r.bytes_saved) for r in regions]
+        return Outcome(self.model, self.report, regions)
+
+    def _goal(self) -> Goal:
+        if self.settings.goal is not Goal.SPEED:
+            return self.settings.goal
+        if self.settings.target == "extensions":
+            self.report.notes.append("The extensions route copies tensors to the host, so no node gains speed on it.")
+            return Goal.NEED
+        if not self.settings.optimised and any(ORIGIN_KEY in n.metadata_props for n in self.model.graph.all_nodes()):
+            self.report.notes.append("The model was rewritten before. Restore it first to choose its nodes anew.")
+            return Goal.NEED
+        return Goal.SPEED
+
+    def _candidates(self) -> list[ir.Node]:
+        return [node for node in self.model.graph.all_nodes() if lowering.is_candidate(node)]
+
+    def _plan(self, node: ir.Node, goal: Goal, left: Mapping[ir.Node, str]) -> tuple[Lowered | None, Verdict]:
+        lowered = lowering.lower(node, self.facts, self.opset)
+        if isinstance(lowered, Declined):
+            if lowering.REPAIR_HINT in lowered.reason:
+                self.report.notes.append(f"{node.op_type} node {editing.label(node)!r}: {lowered.reason}.")
+            return None, Verdict(False, lowered.reason)
+        if lowered.invalid:
+            fault = f"{lowered.invalid}, so it will fail. {lowering.REPAIR_HINT}"
+            self.report.notes.append(f"{node.op_type} node {editing.label(node)!r}: {fault}.")
+        return lowered, judge(node, lowered, self.facts, self.opset, goal, left)
+
+    def _describe(self, nodes: list[ir.Node]) -> None:
+        """Writes down the types and shapes of the nodes' outputs: inference stops at a custom node."""
+        for node in nodes:
+            transpose = lowering.transpose_after(node) if node.op_type == "NonZero" else None
+            for value in (transpose or node).outputs:
+                if value.type is None and (dtype := self.facts.dtype(value)):
+                    value.type = ir.TensorType(dtype)
+                if value.shape is None:
+                    value.shape = self.facts.shape(value)
+
+    def _replace(self, node: ir.Node, lowered: Lowered, reason: str) -> None:
+        self.taken[node] = Decision(editing.label(node), node.op_type, reason)
+        old, op = [node], lowered.op
+        if node.op_type == "NonZero" and (transpose := lowering.transpose_after(node)):
+            old, op = [node, transpose], ops.build("WhereIndex", {}, 1)
+        # The values in `lowered.inputs` may have been replaced since.
+        self.bodies.replace(old, op, node.inputs[: len(lowered.inputs)], old[-1].outputs)
+
+    def _repair(self) -> None:
+        """Mends what paddle2onnx gets wrong, first, because inference is misled by those nodes."""
+        plans = [(node, lowering.lower(node, self.facts, self.opset, repair=True)) for node in self._candidates()]
+        for node, lowered in plans:
+            if isinstance(lowered, Lowered) and lowered.repaired:
+                self.taken[node] = Decision(editing.label(node), node.op_type, lowered.repaired, repaired=True)
+                self._replace_invalid(node, lowered)
+        if self.taken:
+            self.facts = shapes.infer(self.model, self.settings.example_inputs)
+
+    def _replace_invalid(self, node: ir.Node, lowered: Lowered) -> None:
+        inputs = node.inputs[: len(lowered.inputs)]
+        new = make_node(lowered.op, inputs, len(node.outputs), node.name or self.bodies.names.node(editing.label(node)))
+        new.doc_string = node.doc_string
+        new.metadata_props.update(node.metadata_props)
+        for value in new.outputs:
+            value.type = ir.TensorType(lowered.output_dtype)
+        stand_ins = [ir.Value(type=ir.TensorType(lowered.output_dtype)), *(ir.Value() for _ in inputs[1:])]
+        body, results = standard_body(lowered.op, stand_ins, self.opset)
+        self.bodies.attach(new, body, stand_ins, results)
+        editing.splice([node], [new], node.outputs, new.outputs)
