@@ -11,6 +11,7 @@ MOST_SKEW_US = 2000  # between the clocks of the two profilers
 
 _ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
 _ON_HOST = ("cuda_runtime", "cuda_driver")
+_SHORT_TYPES = {"float": "f32", "float16": "f16", "int64": "i64"}
 _NODE_SUFFIX = "_kernel_time"
 
 
@@ -111,7 +112,7 @@ def _owners(kernels: Sequence[Kernel], nodes: Sequence[Node]) -> tuple[list[Node
 def _tensors(entries: Sequence[Mapping[str, Sequence[int]]]) -> str:
     """Leaves out tensors as small as a shape or a scalar, which are many and move no memory."""
     return " ".join(
-        f"{dtype.replace('float', 'f').replace('int', 'i')}[{','.join(map(str, shape))}]"
+        f"{_SHORT_TYPES.get(dtype, dtype)}[{','.join(map(str, shape))}]"
         for entry in entries
         for dtype, shape in entry.items()
         if np.prod(shape) > 8

@@ -6,11 +6,11 @@ import lzma
 import math
 import random
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
 
+from tools.benchmark.feeds import Inputs, Shapes, draw_feeds
 from tools.benchmark.workloads import DATA
 
 GROUPS = {"main": DATA / "graphs", "extra": DATA / "extra"}
@@ -18,14 +18,12 @@ GROUPS = {"main": DATA / "graphs", "extra": DATA / "extra"}
 # Weights repeat one pool of draws, which is far quicker than drawing each. A prime length keeps rows unlike.
 _POOL_SIZE = 1_000_003
 
-Shapes = dict[str, tuple[int, ...]]
-
 
 @dataclasses.dataclass(frozen=True)
 class Graph:
     name: str
     group: str
-    inputs: dict[str, dict[str, Any]]  # dtype, shape, low and high
+    inputs: Inputs
 
     def weightless(self) -> onnx.ModelProto:
         return onnx.load_from_string(lzma.decompress((GROUPS[self.group] / f"{self.name}.onnx.xz").read_bytes()))
@@ -46,15 +44,7 @@ class Graph:
         onnx.save(model, path)
 
     def feeds(self, shapes: Shapes | None = None) -> dict[str, np.ndarray]:
-        draw = np.random.default_rng(1)
-        feeds = {}
-        for name, spec in self.inputs.items():
-            shape = shapes[name] if shapes else spec["shape"]
-            if spec["dtype"].startswith("int"):
-                feeds[name] = draw.integers(spec["low"], spec["high"], shape, spec["dtype"], endpoint=True)
-            else:
-                feeds[name] = draw.uniform(spec["low"], spec["high"], shape).astype(spec["dtype"])
-        return feeds
+        return draw_feeds(self.inputs, shapes)
 
     def small_shapes(self) -> Shapes:
         """Batch 1, and a thirty-second of every other open extent."""

@@ -1,6 +1,7 @@
 """What a worker does with a model: compare its variants' outputs, time them, and weigh their GPU memory."""
 
 import collections
+import contextlib
 import gc
 import json
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ import ort_ops
 from tools.benchmark.graphs import Graph
 from tools.benchmark.sessions import DeviceRun, open_session, quiet_options
 from tools.benchmark.wall_time import take_turns
+from tools.benchmark.workers import describe
 
 _EXACT = {"use_tf32": "0"}  # TF32's noise can send a token to another expert.
 
@@ -38,8 +40,13 @@ def agreement(graph: Graph, path: Path, variants: Sequence[str]) -> dict[str, An
         return DeviceRun(open_variant(variant, path, quiet_options(), _EXACT), graph.feeds()).outputs()
 
     expected = outputs("stock")
-    errors = {variant: relative_error(outputs(variant), expected) for variant in variants}
-    return {"errors": errors, "tolerance": _tolerance(expected)}
+    errors, failures = {}, {}
+    for variant in variants:
+        try:
+            errors[variant] = relative_error(outputs(variant), expected)
+        except Exception as error:
+            failures[variant] = describe(error)
+    return {"errors": errors, "failures": failures, "tolerance": _tolerance(expected)}
 
 
 def replace_all(graph: Graph, path: Path) -> dict[str, Any]:
@@ -58,13 +65,17 @@ def replace_all(graph: Graph, path: Path) -> dict[str, Any]:
 
 def load(path: Path, variants: Sequence[str], provider_options: dict[str, str]) -> dict[str, Any]:
     for variant in variants:
-        _sessions[variant] = open_variant(variant, path, quiet_options(), provider_options)
+        # `agreement` reports why a rewritten model does not load, and the other variants can still be timed.
+        with contextlib.suppress(Exception) if variant == "file" else contextlib.nullcontext():
+            _sessions[variant] = open_variant(variant, path, quiet_options(), provider_options)
     report = _sessions["ours"].report
     return {"regions": len(report.regions), "rewrite": str(report)}
 
 
-def time_and_release(graph: Graph, rounds: int, small: bool) -> dict[str, Any]:
-    """No other process may be using or freeing the GPU's memory."""
+def time_and_release(graph: Graph, variants: Sequence[str], rounds: int, small: bool) -> dict[str, Any]:
+    """Times those of the loaded sessions that are in `variants`. No other process may be taking or freeing memory."""
+    for variant in _sessions.keys() - variants:
+        _release(variant)
     result: dict[str, Any] = {"wall_us": _wall_us(graph.feeds(), rounds)}
     if small:
         result["small_us"] = _wall_us(graph.feeds(graph.small_shapes()), rounds)

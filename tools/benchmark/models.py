@@ -105,11 +105,15 @@ def _compare_and_time(models: Sequence[_Model], settings: Settings, report: Repo
     report.progress("loading, and comparing outputs")
     done = workers.at_once(lambda job: job[0](job[1]), [(step, m) for step in (load, compare) for m in models])
     for model, loaded in zip(models, done, strict=False):
-        for variant, error in model.row.get("errors", {}).items():
+        errors = model.row.get("errors", {})
+        for variant, cause in model.row.get("failures", {}).items():
+            report.fail(f"{model.graph.name}, {variant}", cause)
+        for variant, error in errors.items():
             if not error < model.row["tolerance"]:
-                report.fail(model.graph.name, f"the outputs of {variant!r} differ from stock's by {error:.1e} in norm")
+                report.fail(f"{model.graph.name}, {variant}", f"the outputs differ from stock's by {error:.1e} in norm")
         if loaded:
-            model.record(model.worker, "model_worker:time_and_release", model.graph, settings.rounds, settings.small)
+            arguments = (model.graph, ["stock", "control", *errors], settings.rounds, settings.small)
+            model.record(model.worker, "model_worker:time_and_release", *arguments)
         times = " ".join(f"{variant} {us:.0f}" for variant, us in model.row.get("wall_us", {}).items())
         report.progress(f"{model.graph.name}: {times}")
         report.save()
@@ -137,8 +141,8 @@ def _start_up(models: Sequence[_Model], report: Report) -> None:
 
 def _first_run(model: _Model, worker: Worker, stage: str) -> None:
     if stage == "stock":
-        answer = model.attempt(worker, "startup_worker:stock", model.graph, model.path)
+        answer = model.attempt(worker, "startup_worker:stock", model.graph.inputs, model.path)
     else:
         later_shapes = model.graph.varied_shapes(LENGTHS) if stage == "cold" else []
-        answer = model.attempt(worker, "startup_worker:ours", model.graph, model.path, later_shapes)
+        answer = model.attempt(worker, "startup_worker:ours", model.graph.inputs, model.path, later_shapes)
     model.row.setdefault("startup", {})[stage] = answer

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 
-from tools.benchmark.graphs import Graph, Shapes
+from tools.benchmark.feeds import Inputs, Shapes, draw_feeds
 from tools.benchmark.sessions import DEVICE, DeviceRun, open_session
 
 
@@ -16,16 +16,16 @@ def create_context() -> None:
     ort.OrtValue.ortvalue_from_numpy(np.zeros(1, np.float32), DEVICE, 0)
 
 
-def stock(graph: Graph, path: Path) -> dict[str, float]:
-    feeds = graph.feeds()
+def stock(inputs: Inputs, path: Path) -> dict[str, float]:
+    feeds = draw_feeds(inputs)
     start = time.perf_counter()
     run = DeviceRun(open_session(str(path)), feeds)
     run()
     return {"seconds": time.perf_counter() - start}
 
 
-def ours(graph: Graph, path: Path, later_shapes: Sequence[Shapes]) -> dict[str, float]:
-    feeds = graph.feeds()
+def ours(inputs: Inputs, path: Path, later_shapes: Sequence[Shapes]) -> dict[str, float]:
+    feeds = draw_feeds(inputs)
     start = time.perf_counter()
     import ort_ops  # The import is part of the cost.
     from ort_ops.cuda.compiler import compile_count
@@ -37,5 +37,5 @@ def ours(graph: Graph, path: Path, later_shapes: Sequence[Shapes]) -> dict[str, 
     result = {"seconds": time.perf_counter() - start, "import_s": imported - start, "load_s": loaded - imported}
     compiles = compile_count()
     for shapes in later_shapes:
-        DeviceRun(session, graph.feeds(shapes))()
+        DeviceRun(session, draw_feeds(inputs, shapes))()
     return result | {"compiles": compiles, "lengths": len(later_shapes), "later_compiles": compile_count() - compiles}

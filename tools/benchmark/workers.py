@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
-TIMEOUT_S = 120
+TIMEOUT_S = 180
 
 
 class WorkerFailed(Exception):

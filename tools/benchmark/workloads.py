@@ -118,7 +118,7 @@ def ladder() -> list[Workload]:
         Workload("", "tile", "float32", (8,), repeats=(1, 3)),
         Workload("", "split", "float32", (32,), axis=1, sections=(16, 8, 8)),
         Workload("", "one_hot", "int64", (1,), depth=30, to="float32"),
-        Workload("", "where_index", "float32", (20,), density=0.1),
+        Workload("", "where_index", "float32", (20,), density=0.1, transposed=True),
     ]
     workloads = []
     for family, power in itertools.product(families, range(10, 31, 2)):
