@@ -1,0 +1,56 @@
+"""The numbers and rules of thumb behind the choice of regions. They change speed, and never a result.
+
+Time is counted in bytes: what an H100's memory, at about 3 TB/s, would move meanwhile.
+"""
+
+# A launch, or a stock node, takes about 4 µs.
+LAUNCH_BYTES = 12_000_000
+INSTRUCTIONS_PER_BYTE = 10
+# The price of a byte that one kernel reads again, and so finds in a cache.
+CACHED_READ = 0.4
+# A thread handles about this many neighbours, and computes once what they share.
+LANES = 4
+# The extra instructions that a read across the last axis is charged.
+STRIDED_READ_INSTRUCTIONS = 40
+# A step this cheap that only widens one tensor is computed by its readers, so that the narrow tensor is stored.
+TRIVIAL_INSTRUCTIONS = 3
+# A shared value that is computed from this many times its own bytes is written as a second output.
+WORTH_KEEPING_RATIO = 1.5
+
+# Each index at which a region reads a value computes it again.
+MAX_PATHS = 4
+MAX_STEPS = 64
+MAX_CONCAT_INPUTS = 16
+MAX_SPLIT_OUTPUTS = 16
+MAX_OUTPUTS = 8
+# Inputs in memory. A kernel's arguments are limited to 4 KB.
+MAX_INPUTS = 32
+
+# Whether a Transpose that moves the last axis may share a kernel with a reduction. Its reads would be strided.
+TRANSPOSES_JOIN_REDUCTIONS = False
+# Whether large siblings share a launch when only some of them move the last axis.
+TRANSPOSES_JOIN_SIBLINGS = False
+
+# Below this size only the launch matters: no kernel beats another, and no lifetime counts.
+SMALL_BYTES = 256 << 10
+# Regions that share no input are launched together only up to this size, as all their tensors then live at once.
+UNRELATED_MERGE_BYTES = 16 << 20
+# Inlining a value keeps its larger inputs alive instead. That may last for this many stock kernels.
+MAX_HOLD_KERNELS = 6
+# Bounds on the search for a merge, which keep the pass linear.
+MAX_MERGE_READERS = 32
+MAX_MERGE_DISTANCE = 256
+
+# Stock kernels that ours replace even when there is nothing to fuse them with. So is a broadcasting operator.
+SLOW_STOCK_KERNELS = frozenset(
+    {"Transpose", "Expand", "Concat", "Slice", "Pad", "Trilu", "Where", "Gather", "GatherElements", "GatherND"}
+)
+# A stock norm gives each row a block of threads, which rows shorter than this leave mostly idle.
+SHORT_NORM_ROW = 256
+# Operators whose stock kernel broadcasts at full speed.
+FAST_STOCK_BROADCASTS = frozenset({"BiasGelu", "FastGelu"})
+
+
+def read_bytes(reads: float, count: int, bytes_each: float) -> float:
+    """The price of `reads` reads, by one kernel, of a tensor of `count` elements."""
+    return (min(reads, count) + max(reads - count, 0) * CACHED_READ) * bytes_each
