@@ -58,8 +58,9 @@ def _unused_prefix(model: ir.Model) -> str:
 def constant_fact(tensor: ir.TensorProtocol) -> Fact:
     dims = tuple(int(dim) for dim in tensor.shape.numpy())
     limit = _MAX_INTEGER_CONSTANT if tensor.dtype in (ir.DataType.INT64, ir.DataType.INT32) else _MAX_OTHER_CONSTANT
-    readable = math.prod(dims) <= limit and tensor.dtype != ir.DataType.STRING
-    # A copy, so that nothing keeps a file of external data mapped.
+    # Loading a file brings its small tensors in. One that is still external has no known folder.
+    in_memory = not isinstance(tensor, ir.ExternalTensor)
+    readable = in_memory and math.prod(dims) <= limit and tensor.dtype != ir.DataType.STRING
     return Fact(tensor.dtype, dims, np.array(tensor.numpy()) if readable else None, fixed=True)
 
 
