@@ -86,14 +86,15 @@ def _find(location: str, needed_bytes: int, source: Path) -> Path:
     homes = (source.parent.resolve(), source.resolve().parent)
     if os.path.isabs(location) or not any(file.is_relative_to(home) for home in homes):
         raise FileError(f"{what} lies outside the model's folder. Copy both into one folder, as real files (`cp -L`).")
+    if not os.path.isfile(file):
+        raise FileError(f"{what} is missing. Put it beside the model.")
     try:
-        if not file.is_file():
-            raise FileError(f"{what} is missing. Put it beside the model.")
         with file.open("rb") as data:
-            if data.read(len(LFS_POINTER)) == LFS_POINTER:
-                raise FileError(f"{what} is a Git LFS pointer. Run `git lfs pull`.")
+            head = data.read(len(LFS_POINTER))
     except OSError as error:
         raise FileError(f"{what} cannot be read: {error.strerror}.") from None
+    if head == LFS_POINTER:
+        raise FileError(f"{what} is a Git LFS pointer. Run `git lfs pull`.")
     if (size := file.stat().st_size) < needed_bytes:
         raise FileError(f"{what} is cut off: it has {size} bytes of {needed_bytes}. Download it again.")
     return file

@@ -160,7 +160,7 @@ def save(
     """
     path = Path(path)
     origin = None if source is None else Path(source)
-    if path.is_dir():
+    if os.path.isdir(path):
         raise FileError(f"The output {str(path)!r} is a folder. Name a file.")
     data_files = external_data.files_of(model, origin)
     protected = [*data_files.values(), *([origin] if origin else [])]
@@ -170,12 +170,13 @@ def save(
         for file in data_files.values()
     )
     written = [path]
+    if data_files and not shares_data:
+        written.append(path.with_name(f"{path.name}.data"))
+        _refuse_overwrite(written[1], protected)
     try:
         with contextlib.ExitStack() as stack:
             model_file = stack.enter_context(_atomic(path))
-            if data_files and not shares_data:
-                written.append(path.with_name(f"{path.name}.data"))
-                _refuse_overwrite(written[1], protected)
+            if len(written) > 1:
                 data_file = stack.enter_context(_atomic(written[1]))
                 model = external_data.copy_data(model, data_files, data_file, written[1].name, progress)
             model_file.write(serialize(model))
@@ -195,7 +196,7 @@ def serialize(model: onnx.ModelProto) -> bytes:
 
 
 def _refuse_overwrite(path: Path, protected: list[Path]) -> None:
-    if path.exists() and any(file.exists() and path.samefile(file) for file in protected):
+    if os.path.exists(path) and any(file.exists() and path.samefile(file) for file in protected):
         raise FileError(f"The output {str(path)!r} is the input or its data. Choose another name.")
 
 

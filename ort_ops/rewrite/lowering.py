@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from ort_ops import dtypes, ops
 from ort_ops.errors import InvalidInput
+from ort_ops.indexmap.algebra import MAX_RANK
 
 if TYPE_CHECKING:
     from ort_ops.rewrite.shapes import Facts
@@ -72,6 +73,8 @@ def _misfit(node: ir.Node, facts: Facts, opset: int) -> str | None:
             return "it is invalid: an input is missing"
         if reason := _type_misfit(facts.dtype(value), parameter, opset):
             return reason
+        if (facts.rank(value) or 0) >= MAX_RANK:
+            return f"an input has {MAX_RANK} axes or more"
     return None
 
 

@@ -1,7 +1,5 @@
 """The passes of a rewrite, in order, on an onnx-ir model."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Mapping
 
@@ -90,23 +88,11 @@ class _Rewrite:
         goal = self._goal()
         if self.settings.repair:
             self._repair()
-        fuses = goal is Goal.SPEED
-        left = fusion.left_to_ort(self.model, self.facts) if fuses and not self.settings.optimised else {}
+        regions, left = self._fuse() if goal is Goal.SPEED else ([], {})
         plans = {node: self._plan(node, goal, left) for node in self._candidates()}
-        regions = []
-        if fuses:
-            invalid = [node for node, (lowered, _) in plans.items() if lowered and lowered.invalid]
-            leave = {*left, *invalid}
-            regions = fusion.fuse(
-                self.model, self.facts, leave=leave, optimised=self.settings.optimised, bodies=self.bodies
-            )
-            self.facts = shapes.infer(self.model, self.settings.example_inputs)
-        self._describe([node for node, (_, verdict) in plans.items() if verdict.take and node.graph is not None])
-
+        self._describe([node for node, (_, verdict) in plans.items() if verdict.take])
         for node, (lowered, verdict) in plans.items():
-            if node.graph is None:
-                self.taken[node] = Decision(editing.label(node), node.op_type, "it is part of a fused region")
-            elif lowered and verdict.take:
+            if lowered and verdict.take:
                 self._replace(node, lowered, verdict.reason)
             else:
                 self.declined[node] = Decision(editing.label(node), node.op_type, verdict.reason)
@@ -127,6 +113,21 @@ class _Rewrite:
             self.report.notes.append("The model was rewritten before. Restore it first to choose its nodes anew.")
             return Goal.NEED
         return Goal.SPEED
+
+    def _fuse(self) -> tuple[list[fusion.Region], dict[ir.Node, str]]:
+        """Returns the regions, and the nodes that are left to ONNX Runtime's own fusions."""
+        optimised = self.settings.optimised
+        left = {} if optimised else fusion.left_to_ort(self.model, self.facts)
+        labels = {node: editing.label(node) for node in self._candidates()}
+        # An invalid node fails with a better message on its own.
+        invalid = [node for node in labels if getattr(lowering.lower(node, self.facts, self.opset), "invalid", None)]
+        regions = fusion.fuse(self.model, self.facts, leave={*left, *invalid}, optimised=optimised, bodies=self.bodies)
+        homes = {name: region.name for region in regions for name in region.node_names}
+        for node, name in labels.items():
+            if node.graph is None:
+                reason = "it is part of a fused region" if name in homes else "nothing needs it any more"
+                self.taken[node] = Decision(name, node.op_type, reason, region=homes.get(name))
+        return regions, left
 
     def _candidates(self) -> list[ir.Node]:
         return [node for node in self.model.graph.all_nodes() if lowering.is_candidate(node)]

@@ -103,6 +103,7 @@ def _tile(write: _Writer, op: Any, inputs: Any) -> list[ir.Value]:
 def _split(write: _Writer, op: Any, inputs: Any) -> list[ir.Value]:
     x, sections, given_axis = inputs[:3]
     axis = write.wrap(write.vector(given_axis, op.axis), write.rank(x))
+    axis = write.unless([write("Less", axis, 0)], axis)
     sizes = _section_sizes(write, op, sections, write("Gather", write("Shape", x), axis))
     data = write.widen(x)
     if given_axis is None and write.opset >= 13:
