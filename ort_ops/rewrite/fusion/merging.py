@@ -111,7 +111,8 @@ class _Merger:
         self.position[group] = position
         self.writer.update(dict.fromkeys(values, group))
         for value in reads:
-            self.readers[value].discard(other)
+            self.readers[value].difference_update(pair)
+        for value in self._reads(group):
             self.readers[value].add(group)
 
     def _suit(self, a: Group, b: Group) -> bool:

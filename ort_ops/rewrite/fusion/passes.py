@@ -46,7 +46,8 @@ def fuse(
 
 
 def _units(graph: ir.Graph, facts: shapes.Facts, opset: int, leave: Container[ir.Node], optimised: bool) -> list[Unit]:
-    units, taken = [], set()
+    units = []
+    taken: set[ir.Node] = set()
     for node in graph:
         outputs = [facts[value] for value in node.outputs]
         if node in taken or any(fact.host or (fact.fixed and not optimised) for fact in outputs):

@@ -87,7 +87,8 @@ def replace(graph: ir.Graph, groups: Sequence[Group], facts: Facts, bodies: Bodi
     The original nodes are left for a sweep, and the graph for a sort.
     """
     order = {node: index for index, node in enumerate(graph)}
-    regions, outputs = [], []
+    regions = []
+    outputs: list[tuple[ir.Value, ir.Value]] = []
     for group in groups:
         group.units = dict.fromkeys(sorted(group.units, key=lambda unit: order[unit.nodes[0]]))
         members = [node for unit in group.units for node in unit.nodes]

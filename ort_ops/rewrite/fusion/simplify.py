@@ -195,7 +195,7 @@ class _Simplifier:
         return twin is not node
 
     def _is_in_memory(self, node: ir.Node, value: ir.Value) -> bool:
-        """Whether `value` is written whatever is fused, and a reader of its sizes would break none of ORT's patterns."""
+        """Whether `value` is written whatever is fused, and reading its sizes breaks none of ORT's patterns."""
         readers = [reader for reader in value.consumers() if operator(reader) not in _SIZE_READERS]
         if self.facts[value].host or not value.name or (node in self.leave and any(r in self.leave for r in readers)):
             return False

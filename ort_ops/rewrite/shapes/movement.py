@@ -202,10 +202,11 @@ def _split(site: Site) -> list[Dims]:
 def _concat(site: Site) -> list[Dims]:
     axis = site.axis()
     shapes = [site.dims(position) for position in range(len(site.inputs))]
-    if any(0 in dims for dims in shapes) and len({replaced(dims, axis) for dims in shapes}) > 1:
-        # ORT ignores an empty input whose other sizes do not match.
-        shapes = [dims for dims in shapes if 0 not in dims]
+    # ORT ignores the other sizes of an empty input.
+    shapes = [dims for dims in shapes if dims[axis] != 0] or shapes[:1]
     columns = list(zip(*shapes, strict=True))
+    if any(len({dim for dim in column if isinstance(dim, int)}) > 1 for column in columns[:axis] + columns[axis + 1 :]):
+        raise Unknown
     dims = tuple(next((dim for dim in column if isinstance(dim, int)), column[0]) for column in columns)
     return [replaced(dims, axis, sum(columns[axis]))]
 

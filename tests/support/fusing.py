@@ -1,0 +1,36 @@
+"""Runs the fusion passes alone on a model, and describes the outcome."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from ort_ops.rewrite import fusion, shapes
+from ort_ops.rewrite.bodies import Bodies
+from tests.support.models import nodes
+
+
+def fused(model, *, optimised=True):
+    """The model after fusion, and its regions. `model` is not changed."""
+    edited = ir.from_proto(onnx.ModelProto.FromString(model.SerializeToString()))
+    facts = shapes.infer(edited)
+    leave = {} if optimised else fusion.left_to_ort(edited, facts)
+    regions = fusion.fuse(edited, facts, leave=leave, optimised=optimised, bodies=Bodies(edited))
+    return ir.to_proto(edited), regions
+
+
+def stock_nodes(model):
+    """The types of the nodes that are neither Fused nor Constant, in subgraphs too."""
+    return [node.op_type for node in nodes(model.graph) if node.op_type not in ("Fused", "Constant")]
+
+
+def random_feeds(model, **sizes):
+    """Small numbers for every input. `sizes` gives the named axes."""
+    rng, feeds = np.random.default_rng(0), {}
+    for value in model.graph.input:
+        tensor = value.type.tensor_type
+        shape = [sizes[dim.dim_param] if dim.dim_param else dim.dim_value for dim in tensor.shape.dim]
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+        feeds[value.name] = np.asarray(
+            rng.normal(size=shape) if dtype.kind == "f" else rng.integers(0, 2, shape), dtype
+        )
+    return feeds
