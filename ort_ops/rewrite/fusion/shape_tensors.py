@@ -110,6 +110,12 @@ class ShapeTensors:
             source = self._direct(dim)
             return source.value if source else isinstance(dim, int)
 
+        for index, dim in enumerate(dims):
+            # The constants may be sizes of the same tensor too, and then one node reads them all.
+            source = self._direct(dim)
+            first = source.axis - index if source else -1
+            if source and first >= 0 and (self._facts[source.value].dims or ())[first:][: len(dims)] == tuple(dims):
+                return self._axes(source.value, list(range(first, first + len(dims))))
         parts = []
         for key, run in itertools.groupby(dims, origin):
             if isinstance(key, ir.Value):

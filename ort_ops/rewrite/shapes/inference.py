@@ -83,6 +83,14 @@ class _Inference:
         self.typical: dict[str, int] = {}
 
     def run(self) -> None:
+        # A name that some input gives to a later axis is no batch size.
+        inner = (dim for value in self.model.graph.inputs for dim in tuple(value.shape or ())[1:])
+        self.typical = {dim.value: TYPICAL_SIZE for dim in inner if not isinstance(dim, int) and dim.value}
+        for value in self.model.graph.inputs:
+            example = self.facts.example_shapes.get(value.name or "", ())
+            for dim, size in zip(value.shape or (), example, strict=False):
+                if not isinstance(dim, int) and dim.value:
+                    self.typical[dim.value] = size
         for value in self.model.graph.inputs:
             self.facts[value] = Fact(tensor_dtype(value), self._input_dims(value))
         self._graph(self.model.graph)

@@ -52,12 +52,12 @@ def test_a_costly_table_is_written_once_at_its_small_size(regions_of):
     assert regions == ["Mul Relu", "Sin Neg"]
 
 
-def test_a_mask_is_stored_as_bits_and_widened_by_its_reader(regions_of):
+def test_a_mask_is_stored_as_booleans_and_widened_by_its_reader(regions_of):
     regions, rest = regions_of("""g (int64[s,1] rows, int64[1,s] columns, float[b,12,s,s] x) => (y)
         <float keep = {0}, float drop = {-1000}> {
         seen = LessOrEqual(columns, rows)  bias = Where(seen, keep, drop)  masked = Add(x, bias)  y = Softmax(masked)
     }""")
-    assert (regions, rest) == (["LessOrEqual", "Where Add Softmax"], [])
+    assert (regions, rest) == (["Where Add Softmax"], ["LessOrEqual"])
 
 
 def test_a_broadcast_is_inlined_even_where_it_must_also_be_written(regions_of):
