@@ -132,7 +132,9 @@ def _required(array: np.ndarray | None) -> np.ndarray:
 def _pack(context: int) -> None:
     inputs = [_input(context, index) for index in range(_get("KernelContext_GetInputCount", c_size_t, context))]
     layout = packing.layout_of(inputs)
-    packing.pack_into(_required(_output(context, 0, [packing.packed_size_bytes(inputs)])), inputs)
+    data = _required(_output(context, 0, [packing.packed_size_bytes(inputs)]))
+    packing.check_room_for_copy(data)
+    packing.pack_into(data, inputs)
     _required(_output(context, 1, layout.shape))[...] = layout
 
 

@@ -40,9 +40,9 @@ def register(options: onnxruntime.SessionOptions, device: str | None = None) -> 
     """
     global _device
     _device = _choose(device)
-    if not _knows(options, "StringUpper"):  # One of the library's own ops.
+    if not _knows(options, "StringUpper", "y"):  # One of the library's own ops.
         options.register_custom_ops_library(onnxruntime_extensions.get_library_path())
-    elif not _knows(options, carriers.PACK):
+    elif not _knows(options, carriers.PACK, "y, layout"):
         _log.warning(
             "These options loaded onnxruntime-extensions before ort_ops was imported, so %s nodes will run as "
             "standard ONNX. Import ort_ops first.",
@@ -58,23 +58,26 @@ def current_device() -> str:
     return _device
 
 
-def _knows(options: onnxruntime.SessionOptions, op_type: str) -> bool:
+def _knows(options: onnxruntime.SessionOptions, op_type: str, outputs: str) -> bool:
     """Whether `options` has an op of extensions' domain. Options that load the library twice can make no session.
 
-    Options do not tell what they hold, so this offers a node with no inputs, and reads why it is refused. That comes
-    before anything is optimised or saved.
+    Options do not tell what they hold. So this offers the op and then one that does not exist, and sees which is
+    refused. That comes before anything is optimised or saved.
     """
-    node = onnx.helper.make_node(op_type, [], ["y"], domain=carriers.DOMAIN)
-    opsets = [onnx.helper.make_opsetid("", 13), onnx.helper.make_opsetid(carriers.DOMAIN, 1)]
-    probe = onnx.helper.make_model(onnx.helper.make_graph([node], "probe", [], []), opset_imports=opsets, ir_version=8)
+    probe = onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["" : 13, "{carriers.DOMAIN}" : 1]>
+        probe (string[1] x) => (string[1] z) {{
+            {outputs} = {carriers.DOMAIN}.{op_type} (x)
+            z = {carriers.DOMAIN}.NoSuchOp (y)
+        }}""")
     profiling, options.enable_profiling = options.enable_profiling, False  # It would leave a file.
     try:
         onnxruntime.InferenceSession(probe.SerializeToString(), options, enable_fallback=False)
     except Exception as refusal:  # ONNX Runtime's exceptions have no base of their own.
-        return "input size" in str(refusal)
+        return "NoSuchOp" in str(refusal)
     finally:
         options.enable_profiling = profiling
-    return True
+    return False
 
 
 def _choose(device: str | None) -> str:
@@ -126,6 +129,7 @@ def define(qualified_name: str, prepare: Prepare) -> None:
             call = call_tensor.tobytes()
             label += f" {decode(call)['node']!r}"
             results = packing.pack(prepared(call)(packing.unpack(data, layout)))
+            packing.check_room_for_copy(results[0])
         except BaseException as error:  # Anything that escapes aborts the process.
             cause = str(error) if isinstance(error, OrtOpsError) else f"{type(error).__name__}: {error}"
             results = packing.pack_failure(f"{label}: {cause}")

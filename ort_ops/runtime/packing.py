@@ -61,6 +61,14 @@ def pack(arrays: Sequence[np.ndarray]) -> Packed:
     return data, layout_of(arrays)
 
 
+def check_room_for_copy(data: np.ndarray) -> None:
+    """Extensions copies `data` next, and aborts if it cannot. This reserves as much, and touches none of it."""
+    try:
+        np.empty(2 * data.size, np.uint8)  # ONNX Runtime's arena rounds up to a power of two.
+    except MemoryError:
+        raise InvalidInput(f"there is no memory for a copy of {data.size} bytes. Use the native route.") from None
+
+
 def pack_failure(message: str) -> Packed:
     return np.frombuffer(message.encode(errors="backslashreplace"), np.uint8), np.array([_FAILED], np.int64)
 

@@ -1,0 +1,5 @@
+"""The `ort-ops` command."""
+
+from ort_ops.cli.commands import main
+
+__all__ = ["main"]

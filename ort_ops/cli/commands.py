@@ -1,0 +1,253 @@
+"""The subcommands and their options."""
+
+import dataclasses
+import enum
+import logging
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import onnx
+import typer
+
+from ort_ops import ops
+from ort_ops.cli import comparison, doctor, feeds, reports, running, terminal, timing
+from ort_ops.errors import InvalidInput, InvalidModel, OrtOpsError
+from ort_ops.rewrite import api, files
+from ort_ops.runtime import native
+from ort_ops.session import InferenceSession
+
+EXIT_NEGATIVE = 1  # The command worked, and its answer is no.
+EXIT_ERROR = 2
+
+app = typer.Typer(
+    help="Rewrite ONNX models to use the ort_ops operators, and check the result.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Target = enum.StrEnum("Target", ["native", "extensions"])
+Select = enum.StrEnum("Select", ["profitable", "all"])
+Device = enum.StrEnum("Device", ["auto", "cpu", "cuda"])
+
+Model = Annotated[Path, typer.Argument(metavar="IN", help="An ONNX model.")]
+Output = Annotated[Path, typer.Option("--output", "-o", help="Where to write the new model.")]
+TargetOption = Annotated[Target, typer.Option(help="The route whose nodes to write.")]
+SelectOption = Annotated[Select, typer.Option(help="Take the nodes that gain, or all that the domain can express.")]
+Repair = Annotated[bool, typer.Option("--repair", help="Give paddle2onnx's invalid nodes their meaning in Paddle.")]
+Inputs = Annotated[Path | None, typer.Option(metavar="X.npz", help="Arrays named after the model's inputs.")]
+Dims = Annotated[list[str] | None, typer.Option("--dim", metavar="NAME=SIZE", help="The size of a dynamic axis.")]
+Shapes = Annotated[list[str] | None, typer.Option("--shape", metavar="INPUT=2,3", help="The shape of an input.")]
+Ranges = Annotated[list[str] | None, typer.Option("--range", metavar="INPUT=LOW:HIGH", help="The values of an input.")]
+Seed = Annotated[int, typer.Option(min=0, help="The seed of generated inputs.")]
+DeviceOption = Annotated[Device, typer.Option(help="Where to run. auto is CUDA if it is usable.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Name every node.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+
+
+@app.command()
+def rewrite(
+    model: Model,
+    output: Output,
+    target: TargetOption = Target.native,
+    select: SelectOption = Select.profitable,
+    repair: Repair = False,
+    inputs: Inputs = None,
+    dims: Dims = None,
+    shapes: Shapes = None,
+    verbose: Verbose = False,
+    as_json: Json = False,
+) -> None:
+    """Write a copy of a model that uses our operators, and say what was taken and declined."""
+    result = _rewritten(model, target, select, repair, inputs, feeds.Recipe.parse(dims or (), shapes or ()))
+    written = _save(result.model, output, model)
+    if as_json:
+        terminal.print_json({**result.report.to_dict(), "written": written})
+    else:
+        reports.show_rewrite(result.report, verbose)
+        terminal.say(f"Wrote {terminal.listed(written)}.")
+
+
+@app.command()
+def inspect(
+    model: Model,
+    target: TargetOption = Target.native,
+    select: SelectOption = Select.profitable,
+    repair: Repair = False,
+    inputs: Inputs = None,
+    dims: Dims = None,
+    shapes: Shapes = None,
+    verbose: Verbose = False,
+    as_json: Json = False,
+) -> None:
+    """Say what rewrite would take and decline, and write nothing."""
+    result = _rewritten(model, target, select, repair, inputs, feeds.Recipe.parse(dims or (), shapes or ()))
+    if as_json:
+        terminal.print_json(result.report.to_dict())
+    else:
+        reports.show_rewrite(result.report, verbose)
+
+
+@app.command()
+def restore(model: Model, output: Output, as_json: Json = False) -> None:
+    """Write a rewritten model back as standard ONNX."""
+    with terminal.progress("Restoring"):
+        restored = api.restore(model)
+    written = _save(restored, output, model)
+    if as_json:
+        terminal.print_json({"written": written})
+    else:
+        terminal.say(f"Wrote {terminal.listed(written)}.")
+
+
+@app.command()
+def verify(
+    first: Annotated[Path, typer.Argument(metavar="A", help="The model that gives the reference.")],
+    second: Annotated[Path, typer.Argument(metavar="B", help="The model to check against it.")],
+    inputs: Inputs = None,
+    dims: Dims = None,
+    shapes: Shapes = None,
+    ranges: Ranges = None,
+    seed: Seed = 0,
+    rtol: Annotated[float | None, typer.Option(help="Relative tolerance. By default it follows the dtype.")] = None,
+    atol: Annotated[float | None, typer.Option(help="Absolute tolerance. By default it follows the output.")] = None,
+    device: DeviceOption = Device.auto,
+    as_json: Json = False,
+) -> None:
+    """Run two models on the same inputs. Exit 0 only if all their outputs agree."""
+    if not all(bound is None or 0 <= bound < math.inf for bound in (rtol, atol)):
+        raise InvalidInput("--rtol and --atol must be finite, and 0 or more.")
+    models = [files.read(first), files.read(second)]
+    _check_comparable(*models)
+    arrays = feeds.obtain(models[0], inputs, feeds.Recipe.parse(dims or (), shapes or (), ranges or (), seed))
+    where = running.choose_device(device.value)
+    results = []
+    for path, model in zip((first, second), models, strict=True):
+        with terminal.progress(f"Running {path}"):
+            results.append(_outputs(model, path, arrays, where, generated=inputs is None))
+    outcomes = comparison.compare(results[0], results[1], comparison.Tolerance(rtol, atol))
+
+    agree = not any(outcome.difference for outcome in outcomes)
+    if vacuous := [outcome.name for outcome in outcomes if outcome.vacuous]:
+        terminal.note(f"These inputs leave no finite value to compare in {terminal.listed(vacuous)}. Try others.")
+    if as_json:
+        outputs = [dataclasses.asdict(outcome) for outcome in outcomes]
+        terminal.print_json({"agree": agree, "device": where, "inputs": feeds.describe(arrays), "outputs": outputs})
+    else:
+        reports.show_inputs(feeds.describe(arrays), "given" if inputs else "generated")
+        reports.show_comparison(outcomes, where)
+    raise typer.Exit(0 if agree else EXIT_NEGATIVE)
+
+
+@app.command()
+def bench(
+    model: Model,
+    rewritten: Annotated[
+        Path | None, typer.Argument(metavar="REWRITTEN", help="Time this file, and not ort_ops.InferenceSession(IN).")
+    ] = None,
+    inputs: Inputs = None,
+    dims: Dims = None,
+    shapes: Shapes = None,
+    ranges: Ranges = None,
+    seed: Seed = 0,
+    rounds: Annotated[int, typer.Option(min=1, help="Turns of ten runs that each session takes.")] = 20,
+    seconds: Annotated[float, typer.Option(min=0, help="After three rounds, start none later than this.")] = 60,
+    device: DeviceOption = Device.auto,
+    as_json: Json = False,
+) -> None:
+    """Time stock ONNX Runtime against the rewritten model, with a second stock session as a control."""
+    arrays = feeds.obtain(files.read(model), inputs, feeds.Recipe.parse(dims or (), shapes or (), ranges or (), seed))
+    where = running.choose_device(device.value)
+    with terminal.progress("Loading"):
+        stock, control = (
+            running.open_session(files.read(model), model, where, with_ops=False, use_tf32=True) for _ in range(2)
+        )
+        if rewritten:
+            ours = running.open_session(files.read(rewritten), rewritten, where, with_ops=True, use_tf32=True)
+        else:
+            with running.explained(f"ONNX Runtime cannot load {str(model)!r}"):
+                ours = InferenceSession(model, running.quiet_options(), running.providers(where, use_tf32=True))
+            running.on_device(ours, where)
+    with running.explained("A run failed", _input_remedy(inputs is None)), terminal.progress("Timing") as advance:
+        sessions = {"stock": stock, "rewritten": ours, "control": control}
+        calls = {name: running.timed_call(session, arrays, where) for name, session in sessions.items()}
+        median_ms, done = timing.take_turns(calls, rounds, seconds, advance)
+
+    if where == "cpu" and not rewritten:
+        terminal.note("On the CPU, only what stock ONNX Runtime cannot run is rewritten, so expect no gain.")
+    result = {
+        "device": where,
+        "inputs": feeds.describe(arrays),
+        "rounds": done,
+        "median_ms": median_ms,
+        "speedup": median_ms["stock"] / median_ms["rewritten"],
+        "noise": abs(median_ms["control"] / median_ms["stock"] - 1),
+    }
+    if as_json:
+        terminal.print_json(result)
+    else:
+        reports.show_inputs(feeds.describe(arrays), "given" if inputs else "generated")
+        reports.show_bench(result)
+
+
+@app.command("doctor")
+def check_machine(as_json: Json = False) -> None:
+    """Check this installation, and say how to mend what is wrong. A machine with no GPU can pass."""
+    with terminal.progress("Checking"):
+        findings = doctor.examine()
+    sound = all(finding.level != "problem" for finding in findings)
+    if as_json:
+        terminal.print_json({"sound": sound, "findings": [dataclasses.asdict(finding) for finding in findings]})
+    else:
+        reports.show_findings(findings)
+    raise typer.Exit(0 if sound else EXIT_NEGATIVE)
+
+
+def _rewritten(
+    model: Path, target: Target, select: Select, repair: bool, inputs: Path | None, recipe: feeds.Recipe
+) -> api.RewriteResult:
+    examples = feeds.obtain(files.read(model), inputs, recipe) if inputs or recipe else None
+    with terminal.progress("Rewriting"):
+        return api.rewrite(model, target.value, select.value, repair, examples)
+
+
+def _save(model: onnx.ModelProto, output: Path, source: Path) -> list[str]:
+    with terminal.progress("Writing") as advance:
+        return [str(path) for path in files.save(model, output, source, advance)]
+
+
+def _check_comparable(first: onnx.ModelProto, second: onnx.ModelProto) -> None:
+    a, b = (sorted(value.name for value in feeds.required_inputs(model)) for model in (first, second))
+    if a != b:
+        raise InvalidModel(f"The models have different inputs: {terminal.listed(a)} against {terminal.listed(b)}.")
+    if not first.graph.output:
+        raise InvalidModel("The first model has no outputs, so there is nothing to compare.")
+
+
+def _outputs(model: onnx.ModelProto, path: Path, arrays: feeds.Feeds, device: str, generated: bool) -> dict:
+    domains = {opset.domain for opset in model.opset_import}
+    if ops.DOMAIN in domains and (reason := native.why_unavailable()):
+        terminal.note(f"The native nodes of {str(path)!r} run as their standard bodies, not as kernels: {reason}")
+    session = running.open_session(model, path, device, with_ops=True)
+    with running.explained(f"{str(path)!r} failed to run", _input_remedy(generated)):
+        return running.run(session, arrays)
+
+
+def _input_remedy(generated: bool) -> str:
+    return "The generated inputs may not suit it: see --inputs, --dim, --shape and --range." if generated else ""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs the command, by default on `sys.argv`, and exits."""
+    handler = terminal.NoteHandler(logging.WARNING)
+    logging.root.addHandler(handler)
+    try:
+        app(arguments, prog_name="ort-ops")
+    except (OrtOpsError, OSError, MemoryError) as error:
+        terminal.tell("error", str(error) or "Out of memory.", "bold red")
+        sys.exit(EXIT_ERROR)
+    finally:
+        logging.root.removeHandler(handler)

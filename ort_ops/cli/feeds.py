@@ -1,0 +1,185 @@
+"""A model's inputs: read from an .npz file, or generated."""
+
+import dataclasses
+import math
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from ort_ops.cli.terminal import listed
+from ort_ops.errors import FileError, InvalidInput
+
+Feeds = dict[str, np.ndarray]
+
+DEFAULT_SIZE = 4  # Not 1, which broadcasts, and so hides mistakes.
+MAX_ELEMENTS = 1 << 31
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """How to generate inputs."""
+
+    dims: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    shapes: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+    ranges: Mapping[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
+    seed: int = 0
+
+    @classmethod
+    def parse(cls, dims: Iterable[str], shapes: Iterable[str], ranges: Iterable[str] = (), seed: int = 0) -> "Recipe":
+        """From the values of `--dim`, `--shape` and `--range`."""
+        return cls(dict(map(_dim, dims)), dict(map(_shape, shapes)), dict(map(_range, ranges)), seed)
+
+    def __bool__(self) -> bool:
+        return bool(self.dims or self.shapes or self.ranges)
+
+
+def _dim(option: str) -> tuple[str, int]:
+    name, _, size = option.rpartition("=")
+    if not name or not size.isdecimal():
+        raise InvalidInput(f"--dim {option!r} is not NAME=SIZE. Write, say, --dim batch=8.")
+    return name, int(size)
+
+
+def _shape(option: str) -> tuple[str, tuple[int, ...]]:
+    name, _, text = option.rpartition("=")
+    sizes = text.split(",") if text else []
+    if not name or not all(size.isdecimal() for size in sizes):
+        raise InvalidInput(f"--shape {option!r} is not INPUT=SIZE,SIZE. Write, say, --shape image=1,3,224,224.")
+    return name, tuple(map(int, sizes))
+
+
+def _range(option: str) -> tuple[str, tuple[float, float]]:
+    name, _, text = option.rpartition("=")
+    try:
+        low, high = map(float, text.split(":"))
+    except ValueError:
+        low = high = math.nan
+    if not (name and low <= high and math.isfinite(high - low)):
+        raise InvalidInput(f"--range {option!r} is not INPUT=LOW:HIGH. Write, say, --range input_ids=0:999.")
+    return name, (low, high)
+
+
+def required_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    """The graph's inputs, less those that an initializer gives a default."""
+    graph = model.graph
+    defaults = {tensor.name for tensor in (*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer))}
+    return [value for value in graph.input if value.name not in defaults]
+
+
+def obtain(model: onnx.ModelProto, file: Path | None, recipe: Recipe) -> Feeds:
+    if file is not None and recipe:
+        raise InvalidInput("--dim, --shape and --range describe generated inputs. Use them or --inputs, not both.")
+    return generate(model, recipe) if file is None else read(model, file)
+
+
+def read(model: onnx.ModelProto, file: Path) -> Feeds:
+    """The arrays that are named after inputs. Others, such as expected outputs, are passed over."""
+    try:
+        with file.open("rb") as stream, np.lib.npyio.NpzFile(stream) as archive:
+            found = list(archive)
+            arrays = {value.name: archive[value.name] for value in model.graph.input if value.name in found}
+    except OSError as error:
+        raise FileError(f"Cannot read {str(file)!r}: {error.strerror or error}. Check the path.") from None
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise FileError(f"{str(file)!r} is not a sound .npz file ({error}). Write it with numpy.savez.") from None
+    if missing := [value.name for value in required_inputs(model) if value.name not in arrays]:
+        raise InvalidInput(
+            f"{str(file)!r} has no array for input {listed(missing)}. It holds {listed(found)}. "
+            "Name each array after an input of the model."
+        )
+    return {value.name: _fitted(value, arrays[value.name]) for value in model.graph.input if value.name in arrays}
+
+
+def _fitted(value: onnx.ValueInfoProto, array: np.ndarray) -> np.ndarray:
+    dtype, array = _dtype(value), np.asarray(array)
+    if array.dtype.kind == "V" and array.dtype.itemsize == dtype.itemsize and dtype.isbuiltin != 1:
+        array = array.view(dtype)  # An .npz file keeps the bytes of bfloat16 and float8, but not the type.
+    elif array.dtype.kind == "U" and dtype.kind == "O":
+        array = array.astype(object)
+    if array.dtype != dtype:
+        raise InvalidInput(f"Input {value.name!r} is {dtype}, but its array is {array.dtype}. Save it as {dtype}.")
+    _check_shape(value, array.shape)
+    return array
+
+
+def generate(model: onnx.ModelProto, recipe: Recipe) -> Feeds:
+    """Seeded inputs. Floats lie in [-1, 1], and integers, which often are indices or masks, are 0 or 1."""
+    inputs = required_inputs(model)
+    names = [value.name for value in inputs]
+    symbols = sorted({dim.dim_param for value in inputs for dim in value.type.tensor_type.shape.dim if dim.dim_param})
+    _check_known("--dim", recipe.dims, "dynamic axis", symbols)
+    _check_known("--shape", recipe.shapes, "input", names)
+    _check_known("--range", recipe.ranges, "input", names)
+
+    sizes: dict[str, int] = {}
+    for value in inputs:
+        if value.name in recipe.shapes:
+            _check_shape(value, recipe.shapes[value.name])
+            dims = zip(value.type.tensor_type.shape.dim, recipe.shapes[value.name], strict=False)
+            sizes.update((dim.dim_param, size) for dim, size in dims if dim.dim_param)
+    sizes.update(recipe.dims)
+
+    random = np.random.default_rng(recipe.seed)
+    feeds = {}
+    for value in inputs:
+        dtype = _dtype(value)
+        shape = recipe.shapes[value.name] if value.name in recipe.shapes else _shape_of(value, sizes)
+        if math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
+            raise InvalidInput(f"Input {value.name!r} of shape {list(shape)} is too large to generate. Use --inputs.")
+        feeds[value.name] = _values(random, value.name, dtype, shape, recipe.ranges.get(value.name))
+    return feeds
+
+
+def describe(feeds: Feeds) -> dict[str, str]:
+    return {name: f"{array.dtype}{list(array.shape)}" for name, array in feeds.items()}
+
+
+def _check_known(option: str, given: Iterable[str], kind: str, known: Sequence[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise InvalidInput(f"{option}: the model has no {kind} {name!r}. It has {listed(known, 20)}.")
+
+
+def _dtype(value: onnx.ValueInfoProto) -> np.dtype:
+    try:
+        return onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+    except KeyError:
+        raise InvalidInput(f"Input {value.name!r} is not a tensor, so only Python code can feed this model.") from None
+
+
+def _is_fixed(dim: onnx.TensorShapeProto.Dimension) -> bool:
+    return dim.HasField("dim_value") and dim.dim_value >= 0  # Some exporters write -1 for a dynamic axis.
+
+
+def _shape_of(value: onnx.ValueInfoProto, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    if not value.type.tensor_type.HasField("shape"):
+        raise InvalidInput(f"Input {value.name!r} has no declared rank. Give it one with --shape, or use --inputs.")
+    dims = value.type.tensor_type.shape.dim
+    return tuple(dim.dim_value if _is_fixed(dim) else sizes.get(dim.dim_param, DEFAULT_SIZE) for dim in dims)
+
+
+def _check_shape(value: onnx.ValueInfoProto, shape: tuple[int, ...]) -> None:
+    dims = value.type.tensor_type.shape.dim
+    if not value.type.tensor_type.HasField("shape"):
+        return
+    if len(dims) != len(shape) or any(_is_fixed(d) and d.dim_value != n for d, n in zip(dims, shape, strict=True)):
+        declared = [dim.dim_value if _is_fixed(dim) else dim.dim_param or "?" for dim in dims]
+        raise InvalidInput(f"Input {value.name!r} has shape {declared}, which {list(shape)} does not fit.")
+
+
+def _values(
+    random: np.random.Generator, name: str, dtype: np.dtype, shape: tuple[int, ...], bounds: tuple[float, float] | None
+) -> np.ndarray:
+    if "float" in dtype.name:
+        low, high = bounds or (-1, 1)
+        return np.asarray(random.uniform(low, high, shape)).astype(dtype)
+    low, high = bounds or (0, 1)
+    try:
+        numbers = np.asarray(random.integers(math.ceil(low), math.floor(high), shape, endpoint=True))
+    except ValueError:
+        raise InvalidInput(f"--range of input {name!r} holds no 64-bit integer. Widen or narrow it.") from None
+    return numbers.astype(str).astype(object) if dtype.kind == "O" else numbers.astype(dtype)

@@ -1,0 +1,31 @@
+"""The turn-taking method, on a clock that the test moves."""
+
+import pytest
+
+from ort_ops.cli import timing
+
+
+def timed(rounds, budget_s):
+    order, now = [], [0.0]
+
+    def runner(name, cost_s):
+        def run():
+            cold = order[-2:] != [name, name]
+            now[0] += cost_s * (100 if cold else 1)
+            order.append(name)
+
+        return run
+
+    runs = {"a": runner("a", 0.002), "b": runner("b", 0.001)}
+    return *timing.take_turns(runs, rounds, budget_s, lambda done, total: None, lambda: now[0]), "".join(order)
+
+
+def test_sessions_take_turns_and_cold_runs_are_dropped():
+    median_ms, rounds, order = timed(rounds=4, budget_s=60)
+
+    assert median_ms == pytest.approx({"a": 2, "b": 1})
+    assert (rounds, order) == (4, ("a" * 10 + "b" * 10) * 4)
+
+
+def test_a_spent_budget_ends_after_three_rounds():
+    assert timed(rounds=20, budget_s=0)[1] == 3
