@@ -12,6 +12,8 @@ CACHED_READ = 0.4
 LANES = 4
 # The extra instructions that a read across the last axis is charged.
 STRIDED_READ_INSTRUCTIONS = 40
+# The instructions that finding an element behind a Reshape is charged.
+RESHAPE_INSTRUCTIONS = 6
 # A step this cheap that only widens one tensor is computed by its readers, so that the narrow tensor is stored.
 TRIVIAL_INSTRUCTIONS = 3
 # A shared value that is computed from this many times its own bytes is written as a second output.

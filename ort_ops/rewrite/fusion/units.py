@@ -99,6 +99,8 @@ def _unit(nodes: list[ir.Node], op_type: str, attributes: dict[str, Any], given:
     kind, instructions, moves_last_axis = step.kind, step.cost, False
     if op_type == "Pow" and isinstance(operands[1], np.ndarray) and operands[1].item() in _CHEAP_POWERS:
         instructions = 2
+    if op_type == "Reshape":
+        instructions = cost.RESHAPE_INSTRUCTIONS
     if op_type == "Transpose":
         dims = facts[nodes[0].inputs[0]].dims or ()
         order = [axis for axis in attributes.get("perm", range(len(dims))[::-1]) if dims[axis] != 1]
