@@ -14,7 +14,7 @@ class Unavailable(OrtOpsError, RuntimeError):
 
 
 class DeviceError(OrtOpsError, RuntimeError):
-    """A CUDA call failed, or a kernel did not compile."""
+    """A CUDA call failed."""
 
 
 class InvalidModel(OrtOpsError, ValueError):
@@ -27,3 +27,7 @@ class NewerFormat(InvalidModel):
 
 class FileError(OrtOpsError, OSError):
     """A model or its external data cannot be read, or an output cannot be written."""
+
+
+class CompileError(DeviceError):
+    """A kernel could not be generated or compiled."""

@@ -1,12 +1,157 @@
-"""The CUDA driver, through ctypes."""
+"""The CUDA driver, through ctypes. Its calls release the GIL, and the C bridge is lent the same entry points."""
 
+import contextlib
 import ctypes
+import functools
+import importlib.util
+import struct
+import weakref
+from collections.abc import Iterator, Sequence
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+
+from ort_ops.errors import DeviceError, Unavailable
+
+_INSTALL = "Install the cuda extra, as in: pip install '.[cuda]'."
+_OLDEST_DRIVER = 13000
+_OLDEST_ARCHITECTURE = 75
+_COMPUTE_CAPABILITY = (75, 76)
+_PORTABLE_AND_MAPPED = 0x1 | 0x2
+
+MAILBOXES = 1024
+MAILBOX_BYTES = 64
+
+_SIGNATURES = {
+    "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_char_p), c_void_p],
+    "cuStreamSynchronize": [c_void_p],
+    "cuStreamIsCapturing": [c_void_p, c_void_p],
+    "cuCtxPushCurrent_v2": [c_void_p],
+    "cuCtxSetCurrent": [c_void_p],
+    "cuMemHostAlloc": [c_void_p, c_size_t, c_uint],
+    "cuMemcpyAsync": [c_uint64, c_uint64, c_size_t, c_void_p],
+}
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+        status, count, version = library.cuInit(0), c_int(), c_int()
+        library.cuDeviceGetCount(byref(count))
+        library.cuDriverGetVersion(byref(version))
+    except (OSError, AttributeError):
+        raise Unavailable("no NVIDIA driver was found (libcuda.so.1). Install one, or run on the CPU.") from None
+    if status or not count.value:
+        raise Unavailable(
+            f"the NVIDIA driver finds no GPU (error {status}). Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+        )
+    if version.value < _OLDEST_DRIVER:
+        raise Unavailable(f"the NVIDIA driver supports CUDA {version.value // 1000} only. Upgrade it to 580 or later.")
+    return library
 
 
 def why_unusable() -> str | None:
     """Why kernels cannot run on this machine, with the remedy; None if they can."""
     try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return "no NVIDIA driver was found (libcuda.so.1). Install one, or run on the CPU."
+        _library()
+    except Unavailable as error:
+        return str(error)
+    for package in ("cupy", "cuda", "cuda.bindings", "cuda.core"):
+        if importlib.util.find_spec(package) is None:
+            return f"the package {package} is missing. {_INSTALL}"
     return None
+
+
+class Function:
+    """A kernel, which stays loaded for as long as this object lives."""
+
+    def __init__(self, handle: int) -> None:
+        self.handle = handle
+
+
+class Gpu:
+    """One device's primary context, which ORT and CuPy use too."""
+
+    def __init__(self, library: ctypes.CDLL, ordinal: int) -> None:
+        self.library, self.ordinal = library, ordinal
+        for name, parameters in _SIGNATURES.items():
+            getattr(library, name).argtypes = parameters
+        device, context, major, minor = c_int(), c_void_p(), c_int(), c_int()
+        self._call("cuDeviceGet", byref(device), ordinal)
+        self._call("cuDevicePrimaryCtxRetain", byref(context), device)
+        for value, attribute in zip((major, minor), _COMPUTE_CAPABILITY, strict=True):
+            self._call("cuDeviceGetAttribute", byref(value), attribute, device)
+        self.context = context.value
+        self.architecture = 10 * major.value + minor.value
+        if self.architecture < _OLDEST_ARCHITECTURE:
+            raise Unavailable(f"GPU {ordinal} is sm_{self.architecture}. Kernels need sm_75 or later; run on the CPU.")
+        # Pinned host memory that kernels write to: half for Python, and half for the bridge.
+        mailboxes = c_void_p()
+        with self.current():
+            self._call("cuMemHostAlloc", byref(mailboxes), 2 * MAILBOXES * MAILBOX_BYTES, _PORTABLE_AND_MAPPED)
+        first = mailboxes.value or 0
+        self.free_mailboxes = [first + number * MAILBOX_BYTES for number in range(MAILBOXES)]
+        self.bridge_mailboxes = first + MAILBOXES * MAILBOX_BYTES
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        self._call("cuCtxPushCurrent_v2", self.context)
+        try:
+            yield
+        finally:
+            self.library.cuCtxPopCurrent_v2(byref(c_void_p()))
+
+    def make_current(self) -> None:
+        """CUDA's runtime gives a new thread no context until the thread needs one."""
+        self.library.cuCtxSetCurrent(self.context)
+
+    def load(self, image: bytes, name: str) -> Function:
+        module, handle = c_void_p(), c_void_p()
+        with self.current():
+            self._call("cuModuleLoadData", byref(module), image)
+            self._call("cuModuleGetFunction", byref(handle), module, name.encode())
+        function = Function(handle.value or 0)
+        weakref.finalize(function, self._unload, module).atexit = False
+        return function
+
+    def launch(
+        self, function: Function, blocks: int, threads: int, shared_bytes: int, stream: int, words: Sequence[int]
+    ) -> None:
+        arguments = c_char_p(struct.pack(f"{len(words)}q", *words))
+        launch = self.library.cuLaunchKernel
+        if status := launch(function.handle, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, arguments, None):
+            raise self._error("cuLaunchKernel", status)
+
+    def synchronise(self, stream: int) -> None:
+        self._call("cuStreamSynchronize", stream)
+
+    def is_capturing(self, stream: int) -> bool:
+        state = c_int()
+        self._call("cuStreamIsCapturing", stream, byref(state))
+        return bool(state.value)
+
+    def copy(self, to: int, source: int, size_bytes: int, stream: int) -> None:
+        """Copies between host and device, and waits."""
+        if size_bytes:
+            self._call("cuMemcpyAsync", to, source, size_bytes, stream)
+            self.synchronise(stream)
+
+    def _unload(self, module: c_void_p) -> None:
+        with contextlib.suppress(DeviceError), self.current():
+            self._call("cuModuleUnload", module)
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if status := getattr(self.library, name)(*arguments):
+            raise self._error(name, status)
+
+    def _error(self, call: str, status: int) -> DeviceError:
+        text = c_char_p(b"unknown error")
+        self.library.cuGetErrorString(status, byref(text))
+        return DeviceError(f"{call} failed on GPU {self.ordinal}: {(text.value or b'').decode()} ({status}).")
+
+
+@functools.cache
+def gpu(ordinal: int) -> Gpu:
+    """Raises `Unavailable` if kernels cannot run here."""
+    if reason := why_unusable():
+        raise Unavailable(reason)
+    return Gpu(_library(), ordinal)

@@ -17,7 +17,7 @@ Tensor = Any
 MAX_RANK = 32
 MAX_BYTES = 1 << 48
 
-_REALS = frozenset({dtypes.FLOAT32, dtypes.FLOAT64})
+_REALS: frozenset[DType] = frozenset({dtypes.FLOAT32, dtypes.FLOAT64})
 _NUMBERS = _REALS | dtypes.INTEGERS
 _BITS = dtypes.INTEGERS | {dtypes.BOOL}
 
@@ -39,6 +39,9 @@ class Algebra(Protocol):
 
     def scalar(self, dtype: DType, word: Size) -> Tensor:
         """A rank-0 tensor whose bits are the low bits of `word`."""
+
+    def size(self, size: Size) -> Tensor:
+        """An int64 `scalar` that is never compiled into a kernel, because it is likely to differ next time."""
 
     def known_number(self, x: Tensor) -> float | None:
         """The value of a one-element tensor, if it is known while planning."""

@@ -23,17 +23,18 @@ class Code(IntEnum):
     MINIMUM = 7
     MAXIMUM = 8
     LOG2_CEILING = 9
-    RECIPROCAL = 10
-    EXPECT_EQUAL = 11
-    EXPECT_UNEQUAL = 12
-    EXPECT_LESS = 13
-    EXPECT_NOT_LESS = 14
-    OUTPUT = 15
-    SCRATCH = 16
-    MAILBOX = 17
-    LAUNCH = 18
-    WAIT = 19
-    MAIL = 20
+    POWER_OF_TWO = 10
+    RECIPROCAL = 11
+    EXPECT_EQUAL = 12
+    EXPECT_UNEQUAL = 13
+    EXPECT_LESS = 14
+    EXPECT_NOT_LESS = 15
+    OUTPUT = 16
+    SCRATCH = 17
+    MAILBOX = 18
+    LAUNCH = 19
+    WAIT = 20
+    MAIL = 21
 
 
 class Instruction(NamedTuple):
@@ -58,6 +59,7 @@ ARITHMETIC: dict[Code, Callable[..., int]] = {
     Code.MINIMUM: min,
     Code.MAXIMUM: max,
     Code.LOG2_CEILING: lambda count: (count - 1).bit_length(),
+    Code.POWER_OF_TWO: lambda bits: 1 << bits,
     Code.RECIPROCAL: _reciprocal,
 }
 
@@ -221,6 +223,10 @@ def maximum(left: Size, right: Size) -> Size:
 
 def log2_ceiling(count: Size) -> Size:
     return _compute(Code.LOG2_CEILING, count)
+
+
+def power_of_two(bits: Size) -> Size:
+    return _compute(Code.POWER_OF_TWO, bits)
 
 
 def reciprocal(divisor: Size, bits: int) -> Size:

@@ -40,7 +40,7 @@ class OneHot(Op):
         off, on = self._off_and_on(t, values)
         indices = t.cast(x, dtypes.INT64)
         if self.wrap_negative:
-            zero, shift = t.scalar(dtypes.INT64, 0), t.scalar(dtypes.INT64, size)
+            zero, shift = t.scalar(dtypes.INT64, 0), t.size(size)
             indices = t.map("add", indices, t.map("select", t.map("less", indices, zero), shift, zero))
         if not self.allow_out_of_range:
             t.require_below(indices, size)

@@ -55,6 +55,9 @@ class NumpyAlgebra:
     def scalar(self, dtype: DType, word: Any) -> np.ndarray:
         return np.array(word, np.int64).astype(dtypes.bits_of(dtype)).view(dtype)
 
+    def size(self, size: Any) -> np.ndarray:
+        return np.array(size, np.int64)
+
     def known_number(self, x: np.ndarray) -> float | None:
         return float(x.astype(np.float64).item()) if x.size == 1 else None
 

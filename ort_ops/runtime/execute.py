@@ -1,14 +1,22 @@
 """Runs an operator on arrays."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from ort_ops import dtypes
+from ort_ops.cuda import driver, signature
+from ort_ops.cuda.launch import StreamRun
+from ort_ops.cuda.views import cupy
+from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput
-from ort_ops.ops import Op
+from ort_ops.ops import Cast, Op, Split
 from ort_ops.ops.base import HostValue
 from ort_ops.ops.twin import NumpyAlgebra
+
+# A strided input needs code for each part, so for more than these it is made contiguous first.
+_MAX_STRIDED_PARTS = 8
 
 
 def numpy_views(op: Op, inputs: Sequence[np.ndarray | None]) -> list[np.ndarray]:
@@ -36,6 +44,75 @@ def run_numpy(op: Op, inputs: Sequence[np.ndarray | None]) -> list[np.ndarray]:
         return [owned(array) for array in numpy_views(op, inputs)]
     except MemoryError as error:
         raise _too_large(error) from None
+
+
+def run_cupy(op: Op, inputs: Sequence[Any]) -> list[Any]:
+    """The outputs, as new CuPy arrays, computed on the inputs' device and CuPy's current stream there.
+
+    Host inputs are NumPy arrays.
+    """
+    cp = cupy()
+    current = cp.cuda.runtime.getDevice()
+    device_id, words = current, [len(inputs)]
+    for position, array in enumerate(inputs):
+        if array is None:
+            words.append(signature.Layout.ABSENT)
+        elif position in op.host_inputs:
+            words += signature.host_words(array)
+        else:
+            if array.dtype not in dtypes.ALL:
+                dtypes.resolve(array.dtype)
+            memory, strides = array.data, None
+            if (memory.ptr % array.itemsize) or not array.flags.c_contiguous:
+                if memory.ptr % array.itemsize or any(stride % array.itemsize for stride in array.strides):
+                    raise InvalidInput(
+                        f"the array is not aligned to its {array.itemsize}-byte elements. Copy it first."
+                    )
+                strides = [stride // array.itemsize for stride in array.strides]
+                if isinstance(op, Split) and op.count > _MAX_STRIDED_PARTS:
+                    return run_cupy(op, [*run_cupy(Cast(dtypes.ONNX_CODE[array.dtype]), [array]), *inputs[1:]])
+            device_id = memory.device_id if array.size else device_id
+            words += signature.device_words(array.dtype, array.shape, memory.ptr, strides)
+    if device_id != current:
+        with cp.cuda.Device(device_id):
+            return run_cupy(op, inputs)
+    run = _CupyRun(cp, device_id)
+    try:
+        run.run(op, words)
+    except MemoryError as error:
+        raise _too_large(error) from None
+    return [run.outputs[position] for position in range(len(run.outputs))]
+
+
+def run_through_gpu(op: Op, inputs: Sequence[np.ndarray | None]) -> list[np.ndarray]:
+    """`run_cupy`, from and to host memory. Arrays cross as their bits, so that CuPy need not know their dtype."""
+    cp = cupy()
+
+    def uploaded(array: np.ndarray) -> Any:
+        return cp.asarray(array.view(dtypes.bits_of(dtypes.resolve(array.dtype))), order="C").view(array.dtype)
+
+    try:
+        on_device = [each if each is None or n in op.host_inputs else uploaded(each) for n, each in enumerate(inputs)]
+        return [each.view(dtypes.bits_of(each.dtype)).get().view(each.dtype) for each in run_cupy(op, on_device)]
+    except MemoryError as error:
+        raise _too_large(error) from None
+
+
+class _CupyRun(StreamRun):
+    def __init__(self, cp: Any, device_id: int) -> None:
+        super().__init__(driver.gpu(device_id), cp.cuda.get_current_stream(device_id).ptr)
+        self.gpu.make_current()
+        self._cp = cp
+        self.outputs: dict[int, Any] = {}
+        self._scratch: list[Any] = []
+
+    def output(self, position: int, dtype: DType, shape: tuple[int, ...]) -> int:
+        array = self.outputs[position] = self._cp.ndarray(shape, dtype)
+        return array.data.ptr
+
+    def scratch(self, size_bytes: int) -> int:
+        self._scratch.append(self._cp.cuda.alloc(size_bytes))
+        return self._scratch[-1].ptr
 
 
 def _too_large(error: MemoryError) -> InvalidInput:

@@ -44,11 +44,11 @@ def gather_nd(t: Algebra, x: Tensor, indices: Tensor, *, batch_dims: Literal[0] 
     zero = Term(t, t.scalar(dtypes.INT64, 0))
     row, outside = zero, zero < 0
     for axis, size in enumerate(indexed):
-        extent = Term(t, t.scalar(dtypes.INT64, size))
+        extent = Term(t, t.size(size))
         given = Term(t, t.reshape(t.slice(_indices(t, indices), len(outer), axis, 1), tuple(outer)))
         position = (given + extent).where(given < 0, given)
         outside = outside.call("bit_or", position < 0).call("bit_or", extent.call("less_equal", position))
         row = row * extent + position
     rows = product(indexed)
-    row = Term(t, t.scalar(dtypes.INT64, rows)).where(outside, row)
+    row = Term(t, t.size(rows)).where(outside, row)
     return t.take(t.reshape(x, (rows, *inner)), row.tensor, 0)

@@ -27,7 +27,7 @@ def _distinct_axes(axes: HostValue, rank: int) -> list[int]:
 
 
 def _number(t: Algebra, size: Size) -> Term:
-    return Term(t, t.scalar(dtypes.INT64, size))
+    return Term(t, t.size(size))
 
 
 @step("Identity", Kind.RESHAPE, 0)

@@ -5,7 +5,6 @@ from typing import Literal
 
 import numpy as np
 
-from ort_ops import dtypes
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, broadcast_shape, checked_axis
 from ort_ops.indexmap.sizes import Size
@@ -29,7 +28,7 @@ def _folded(rows: Term, function: str) -> Term:
 
 
 def _mean(rows: Term) -> Term:
-    length = rows.t.convert(rows.t.scalar(dtypes.INT64, rows.tensor.shape[-1]), rows.tensor.dtype)
+    length = rows.t.convert(rows.t.size(rows.tensor.shape[-1]), rows.tensor.dtype)
     return _folded(rows, "add") / Term(rows.t, length).call("maximum", 1)
 
 

@@ -1,0 +1,75 @@
+"""The schedule for WhereIndex."""
+
+from ort_ops import dtypes
+from ort_ops.codegen.body import Body, flag, lane_index
+from ort_ops.codegen.kernel import THREADS, VECTOR_BYTES, WARPS, Device, Divisor, Kernel, block
+from ort_ops.indexmap.index import axis
+from ort_ops.indexmap.lazy import Lazy, Reader
+from ort_ops.indexmap.maps import Compaction, IndexMaps
+from ort_ops.indexmap.nodes import BY_ITEM, reachable
+from ort_ops.indexmap.scalar import Load, Scalar
+from ort_ops.indexmap.sizes import Size, ceiling_divide, maximum, minimum
+
+_SPAN = THREADS * 64  # As in compact.cuh.
+_SUMS_BYTES = 4 * WARPS
+_LIST_BYTES = 2 * (_SPAN + _SPAN // 32)
+
+
+def run_compaction(device: Device, compaction: Compaction) -> None:
+    """Allocates and writes the coordinates, and the count too if their size is fixed."""
+    mask, rank = compaction.mask, len(compaction.mask.shape)
+    count = mask.count
+    blocks = maximum(ceiling_divide(count, _SPAN), 1)
+    offsets = device.scratch(8 * (blocks + ceiling_divide(count, 64)))
+    total = device.mailbox() if compaction.size is None else device.output(1, dtypes.INT64, ())
+    fields = [offsets + 8 * blocks, offsets, count, blocks, total]
+
+    def kernel_with_marks() -> tuple[Kernel, str]:
+        kernel = Kernel()
+        kernel.covers(count)
+        return kernel, kernel.structure("Marks", fields)
+
+    kernel, marks = kernel_with_marks()
+    _add_mark(kernel, marks, IndexMaps().scalar(dtypes.BOOL, 0) if count == 0 else mask, blocks)
+    kernel.launch(device)
+
+    kernel, marks = kernel_with_marks()
+    kernel.add("compact", minimum(blocks - 1, 1), [f"scan({marks});"], _SUMS_BYTES)
+    kernel.launch(device)
+
+    capacity = device.wait()[0] if compaction.size is None else compaction.size
+    address = device.output(0, dtypes.INT64, (rank, capacity) if compaction.transposed else (capacity, rank))
+    if rank == 0:
+        return
+    kernel, marks = kernel_with_marks()
+    layout = f"<{rank}, {str(compaction.transposed).lower()}>"
+    arguments = f"block, {marks}, {kernel.pointer(address, 'i64')}, {kernel.word(capacity)}"
+    extents = kernel.structure("Divisor", [Divisor(maximum(size, 1)) for size in mask.shape[1:]])
+    expanding = blocks * minimum(capacity, 1)
+    kernel.add("compact", expanding, [f"expand{layout}({arguments}, &{extents});"], _SUMS_BYTES + _LIST_BYTES)
+    if compaction.size is not None:
+        fill = kernel.word(compaction.fill)
+        kernel.add("compact", ceiling_divide(capacity, _SPAN), [f"pad{layout}({arguments}, {fill});"])
+    kernel.launch(device)
+
+
+def _add_mark(kernel: Kernel, marks: str, mask: Lazy, blocks: Size) -> None:
+    single = Reader().read(mask, axis("at.vector(i)", mask.count, BY_ITEM), flag("at.live(i)", BY_ITEM))
+    widest = max((node.dtype.itemsize for node in reachable([single]) if isinstance(node, Load)), default=1)
+    lanes = max(VECTOR_BYTES // widest, 8)
+    items = 2 if widest == 8 else 4
+    vectors = axis("at.vector(i)", maximum(mask.count // lanes, 1), BY_ITEM)
+    vector = Reader().read(mask, vectors * lanes + lane_index(lanes), None)
+    lines = [
+        *_reader(kernel, "vectors", vector, items, lanes),
+        *_reader(kernel, "singles", single, 8, 1),
+        f"mark<{items}, {lanes}>(block, {marks}, vectors, singles);",
+    ]
+    kernel.add("compact", blocks, lines, _SUMS_BYTES)
+
+
+def _reader(kernel: Kernel, name: str, value: Scalar, items: int, lanes: int) -> list[str]:
+    body = Body(kernel, items, lanes)
+    (text,) = body.compute([value])
+    head = f"const auto {name} = [&](const Stripe& at, b8 (*flags)[{lanes}])"
+    return block(head, [*body.lines, f"EACH_ITEM EACH_LANE flags[i][l] = {text};"], ";")

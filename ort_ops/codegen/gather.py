@@ -1,0 +1,140 @@
+"""The general schedules, for any expression: the vector gather and the tiled transpose."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ort_ops.codegen.body import Body, flag, is_vectorised, lane_index
+from ort_ops.codegen.kernel import THREADS, VECTOR_BYTES, Divisor, Kernel, aligned
+from ort_ops.indexmap.index import Digit, Index, axis, bounded, unrolled_axis, weighted_sum
+from ort_ops.indexmap.lazy import Lazy, Reader, Strided
+from ort_ops.indexmap.nodes import BY_ITEM, reachable
+from ort_ops.indexmap.scalar import Buffer, Load, Scalar, below, both
+from ort_ops.indexmap.sizes import Size, ceiling_divide, log2_ceiling, maximum, minimum, power_of_two, product, round_up
+
+# An input that is repeated after this many output bytes has left the L2 cache by then, unless blocks are interleaved.
+_FAR_REPEAT_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class Target:
+    """A tensor, and the memory to write it to."""
+
+    tensor: Lazy
+    buffer: Buffer
+
+
+def add_pointwise(kernel: Kernel, targets: Sequence[Target]) -> None:
+    """Writes tensors that have the same number of elements, sharing the work that they have in common."""
+    count = targets[0].buffer.count
+    position = axis("position", count)
+    probe = _read(targets, position, None)
+    loads = large_loads(probe, count)
+    lanes = widest_lanes(targets, loads)
+    if plane := next(filter(None, (_transposed_plane(load, position, count) for load in loads)), None):
+        add_tiles(kernel, targets, *plane, lanes)
+        return
+    # Flat expressions always get a part for their tail, so that a new length needs no new kernel.
+    flat = not any(isinstance(node, Digit) for node in reachable(probe))
+    if not flat:
+        narrower = [width for width in (lanes, lanes // 2, lanes // 4) if width == lanes or width >= 4]
+        lanes = next((width for width in narrower if can_vectorise(targets, width)), lanes)
+    size = len(reachable(probe))
+    _add_vectors(kernel, targets, 0, count // lanes, 4 if size * lanes <= 128 else 2, lanes)
+    if lanes > 1 and (flat or count % lanes):
+        _add_vectors(kernel, targets, count - count % lanes, count % lanes, 1, 1)
+
+
+def can_vectorise(targets: Sequence[Target], lanes: int) -> bool:
+    vectors = maximum(targets[0].buffer.count // lanes, 1)
+    return is_vectorised(_read(targets, axis("vector", vectors) * lanes + lane_index(lanes), None))
+
+
+def large_loads(values: Sequence[Scalar], count: Size) -> list[Load]:
+    """The loads that are a real share of the traffic of `count` output elements."""
+    return [node for node in reachable(values) if isinstance(node, Load) and node.buffer.count * 2 >= count]
+
+
+def widest_lanes(targets: Sequence[Target], loads: Sequence[Load]) -> int:
+    """As many elements as fill a vector of the widest type that is streamed."""
+    return VECTOR_BYTES // max(each.buffer.dtype.itemsize for each in (*targets, *loads))
+
+
+def interleaved(kernel: Kernel, tensor: Lazy, blocks: Size, block_elements: Size) -> tuple[Size, list[str]]:
+    """The number of blocks, and the lines that reorder them, if `tensor` repeats a large input."""
+    best: tuple[Size, Size] | None = None
+    axes = tensor.form.axes if isinstance(tensor.form, Strided) else ()
+    for position, (repeats, stride) in enumerate(axes):
+        period = product(extent for extent, _ in axes[position + 1 :])
+        if stride == 0 and period * tensor.dtype.itemsize >= _FAR_REPEAT_BYTES and (best is None or repeats > best[0]):
+            best = repeats, maximum(period // block_elements, 1)
+    if best is None:
+        return blocks, []
+    repeats, period = best
+    order = kernel.structure("Interleaving", [Divisor(repeats * period), Divisor(repeats), period])
+    blocks = round_up(blocks, repeats * period)
+    kernel.covers(blocks * block_elements)
+    return blocks, [f"block = {order}(block);"]
+
+
+def add_tiles(
+    kernel: Kernel, targets: Sequence[Target], rows: Size, columns: Size, width: int, reuse: bool = False
+) -> None:
+    """Gives each thread a tile of `[outer, rows, columns]`. With `reuse`, its rows share their loads."""
+    items = 8 if reuse else min(max(width, 2), 8)
+    lanes = width if reuse else min(width, 8)
+    lanes = lanes if aligned(lanes, columns) else 1
+    outer = targets[0].buffer.count // (rows * columns)
+    row_tiles, column_tiles = ceiling_divide(rows, items), columns // lanes
+    row_bits = minimum(log2_ceiling(row_tiles), 0 if reuse else 3)
+    column_bits = minimum(log2_ceiling(column_tiles), maximum(3 if lanes > 1 else 4, 5 - row_bits))
+    patch_rows, patch_columns = power_of_two(row_bits), power_of_two(column_bits)
+    across, down = ceiling_divide(column_tiles, patch_columns), ceiling_divide(row_tiles, patch_rows)
+    threads = outer * down * across * patch_rows * patch_columns
+    kernel.covers(threads)
+    grid = [column_bits, row_bits, Divisor(across), Divisor(down), outer, row_tiles, column_tiles]
+
+    live = flag("at.live")
+    row = axis("at.row", row_tiles) * items + unrolled_axis("i", items, BY_ITEM)
+    if not aligned(items, rows):
+        live, row = both(live, below(row, rows)), bounded(row, rows)
+    column = axis("at.column", column_tiles)
+    first = weighted_sum([(axis("at.outer", outer), rows * columns), (row, columns), (column, lanes)])
+    lines = [f"const Tiles at(block, {kernel.structure('TileGrid', grid)});"]
+    kernel.add("tiles", ceiling_divide(threads, THREADS), lines + _stores(kernel, targets, first, live, items, lanes))
+
+
+def _add_vectors(kernel: Kernel, targets: Sequence[Target], start: Size, vectors: Size, items: int, lanes: int) -> None:
+    blocks = ceiling_divide(vectors, THREADS * items)
+    blocks, lines = (
+        interleaved(kernel, targets[0].tensor, blocks, THREADS * items * lanes) if items > 1 else (blocks, [])
+    )
+    lines.append(f"const Gather<{items}> at(block, {kernel.size(vectors)});")
+    # The tail's extent is a bound that holds for any length, so that its length leaves no trace in the source.
+    extent = maximum(vectors, 1) if items > 1 else VECTOR_BYTES
+    first = axis("at.vector(i)", extent, BY_ITEM) * lanes + start
+    kernel.add("gather", blocks, lines + _stores(kernel, targets, first, flag("at.live(i)", BY_ITEM), items, lanes))
+
+
+def _stores(kernel: Kernel, targets: Sequence[Target], first: Index, live: Scalar, items: int, lanes: int) -> list[str]:
+    body = Body(kernel, items, lanes)
+    values = _read(targets, first + lane_index(lanes), live)
+    body.compute(values)
+    for target, value in zip(targets, values, strict=True):
+        body.store(target.buffer, first, value, live)
+    return body.lines
+
+
+def _read(targets: Sequence[Target], index: Index, when: Scalar | None) -> list[Scalar]:
+    reader = Reader()
+    return [reader.read(target.tensor, index, when) for target in targets]
+
+
+def _transposed_plane(load: Load, position: Index, count: Size) -> tuple[Size, Size] | None:
+    """The rows and columns of an output that runs across its input, where the input is contiguous down the rows."""
+    digits = [(atom, step) for atom, step in load.index.terms if isinstance(atom, Digit) and atom.number is position]
+    inner = next((atom for atom, step in digits if atom.divisor == 1 and not -2 <= step <= 2), None)
+    if inner is None:
+        return None
+    down = next((atom for atom, step in digits if step == 1), None)
+    rows, columns = (count // inner.extent, inner.extent) if down is None else (down.extent, down.divisor)
+    return (rows, columns) if count % (rows * columns) == 0 else None

@@ -1,0 +1,170 @@
+"""Assembles the source and the arguments of one kernel from its parts."""
+
+import functools
+import hashlib
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+from typing import Protocol
+
+from ort_ops import dtypes
+from ort_ops.dtypes import DType
+from ort_ops.errors import CompileError
+from ort_ops.indexmap.sizes import Shape, Size, Traced, is_literal, log2_ceiling, maximum, reciprocal, total
+
+# As in memory.cuh.
+THREADS = 256
+WARP = 32
+WARPS = THREADS // WARP
+VECTOR_BYTES = 16
+
+MAX_ARGUMENTS = 4000  # CUDA allows 32,764 bytes.
+# Dead threads of the last block compute indices a little past the end, which must not wrap around either.
+_NARROW_LIMIT = (1 << 31) - (1 << 20)
+
+C_TYPES: dict[DType, str] = {
+    **{dtype: f"{dtype.kind}{8 * dtype.itemsize}" for dtype in dtypes.ALL},
+    **{dtype: dtype.name.removeprefix("float8_") for dtype in dtypes.FLOAT8S},
+    dtypes.BFLOAT16: "bf16",
+}
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The kernel takes one structure of int64 words. A launch of no blocks does nothing."""
+
+    name: str
+    source: str
+    blocks: Size
+    shared_bytes: Size
+    words: tuple[Size, ...]
+
+
+class Device(Protocol):
+    """What a schedule asks of the machine. Addresses are sizes too."""
+
+    def output(self, position: int, dtype: DType, shape: Shape) -> Size: ...
+
+    def scratch(self, size_bytes: Size) -> Size:
+        """Memory that lasts until the operator's last kernel has run."""
+
+    def mailbox(self) -> Size:
+        """Two zeroed int64 words that a kernel can write, and `wait` returns."""
+
+    def launch(self, launch: Launch) -> None: ...
+
+    def wait(self) -> tuple[Size, Size]: ...
+
+
+@dataclass(frozen=True)
+class Divisor:
+    """Stands for the three words of the C structure of that name."""
+
+    value: Size
+
+
+class Kernel:
+    """Each part has its own range of blocks, and sees its number within that range as `block`.
+
+    No size is written into the source, so that a new shape rarely needs a new kernel.
+    """
+
+    def __init__(self) -> None:
+        self._entries: list[Size | Divisor] = []
+        self._length = 0
+        self._places: dict[tuple[bool, int], int] = {}
+        self._reach: Size = 0
+        self._shared_bytes: Size = 0
+        self._parts: list[tuple[Size, str]] = []
+        self._schedules: list[str] = []
+
+    def word(self, size: Size) -> str:
+        return f"words[{self._place(size)}]"
+
+    def size(self, size: Size) -> str:
+        return f"(index_t){self.word(size)}"
+
+    def pointer(self, address: Size, c_type: str) -> str:
+        return f"pointer<{c_type}>({self.word(address)})"
+
+    def divisor(self, value: Size) -> str:
+        return f"((const Divisor&)words[{self._place(Divisor(value))}])"
+
+    def structure(self, c_type: str, fields: Sequence[Size | Divisor]) -> str:
+        """A reference to a C structure of int64 words and divisors, or to the first of an array of them."""
+        return f"((const {c_type}&)words[{self._append(fields or [0])}])"
+
+    def covers(self, bound: Size) -> None:
+        """Asks that `index_t` hold `bound`."""
+        self._reach = maximum(self._reach, bound)
+
+    def add(self, schedule: str, blocks: Size, lines: Sequence[str], shared_bytes: Size = 0) -> None:
+        self._parts.append((blocks, "\n".join(lines)))
+        self._shared_bytes = maximum(self._shared_bytes, shared_bytes)
+        if schedule not in self._schedules:
+            self._schedules.append(schedule)
+
+    def launch(self, device: Device) -> None:
+        if not self._parts:
+            return
+        body = "const i64* words = arguments.words;\nu32 block = blockIdx.x;\n"
+        for blocks, text in self._parts[:-1]:
+            count = f"(u32){self.word(blocks)}"
+            body += f"if (block < {count}) {{\n{_indented(text)}\n  return;\n}}\nblock -= {count};\n"
+        body += self._parts[-1][1]
+        if self._length > MAX_ARGUMENTS:
+            raise CompileError(f"the kernel would have more than {MAX_ARGUMENTS} arguments.")
+        bits = 32 if self._reach < _NARROW_LIMIT else 64
+        name = "_".join([*self._schedules, hashlib.sha256(body.encode()).hexdigest()[:8]])
+        source = "\n".join(
+            [
+                _header("scalar"),
+                f"typedef u{bits} index_t;\n",
+                *map(_header, ["memory", *self._schedules]),
+                f"struct Arguments {{ i64 words[{self._length}]; }};\n",
+                f'extern "C" __global__ void __launch_bounds__(THREADS) {name}('
+                f"const __grid_constant__ Arguments arguments) {{\n{_indented(body)}\n}}\n",
+            ]
+        )
+        words: list[Size] = []
+        for entry in self._entries:
+            if isinstance(entry, Divisor):
+                words += [entry.value, reciprocal(entry.value, bits), log2_ceiling(entry.value)]
+            else:
+                words.append(entry)
+        blocks = total(blocks for blocks, _ in self._parts)
+        device.launch(Launch(name, source, blocks, self._shared_bytes, tuple(words)))
+
+    def _place(self, entry: Size | Divisor) -> int:
+        size = entry.value if isinstance(entry, Divisor) else entry
+        if not isinstance(size, Traced):
+            return self._append([entry])
+        key = (isinstance(entry, Divisor), size.register)
+        if key not in self._places:
+            self._places[key] = self._append([entry])
+        return self._places[key]
+
+    def _append(self, entries: Sequence[Size | Divisor]) -> int:
+        place = self._length
+        self._entries += entries
+        self._length += sum(3 if isinstance(entry, Divisor) else 1 for entry in entries)
+        return place
+
+
+def aligned(size_bytes: int, *sizes: Size) -> bool:
+    """Whether all these addresses or byte counts are multiples of `size_bytes`."""
+    return all(is_literal(size, 0) or size % size_bytes == 0 for size in sizes)
+
+
+def block(head: str, lines: Sequence[str], tail: str = "") -> list[str]:
+    return [f"{head} {{", *("  " + line for line in lines), "}" + tail]
+
+
+def _indented(text: str) -> str:
+    return textwrap.indent(text, "  ")
+
+
+@functools.cache
+def _header(name: str) -> str:
+    return (resources.files(__package__) / "kernels" / f"{name}.cuh").read_text(encoding="utf-8")

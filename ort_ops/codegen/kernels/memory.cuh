@@ -1,0 +1,92 @@
+// Wide loads and stores, and index arithmetic. The glue defines `index_t`, of 32 bits where everything fits.
+
+constexpr u32 THREADS = 256, WARP = 32, WARPS = THREADS / WARP, WHOLE_WARP = 0xffffffff;
+
+#ifdef __CUDA_ARCH__
+extern __shared__ uint4 shared_memory[];
+#endif
+
+// Loops over a thread's items `i`, and over the lanes `l` of one item.
+#define EACH_ITEM UNROLL for (u32 i = 0; i < ITEMS; ++i)
+#define EACH_LANE UNROLL for (u32 l = 0; l < LANES; ++l)
+
+template <class T> DEVICE T* pointer(i64 address) { return (T*)__cvta_global_to_generic(address); }
+
+// Divides numbers below 2^31, or 2^63, by multiplying. It lies in the kernel's arguments.
+struct Divisor {
+  i64 value, reciprocal, shift;
+
+  DEVICE index_t size() const { return value; }
+  DEVICE index_t quotient(index_t n) const {
+    if constexpr (sizeof(index_t) == 4) return __umulhi(2 * n, (u32)reciprocal) >> (u32)shift;
+    else return __umul64hi(2 * n, reciprocal) >> (u32)shift;
+  }
+  DEVICE index_t remainder(index_t n) const { return n - quotient(n) * size(); }
+  // Returns the remainder and leaves the quotient in `n`.
+  DEVICE index_t peel(index_t& n) const {
+    const index_t rest = remainder(n);
+    n = quotient(n);
+    return rest;
+  }
+};
+
+// Reorders blocks so that those which repeat the same input run together, while it is still in the L2 cache.
+struct Interleaving {
+  Divisor group, repeats;
+  i64 period;
+
+  DEVICE u32 operator()(u32 block) const {
+    index_t within = group.remainder(block);
+    const index_t first = block - within, repeat = repeats.peel(within);
+    return first + repeat * (index_t)period + within;
+  }
+};
+
+template <int BYTES> struct Chunk { typedef typename Unsigned<BYTES>::type type; };
+template <> struct Chunk<16> { typedef uint4 type; };
+
+template <class T, class Raw> DEVICE T unpack(Raw raw, int position) {
+  if constexpr (sizeof(Raw) <= 8) return from_bits<T>((u64)raw >> 8 * sizeof(T) * position);
+  else {
+    const u32 words[] = {raw.x, raw.y, raw.z, raw.w};
+    if constexpr (sizeof(T) == 8) return from_bits<T>(words[2 * position] | (u64)words[2 * position + 1] << 32);
+    else return from_bits<T>(words[position * sizeof(T) / 4] >> 8 * (position * sizeof(T) % 4));
+  }
+}
+
+template <class Raw, class T> DEVICE Raw pack(const T* values) {
+  if constexpr (sizeof(Raw) == sizeof(T)) return to_bits(values[0]);
+  else if constexpr (sizeof(Raw) == 16) {
+    const u64 low = pack<u64>(values), high = pack<u64>(values + 8 / sizeof(T));
+    return {(u32)low, (u32)(low >> 32), (u32)high, (u32)(high >> 32)};
+  } else if constexpr (sizeof(Raw) == 8) {
+    return pack<u32>(values) | (u64)pack<u32>(values + 4 / sizeof(T)) << 32;
+  } else {
+    u32 word = 0;
+    UNROLL for (u32 n = 0; n < sizeof(Raw) / sizeof(T); ++n) word |= (u32)to_bits(values[n]) << 8 * sizeof(T) * n;
+    return word;
+  }
+}
+
+// Loads COUNT consecutive elements, BYTES at a time. Gives zeros, and reads nothing, unless `when` holds.
+template <int COUNT, int BYTES, class T> DEVICE void load(T* values, const T* from, bool when) {
+  typedef typename Chunk<BYTES>::type Raw;
+  constexpr int EACH = BYTES / sizeof(T);
+  UNROLL for (int chunk = 0; chunk < COUNT / EACH; ++chunk) {
+    Raw raw = {};
+    if (when) raw = __ldg((const Raw*)from + chunk);
+    UNROLL for (int n = 0; n < EACH; ++n) values[chunk * EACH + n] = unpack<T>(raw, n);
+  }
+}
+
+template <class T> DEVICE T load_one(const T* from, bool when) {
+  T value;
+  load<1, sizeof(T)>(&value, from, when);
+  return value;
+}
+
+template <int COUNT, int BYTES, class T> DEVICE void store(T* to, const T* values) {
+  typedef typename Chunk<BYTES>::type Raw;
+  constexpr int EACH = BYTES / sizeof(T);
+  UNROLL for (int chunk = 0; chunk < COUNT / EACH; ++chunk) ((Raw*)to)[chunk] = pack<Raw>(values + chunk * EACH);
+}

@@ -1,0 +1,47 @@
+"""The schedules for a one-hot output, and the check of its indices."""
+
+from ort_ops.codegen.body import Body, flag
+from ort_ops.codegen.gather import Target, add_tiles
+from ort_ops.codegen.kernel import C_TYPES, THREADS, VECTOR_BYTES, Divisor, Kernel, block
+from ort_ops.indexmap.index import axis, constant_index
+from ort_ops.indexmap.lazy import Hot, Lazy, Reader
+from ort_ops.indexmap.nodes import BY_ITEM
+from ort_ops.indexmap.sizes import Size, ceiling_divide
+
+_TILE_BYTES = 16384  # As in scatter.cuh.
+_ITEMS = 4
+
+
+def add_one_hot(kernel: Kernel, target: Target, hot: Hot) -> None:
+    dtype, count = target.buffer.dtype, target.buffer.count
+    tile = _TILE_BYTES // dtype.itemsize
+    if hot.inner > tile // 4:
+        # A tile would hold too little of each plane for the indices that it has to read.
+        add_tiles(kernel, [target], hot.depth, hot.inner, VECTOR_BYTES // dtype.itemsize, reuse=True)
+        return
+    values = Body(kernel, _ITEMS, 1)
+    off, on = values.compute([Reader().read(each, constant_index(0), None) for each in (hot.off, hot.on)])
+    indices = Body(kernel, _ITEMS, 1)
+    position = axis("at.position(i)", hot.indices.count, BY_ITEM)
+    (index,) = indices.compute([Reader().read(hot.indices, position, flag("at.live(i)", BY_ITEM))])
+    kernel.covers(count)
+    layout = kernel.structure("HotLayout", [Divisor(hot.depth * hot.inner), Divisor(hot.inner), hot.depth, count])
+    out = kernel.pointer(target.buffer.address, C_TYPES[dtype])
+    head = f"scatter_hot<ITEMS>(block, {out}, {layout}, {off}, {on}, [&](const Candidates& at, i64* indices)"
+    lines = values.lines + block(head, [*indices.lines, f"EACH_ITEM indices[i] = {index};"], ");")
+    kernel.add("scatter", ceiling_divide(count, tile), lines, _TILE_BYTES)
+
+
+def add_range_check(kernel: Kernel, indices: Lazy, depth: Size, mailbox: Size) -> None:
+    """If an index is out of `[0, depth)`, puts 1 and that index into the mailbox."""
+    body = Body(kernel, _ITEMS, 1)
+    position = axis("at.vector(i)", indices.count, BY_ITEM)
+    (index,) = body.compute([Reader().read(indices, position, flag("at.live(i)", BY_ITEM))])
+    kernel.covers(indices.count)
+    lines = [
+        f"const Gather<{_ITEMS}> at(block, {kernel.size(indices.count)});",
+        *body.lines,
+        f"i64* mail = {kernel.pointer(mailbox, 'i64')};",
+        f"EACH_ITEM if (at.live(i) && !op::inside({index}, {kernel.word(depth)})) mail[0] = 1, mail[1] = {index};",
+    ]
+    kernel.add("gather", ceiling_divide(indices.count, THREADS * _ITEMS), lines)

@@ -1,0 +1,71 @@
+"""Compiles kernels with NVRTC, and keeps them in memory and on disk."""
+
+import functools
+import hashlib
+import logging
+import threading
+import weakref
+
+from ort_ops.cuda import cache
+from ort_ops.cuda.driver import Function, Gpu
+from ort_ops.errors import CompileError, Unavailable
+
+# Subnormals survive, and a product is rounded before it is added, as it is between two stock kernels.
+_OPTIONS = {"std": "c++17", "ftz": False, "fma": False}
+
+_log = logging.getLogger("ort_ops")
+_lock = threading.Lock()
+_compiles = 0
+_loaded: weakref.WeakValueDictionary[tuple[Gpu, str], Function] = weakref.WeakValueDictionary()
+_building: weakref.WeakValueDictionary[str, "threading.Lock"] = weakref.WeakValueDictionary()
+
+
+def compile_count() -> int:
+    """How many kernels this process has compiled, rather than found in a cache."""
+    return _compiles
+
+
+@functools.lru_cache(maxsize=512)
+def function(gpu: Gpu, name: str, source: str) -> Function:
+    """The loaded kernel. Those that plans hold are found again even after they have left this cache."""
+    with _lock:
+        building = _building.setdefault(source, threading.Lock())
+    with building:
+        found = _loaded.get((gpu, source))
+        if found is None:
+            found = _loaded[gpu, source] = gpu.load(cubin(source, gpu.architecture), name)
+        return found
+
+
+def cubin(source: str, architecture: int) -> bytes:
+    """The source holds its headers, so the key covers them."""
+    global _compiles
+    key = hashlib.sha256(repr((source, _OPTIONS, _nvrtc_version(), architecture)).encode()).hexdigest()
+    image = cache.read(key)
+    if image is None:
+        _log.debug("Compiling for sm_%d:\n%s", architecture, source)
+        image = _compile(source, architecture)
+        with _lock:
+            _compiles += 1
+        cache.write(key, image)
+    return image
+
+
+def _compile(source: str, architecture: int) -> bytes:
+    from cuda.core import Program, ProgramOptions
+
+    try:
+        options = ProgramOptions(arch=f"sm_{architecture}", **_OPTIONS)
+        return bytes(Program(source, "c++", options).compile("cubin").code)
+    except Exception as error:
+        raise CompileError(f"a kernel did not compile: {error}") from error
+
+
+@functools.cache
+def _nvrtc_version() -> tuple[int, ...]:
+    try:
+        from cuda.bindings import nvrtc
+
+        return tuple(nvrtc.nvrtcVersion()[1:])
+    except (ImportError, RuntimeError) as error:
+        raise Unavailable(f"NVRTC cannot be loaded ({error}). Install the cuda extra: pip install '.[cuda]'.") from None

@@ -1,0 +1,1 @@
+"""The C bridge of the native route, and its Python side."""

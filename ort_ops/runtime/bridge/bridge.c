@@ -1,0 +1,303 @@
+// Presents operators to ONNX Runtime, and passes the creation and the runs of their nodes to Python.
+
+#include "bridge.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { ABSENT, CONTIGUOUS, HOST };  // Layouts, as in cuda/signature.py.
+enum { ON_HOST = 4 };               // Added to an input's characteristic.
+enum { ATTRIBUTE_INT, ATTRIBUTE_FLOAT, ATTRIBUTE_STRING, ATTRIBUTE_INTS, ATTRIBUTE_FLOATS, NODE_NAME };
+enum { STACK_WORDS = 256 };
+
+struct Operator {
+  OrtCustomOp interface;
+  int64_t handle;
+  const char *name, *provider;
+  int output_kind;
+  size_t inputs;
+  uint8_t input_kinds[];
+};
+
+OrtEntries ort;
+
+// Each of these ends by calling bridge_finish, so that an interrupted one is never taken for a success.
+static struct {
+  void (*attach)(Call*, void* options);
+  void (*create)(Call*, int64_t operator, const OrtKernelInfo*, int device);
+  void (*compute)(Call*, int64_t node, const int64_t* words, size_t length, void* stream);
+} python;
+
+// ORT may destroy a node while the interpreter is shutting down, so Python collects these later.
+static Node* destroyed;
+static pthread_mutex_t destroyed_lock = PTHREAD_MUTEX_INITIALIZER;
+
+EXPORT void bridge_start(void* attach, void* create, void* compute) {
+  python.attach = attach;
+  python.create = create;
+  python.compute = compute;
+}
+
+EXPORT void bridge_finish(Call* call, const char* error, bool bad_input) {
+  if (error) call->status = ort.CreateStatus(bad_input ? ORT_INVALID_ARGUMENT : ORT_FAIL, error);
+  call->finished = true;
+}
+
+static OrtStatus* outcome(const Call* call) {
+  return call->finished ? call->status : ort.CreateStatus(ORT_FAIL, "ort_ops was interrupted.");
+}
+
+// ---- Running a node
+
+EXPORT int64_t bridge_output(Call* call, size_t position, const int64_t* sizes, size_t rank) {
+  OrtValue* value = NULL;
+  void* data = NULL;
+  if (!ok(ort.KernelContext_GetOutput(call->context, position, sizes, rank, &value)) || !value) return -1;
+  return ok(ort.GetTensorMutableData(value, &data)) ? (int64_t)data : -1;
+}
+
+EXPORT int64_t bridge_scratch(Call* call, size_t size_bytes) {
+  OrtAllocator* allocator = call->node->allocator;
+  void **grown = realloc(call->scratch, (call->scratch_count + 1) * sizeof(void*)), *data = NULL;
+  if (!grown) return -1;
+  call->scratch = grown;
+  // Memory that is tied to the stream can be given back as soon as the kernels that use it are queued.
+  if (!ok(ort.KernelContext_GetScratchBuffer(call->context, allocator->Info(allocator), size_bytes, &data)) || !data) return -1;
+  return (int64_t)(call->scratch[call->scratch_count++] = data);
+}
+
+// Returns room for `count` more words of the signature, or null.
+static int64_t* more_words(Call* call, size_t count) {
+  if (call->length + count > call->capacity) {
+    const size_t capacity = 2 * (call->length + count);
+    int64_t* words = malloc(capacity * sizeof(int64_t));
+    if (!words) return NULL;
+    memcpy(words, call->words, call->length * sizeof(int64_t));
+    if (call->capacity > STACK_WORDS) free(call->words);
+    call->words = words;
+    call->capacity = capacity;
+  }
+  call->length += count;
+  return call->words + call->length - count;
+}
+
+static bool append_host_words(Call* call, int type, const void* data, size_t count) {
+  // Element sizes by ONNX type, negative for the signed integers. Python refuses what is left out here.
+  static const int8_t sizes[] = {0, 4, 1, -1, 2, -2, -4, -8, 0, 1, 2, 8, 4, 8, 0, 0, 2, 1, 1, 1, 1};
+  const int size = type < (int)sizeof sizes ? sizes[type] : 0, bytes = abs(size), spare_bits = 64 - 8 * bytes;
+  if (!size || count > MAX_HOST_ELEMENTS) return true;
+  int64_t* words = more_words(call, count);
+  for (size_t n = 0; words && n < count; ++n) {
+    uint64_t bits = 0;
+    memcpy(&bits, (const char*)data + n * bytes, bytes);
+    words[n] = size < 0 ? (int64_t)(bits << spare_bits) >> spare_bits : (int64_t)bits;
+  }
+  return words;
+}
+
+static bool append_input(Call* call, const OrtValue* value, bool on_host) {
+  OrtShape* shape = NULL;
+  int type = 0;
+  size_t rank = 0, count = 1;
+  void* data = NULL;
+  if (!ok(ort.GetTensorTypeAndShape(value, &shape))) return false;
+  int64_t* words = NULL;
+  const bool read = ok(ort.GetTensorElementType(shape, &type)) && ok(ort.GetDimensionsCount(shape, &rank)) &&
+                    (words = more_words(call, rank + 4)) && ok(ort.GetDimensions(shape, words + 3, rank)) &&
+                    ok(ort.GetTensorMutableData(value, &data));
+  ort.ReleaseTensorTypeAndShapeInfo(shape);
+  if (!read) return false;
+  words[0] = on_host ? HOST : CONTIGUOUS;
+  words[1] = type;
+  words[2] = rank;
+  words[3 + rank] = (int64_t)data;
+  for (size_t axis = 0; axis < rank; ++axis) count *= words[3 + axis];
+  return !on_host || append_host_words(call, type, data, count);
+}
+
+static bool read_signature(Call* call) {
+  const Operator* operator = call->node->operator;
+  size_t inputs = 0;
+  if (!ok(ort.KernelContext_GetInputCount(call->context, &inputs))) return false;
+  *more_words(call, 1) = inputs;
+  for (size_t position = 0; position < inputs; ++position) {
+    const OrtValue* value = NULL;
+    if (!ok(ort.KernelContext_GetInput(call->context, position, &value))) return false;
+    if (value) {
+      if (!append_input(call, value, position < operator->inputs && operator->input_kinds[position] & ON_HOST)) return false;
+    } else {
+      int64_t* word = more_words(call, 1);
+      if (!word) return false;
+      *word = ABSENT;
+    }
+  }
+  return true;
+}
+
+static OrtStatus* run_node(void* kernel, OrtKernelContext* context) {
+  Node* node = kernel;
+  int64_t words[STACK_WORDS];
+  Call call = {.node = node, .context = context, .words = words, .capacity = STACK_WORDS};
+  void* popped;
+  if (!read_signature(&call) || !ok(ort.KernelContext_GetGPUComputeStream(context, &call.stream))) {
+    bridge_finish(&call, "ort_ops cannot read the node's inputs: each must be a tensor.", true);
+  } else if (node->gpu && node->gpu->push_context(node->gpu->context)) {
+    bridge_finish(&call, "ort_ops cannot use the session's GPU. An earlier CUDA error may have disabled it.", false);
+  } else {
+    call.finished = node->gpu && replay_any(&call);
+    if (!call.finished) python.compute(&call, node->handle, call.words, call.length, call.stream);
+    if (node->gpu) node->gpu->pop_context(&popped);
+  }
+  while (call.scratch_count) node->allocator->Free(node->allocator, call.scratch[--call.scratch_count]);
+  free(call.scratch);
+  if (call.capacity > STACK_WORDS) free(call.words);
+  return outcome(&call);
+}
+
+// ---- Creating and destroying a node
+
+// Copies an attribute into `out`, or with a null `out` only measures it. Returns its length, or -1 if it is not there.
+EXPORT int64_t bridge_attribute(const OrtKernelInfo* info, const char* name, int kind, void* out, size_t length) {
+  int64_t ignored;
+  switch (kind) {
+    case ATTRIBUTE_INT: return ok(ort.KernelInfoGetAttribute_int64(info, name, out ? out : &ignored)) ? 1 : -1;
+    case ATTRIBUTE_FLOAT: return ok(ort.KernelInfoGetAttribute_float(info, name, out ? out : &ignored)) ? 1 : -1;
+    case ATTRIBUTE_STRING: return ok(ort.KernelInfoGetAttribute_string(info, name, out, &length)) ? (int64_t)length : -1;
+    case ATTRIBUTE_INTS: return ok(ort.KernelInfoGetAttributeArray_int64(info, name, out, &length)) ? (int64_t)length : -1;
+    case ATTRIBUTE_FLOATS: return ok(ort.KernelInfoGetAttributeArray_float(info, name, out, &length)) ? (int64_t)length : -1;
+    case NODE_NAME: return ok(ort.KernelInfo_GetNodeName(info, out, &length)) ? (int64_t)length : -1;
+  }
+  return -1;
+}
+
+// The ONNX type that the model gives an output: 0 if it gives none, and -1 past the last output.
+EXPORT int bridge_output_type(const OrtKernelInfo* info, size_t position) {
+  size_t count = 0;
+  void* type_info = NULL;
+  const OrtShape* shape = NULL;
+  int type = 0;
+  if (!ok(ort.KernelInfo_GetOutputCount(info, &count)) || position >= count) return -1;
+  if (!ok(ort.KernelInfo_GetOutputTypeInfo(info, position, &type_info))) return 0;
+  if (ok(ort.CastTypeInfoToTensorInfo(type_info, &shape)) && shape) ok(ort.GetTensorElementType(shape, &type));
+  ort.ReleaseTypeInfo(type_info);
+  return type;
+}
+
+EXPORT void bridge_adopt(Call* call, int64_t handle, Gpu* gpu) {
+  call->node->handle = handle;
+  call->node->gpu = gpu;
+}
+
+static void destroy_node(void* kernel) {
+  Node* node = kernel;
+  if (!node) return;
+  for (size_t number = 0; number < MAX_PLANS; ++number) free(node->plans[number]);
+  if (node->allocator) ort.ReleaseAllocator(node->allocator);
+  pthread_rwlock_destroy(&node->lock);
+  pthread_mutex_lock(&destroyed_lock);
+  node->next_destroyed = destroyed;
+  destroyed = node;
+  pthread_mutex_unlock(&destroyed_lock);
+}
+
+// The handle of a node that ORT has destroyed, or -1 if there is no more.
+EXPORT int64_t bridge_collect(void) {
+  pthread_mutex_lock(&destroyed_lock);
+  Node* node = destroyed;
+  if (node) destroyed = node->next_destroyed;
+  pthread_mutex_unlock(&destroyed_lock);
+  const int64_t handle = node ? node->handle : -1;
+  free(node);
+  return handle;
+}
+
+static OrtStatus* create_node(const OrtCustomOp* interface, const void* api, const OrtKernelInfo* info, void** kernel) {
+  Node* node = calloc(1, sizeof(Node));
+  if (!node) return ort.CreateStatus(ORT_FAIL, "ort_ops is out of memory.");
+  node->operator = (const Operator*)interface;
+  pthread_rwlock_init(&node->lock, NULL);
+  int device = 0;
+  OrtStatus* status = ort.KernelInfoGetAllocator(info, ORT_MEMORY_DEFAULT, &node->allocator);
+  if (!status) status = ort.MemoryInfoGetId(node->allocator->Info(node->allocator), &device);
+  if (!status) {
+    Call call = {.node = node};
+    python.create(&call, node->operator->handle, info, device);
+    status = outcome(&call);
+  }
+  if (status) destroy_node(node);
+  *kernel = status ? NULL : node;
+  return status;
+}
+
+// ---- Defining operators
+
+#define OPERATOR(interface) ((const Operator*)(interface))
+static const char* name_of(const OrtCustomOp* op) { return OPERATOR(op)->name; }
+static const char* provider_of(const OrtCustomOp* op) { return OPERATOR(op)->provider; }
+static size_t input_count(const OrtCustomOp* op) { return OPERATOR(op)->inputs; }
+static int input_kind(const OrtCustomOp* op, size_t n) { return OPERATOR(op)->input_kinds[n] & ~ON_HOST; }
+static int input_memory(const OrtCustomOp* op, size_t n) {
+  return OPERATOR(op)->input_kinds[n] & ON_HOST ? ORT_MEMORY_HOST_INPUT : ORT_MEMORY_DEFAULT;
+}
+static size_t output_count(const OrtCustomOp* op) { return 1; }
+static int output_kind(const OrtCustomOp* op, size_t n) { return OPERATOR(op)->output_kind; }
+static int any_type(const OrtCustomOp* op, size_t n) { return 0; }
+static int zero(const OrtCustomOp* op) { return 0; }
+static int one(const OrtCustomOp* op) { return 1; }
+
+// Domains and operators are never freed: any options object or session may still point at them.
+EXPORT void* bridge_domain(const char* name) {
+  void* domain = NULL;
+  return ok(ort.CreateCustomOpDomain(name, &domain)) ? domain : NULL;
+}
+
+EXPORT bool bridge_define(void* domain, int64_t handle, const char* name, const char* provider, const uint8_t* kinds,
+                          size_t inputs, int outputs) {
+  Operator* operator = calloc(1, sizeof(Operator) + inputs);
+  if (!operator) return false;
+  operator->interface = (OrtCustomOp){
+      .version = ORT_VERSION_NEEDED,
+      .GetName = name_of,
+      .GetExecutionProviderType = provider_of,
+      .GetInputType = any_type,
+      .GetInputTypeCount = input_count,
+      .GetOutputType = any_type,
+      .GetOutputTypeCount = output_count,
+      .KernelDestroy = destroy_node,
+      .GetInputCharacteristic = input_kind,
+      .GetOutputCharacteristic = output_kind,
+      .GetInputMemoryType = input_memory,
+      .GetVariadicInputMinArity = zero,
+      .GetVariadicInputHomogeneity = zero,
+      .GetVariadicOutputMinArity = one,
+      .GetVariadicOutputHomogeneity = zero,
+      .CreateKernelV2 = create_node,
+      .KernelComputeV2 = run_node,
+  };
+  operator->handle = handle;
+  operator->name = strdup(name);
+  operator->provider = strdup(provider);
+  operator->output_kind = outputs;
+  operator->inputs = inputs;
+  memcpy(operator->input_kinds, kinds, inputs);
+  return operator->name && operator->provider && ok(ort.CustomOpDomain_Add(domain, &operator->interface));
+}
+
+EXPORT bool bridge_attach(void* options, void* domain) { return ok(ort.AddCustomOpDomain(options, domain)); }
+
+// ORT calls this from `register_custom_ops_library`.
+EXPORT OrtStatus* RegisterCustomOps(void* options, const OrtApiBase* base) {
+  void* const* table = base->GetApi(ORT_VERSION_NEEDED);
+  if (!table) {
+    OrtStatus* (*const* oldest)(int, const char*) = base->GetApi(1);
+    return oldest[0](ORT_FAIL, "ort_ops needs a newer ONNX Runtime.");
+  }
+#define ORT_LOAD(position, result, name, parameters) ort.name = table[position];
+  if (!ort.CreateStatus) {
+    ORT_ENTRIES(ORT_LOAD)
+  }
+  if (!python.attach) return ort.CreateStatus(ORT_FAIL, "This library works from Python only: call ort_ops.register.");
+  Call call = {0};
+  python.attach(&call, options);
+  return outcome(&call);
+}

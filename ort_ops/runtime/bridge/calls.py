@@ -1,0 +1,134 @@
+"""What Python sees of a node while ORT creates it, and while ORT runs it."""
+
+import ctypes
+import itertools
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ort_ops import dtypes
+from ort_ops.cuda.plan import Plan
+from ort_ops.cuda.signature import Layout
+from ort_ops.dtypes import DType
+from ort_ops.errors import InvalidInput
+from ort_ops.ops.base import HostValue
+from ort_ops.runtime.bridge.library import library
+
+# By the attribute kinds of bridge.c.
+_ATTRIBUTE_ELEMENTS: list[Any] = [ctypes.c_int64, ctypes.c_float, ctypes.c_char, ctypes.c_int64, ctypes.c_float]
+_NODE_NAME = len(_ATTRIBUTE_ELEMENTS)
+
+
+class NodeInfo:
+    """Valid only while the node is being created, though `name`, `device_id` and `output_types` may be kept."""
+
+    def __init__(self, info: int, device_id: int | None) -> None:
+        self._info = info
+        self.device_id = device_id  # None on the CPU provider.
+        self.name = self._read(b"", _NODE_NAME, ctypes.c_char).raw[:-1].decode(errors="replace")
+        types = (library().bridge_output_type(info, position) for position in itertools.count())
+        self.output_types: list[int] = list(itertools.takewhile(lambda code: code >= 0, types))
+
+    def attribute(self, name: str) -> int | float | str | tuple[Any, ...] | None:
+        """None if the node has no such attribute, or has it as a tensor, a graph or a list of strings."""
+        for kind, element in enumerate(_ATTRIBUTE_ELEMENTS):
+            found = self._read(name.encode(), kind, element)
+            if found is not None:
+                if element is ctypes.c_char:
+                    return found.raw[:-1].decode(errors="replace")
+                return found[0] if kind < 2 else tuple(found)
+        return None
+
+    def _read(self, name: bytes, kind: int, element: Any) -> Any:
+        length = library().bridge_attribute(self._info, name, kind, None, 0)
+        if length < 0:
+            return None
+        values = (element * length)()
+        library().bridge_attribute(self._info, name, kind, values, length)
+        return values
+
+
+class Borrowed(NamedTuple):
+    """One of ORT's tensors, which is valid until the call returns."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    address: int
+    on_host: bool
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def numpy(self) -> np.ndarray:
+        """A view of a tensor that lies in host memory."""
+        if not self.size_bytes:
+            return np.empty(self.shape, self.dtype)
+        return np.asarray(_Memory(self.address, self.size_bytes)).view(self.dtype).reshape(self.shape)
+
+
+class _Memory:
+    def __init__(self, address: int, size_bytes: int) -> None:
+        self.__array_interface__ = {"data": (address, False), "shape": (size_bytes,), "typestr": "|u1", "version": 3}
+
+
+class Call:
+    """One run of a node. On CUDA, the session's device is the current one."""
+
+    __slots__ = ("_call", "_output_types", "stream", "words")
+
+    def __init__(self, call: int, words: Sequence[int], stream: int, output_types: Sequence[int]) -> None:
+        self._call, self.words, self.stream, self._output_types = call, words, stream, output_types
+
+    def inputs(self) -> list[Borrowed | None]:
+        words, place = self.words, 1
+        inputs: list[Borrowed | None] = []
+        for _ in range(words[0]):
+            if not words[place]:
+                inputs.append(None)
+                place += 1
+                continue
+            end = place + 3 + words[place + 2]
+            shape, on_host = tuple(words[place + 3 : end]), words[place] == Layout.HOST
+            inputs.append(Borrowed(dtypes.from_onnx(words[place + 1]), shape, words[end], on_host))
+            place = end + 1
+            if on_host:
+                HostValue.check_size(shape)
+                place += math.prod(shape)
+        return inputs
+
+    def output(self, position: int, dtype: DType, shape: tuple[int, ...]) -> int:
+        """Allocates an output, and returns its address."""
+        declared = self._output_types[position]
+        if declared != dtypes.ONNX_CODE[dtype]:
+            name = dtypes.BY_ONNX_CODE.get(declared, f"ONNX type {declared}")
+            raise InvalidInput(f"output {position} is {dtype}, but the model says {name}. Correct its value_info.")
+        address = library().bridge_output(self._call, position, _packed(shape), len(shape))
+        if address == -1:
+            raise InvalidInput(
+                f"output {position} of shape {shape} is too large to allocate, or is bound to a buffer of another "
+                "shape. Check the sizes asked for."
+            )
+        return address
+
+    def scratch(self, size_bytes: int) -> int:
+        address = library().bridge_scratch(self._call, size_bytes)
+        if address == -1:
+            raise InvalidInput(f"{size_bytes} bytes of scratch memory are too large to allocate.")
+        return address
+
+    def add_plan(self, plan: Plan) -> bool:
+        """Lets the bridge run later calls that fit `plan` by itself. The caller keeps the plan's kernels alive."""
+        words = plan.encode()
+        try:
+            packed = _packed(words)
+        except struct.error:
+            return False  # A constant of the plan is beyond int64.
+        return library().bridge_add_plan(self._call, packed, len(words), len(plan.instructions))
+
+
+def _packed(words: Sequence[int]) -> bytes:
+    return struct.pack(f"{len(words)}q", *words)

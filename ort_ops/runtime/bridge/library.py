@@ -1,0 +1,74 @@
+"""Loads the compiled bridge, and declares its functions."""
+
+import ctypes
+import functools
+import importlib.util
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from typing import Any
+
+from ort_ops.cuda.driver import MAILBOXES, Gpu
+from ort_ops.errors import Unavailable
+
+_FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
+    "start": (None, [c_void_p, c_void_p, c_void_p]),
+    "finish": (None, [c_void_p, c_char_p, c_bool]),
+    "output": (c_int64, [c_void_p, c_size_t, c_char_p, c_size_t]),
+    "scratch": (c_int64, [c_void_p, c_size_t]),
+    "add_plan": (c_bool, [c_void_p, c_char_p, c_size_t, c_size_t]),
+    "attribute": (c_int64, [c_void_p, c_char_p, c_int, c_void_p, c_size_t]),
+    "output_type": (c_int, [c_void_p, c_size_t]),
+    "adopt": (None, [c_void_p, c_int64, c_void_p]),
+    "collect": (c_int64, []),
+    "domain": (c_void_p, [c_char_p]),
+    "define": (c_bool, [c_void_p, c_int64, c_char_p, c_char_p, c_char_p, c_size_t, c_int]),
+    "attach": (c_bool, [c_void_p, c_void_p]),
+}
+_DRIVER_ENTRIES = [
+    "cuLaunchKernel",
+    "cuStreamSynchronize",
+    "cuStreamIsCapturing",
+    "cuCtxPushCurrent_v2",
+    "cuCtxPopCurrent_v2",
+]
+
+
+def library_path() -> str:
+    spec = importlib.util.find_spec("ort_ops.runtime._bridge")
+    if spec is None or spec.origin is None:
+        raise Unavailable(
+            "the C bridge was not built when ort_ops was installed. Install a C compiler and then ort_ops again, "
+            'or rewrite the model with target="extensions".'
+        )
+    return spec.origin
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    try:
+        loaded = ctypes.CDLL(library_path())
+    except OSError as error:
+        raise Unavailable(f"the C bridge cannot be loaded ({error}). Install ort_ops again on this machine.") from None
+    for name, (result, parameters) in _FUNCTIONS.items():
+        function = getattr(loaded, f"bridge_{name}")
+        function.restype, function.argtypes = result, parameters
+    return loaded
+
+
+class _GpuTable(ctypes.Structure):
+    """`Gpu` of bridge.h."""
+
+    _fields_ = (
+        ("context", c_void_p),
+        ("mailboxes", c_void_p),
+        ("entries", c_void_p * len(_DRIVER_ENTRIES)),
+        ("mailbox_taken", c_bool * MAILBOXES),
+    )
+
+
+_gpu_tables: dict[Gpu, _GpuTable] = {}
+
+
+def gpu_table(gpu: Gpu) -> int:
+    """The address of the bridge's view of `gpu`, which is never freed."""
+    entries = tuple(ctypes.cast(getattr(gpu.library, name), c_void_p) for name in _DRIVER_ENTRIES)
+    return ctypes.addressof(_gpu_tables.setdefault(gpu, _GpuTable(gpu.context, gpu.bridge_mailboxes, entries)))

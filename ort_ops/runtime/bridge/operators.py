@@ -1,0 +1,141 @@
+"""The operators that the bridge presents to ORT, and the callbacks through which ORT reaches them."""
+
+import ctypes
+import itertools
+import struct
+import threading
+import weakref
+from collections.abc import Callable
+from ctypes import CFUNCTYPE, c_int, c_int64, c_size_t, c_void_p
+from dataclasses import dataclass, field
+from enum import IntFlag
+from typing import Any, Protocol
+
+from ort_ops.cuda.driver import Gpu
+from ort_ops.errors import InvalidInput, OrtOpsError
+from ort_ops.runtime.bridge.calls import Call, NodeInfo
+from ort_ops.runtime.bridge.library import gpu_table, library, library_path
+
+_PROVIDERS = (b"CPUExecutionProvider", b"CUDAExecutionProvider")
+
+
+class Input(IntFlag):
+    REQUIRED = 0
+    OPTIONAL = 1
+    VARIADIC = 2  # The last input only.
+    ON_HOST = 4
+
+
+class NodeKernel(Protocol):
+    """One node of one session. Several threads may run it at once."""
+
+    gpu: Gpu | None
+
+    def compute(self, call: Call) -> None: ...
+
+
+@dataclass(frozen=True)
+class Definition:
+    """Outputs are variadic and take their types from the model, unless `outputs` is `Input.REQUIRED`.
+
+    Then there is one output, and ORT gives it the type of the operator's only input.
+    """
+
+    domain: str
+    name: str
+    inputs: tuple[Input, ...]
+    create: Callable[[NodeInfo], NodeKernel]
+    outputs: Input = Input.VARIADIC
+
+
+@dataclass
+class _Domain:
+    address: int
+    names: set[str] = field(default_factory=set)
+
+
+_lock = threading.RLock()
+_definitions: list[Definition] = []
+_domains: dict[str, _Domain] = {}
+_attaching: list[str] = []
+# Not a config entry: a session's copy of its options keeps those, and loses the domains.
+_attached: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+_nodes: dict[int, tuple[NodeKernel, str, list[int]]] = {}
+_handles = itertools.count(1)
+
+
+def define(definition: Definition) -> None:
+    """Adds an operator for the sessions whose options are registered from now on. A name is defined once."""
+    with _lock:
+        _definitions.append(definition)
+
+
+def attach(options: Any) -> None:
+    """Adds every domain to ORT's `SessionOptions`, apart from those that it has already."""
+    with _lock:
+        library().bridge_start(_on_attach, _on_create, _on_compute)
+        domains = dict.fromkeys(definition.domain for definition in _definitions)
+        attached = _attached.setdefault(options, set())
+        _attaching[:] = [domain for domain in domains if domain not in attached]
+        options.register_custom_ops_library(library_path())
+        attached.update(_attaching)
+
+
+def _fail(call: int, subject: str, error: BaseException) -> None:
+    cause = str(error) if isinstance(error, OrtOpsError) else f"{type(error).__name__}: {error}"
+    message = f"{subject}: {cause}".replace("\0", " ").encode(errors="replace")
+    library().bridge_finish(call, message, isinstance(error, InvalidInput))
+
+
+# No exception may leave a callback: there is C below it.
+
+
+@CFUNCTYPE(None, c_void_p, c_void_p)
+def _on_attach(call: int, options: int) -> None:
+    bridge = library()
+    try:
+        for number, definition in enumerate(_definitions):
+            if definition.domain not in _domains:
+                _domains[definition.domain] = _Domain(bridge.bridge_domain(definition.domain.encode()))
+            domain = _domains[definition.domain]
+            if definition.name in domain.names:
+                continue
+            domain.names.add(definition.name)
+            name, kinds = definition.name.encode(), bytes(definition.inputs)
+            for on_gpu, provider in enumerate(_PROVIDERS):
+                arguments = (2 * number + on_gpu, name, provider, kinds, len(kinds), definition.outputs)
+                if not (domain.address and bridge.bridge_define(domain.address, *arguments)):
+                    raise OrtOpsError(f"ONNX Runtime refused the operator {definition.name}.")
+        if not all(bridge.bridge_attach(options, _domains[name].address) for name in _attaching):
+            raise OrtOpsError("ONNX Runtime refused a domain.")
+        bridge.bridge_finish(call, None, False)
+    except BaseException as error:
+        _fail(call, "ort_ops", error)
+
+
+@CFUNCTYPE(None, c_void_p, c_int64, c_void_p, c_int)
+def _on_create(call: int, operator: int, info: int, device_id: int) -> None:
+    bridge, definition = library(), _definitions[operator // 2]
+    subject = f"{definition.name} node"
+    try:
+        while (destroyed := bridge.bridge_collect()) >= 0:
+            _nodes.pop(destroyed, None)
+        node = NodeInfo(info, device_id if operator % 2 else None)
+        subject = f"{subject} {node.name!r}"
+        kernel, handle = definition.create(node), next(_handles)
+        _nodes[handle] = kernel, subject, node.output_types
+        bridge.bridge_adopt(call, handle, kernel.gpu and gpu_table(kernel.gpu))
+        bridge.bridge_finish(call, None, False)
+    except BaseException as error:
+        _fail(call, subject, error)
+
+
+@CFUNCTYPE(None, c_void_p, c_int64, c_void_p, c_size_t, c_void_p)
+def _on_compute(call: int, handle: int, words: int, length: int, stream: int | None) -> None:
+    kernel, subject, output_types = _nodes[handle]
+    try:
+        signature = struct.unpack(f"{length}q", ctypes.string_at(words, 8 * length))
+        kernel.compute(Call(call, signature, stream or 0, output_types))
+        library().bridge_finish(call, None, False)
+    except BaseException as error:
+        _fail(call, subject, error)

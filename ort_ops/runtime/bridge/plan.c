@@ -1,0 +1,124 @@
+// Replays plans, without the GIL.
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "bridge.h"
+
+enum { STACK_REGISTERS = 2048, MAX_OPERANDS = 4096 };
+
+static int64_t log2_ceiling(int64_t count) { return count > 1 ? 64 - __builtin_clzll(count - 1) : 0; }
+
+// As in indexmap/sizes.py, where integers do not overflow: here an overflow fails the plan.
+static inline bool compute(int64_t code, int64_t a, int64_t b, int64_t* result) {
+  switch (code) {
+    case ADD: return !__builtin_add_overflow(a, b, result);
+    case SUBTRACT: return !__builtin_sub_overflow(a, b, result);
+    case MULTIPLY: return !__builtin_mul_overflow(a, b, result);
+    case DIVIDE:
+    case MODULO: {
+      if (b == 0 || (a == INT64_MIN && b == -1)) return false;
+      const int64_t rest = a % b, borrow = rest != 0 && (rest < 0) != (b < 0);
+      *result = code == DIVIDE ? a / b - borrow : rest + borrow * b;
+      return true;
+    }
+    case MINIMUM: *result = a < b ? a : b; return true;
+    case MAXIMUM: *result = a > b ? a : b; return true;
+    case LOG2_CEILING: *result = log2_ceiling(a); return a > 0;
+    case POWER_OF_TWO: *result = (int64_t)((uint64_t)1 << (a & 63)); return a >= 0 && a < 63;
+    case RECIPROCAL:
+      if (a <= 0) return false;
+      *result = (int64_t)(uint64_t)((((unsigned __int128)1 << (b - 1 + log2_ceiling(a))) + (a - 1)) / a);
+      return true;
+    case EXPECT_EQUAL: return a == b;
+    case EXPECT_UNEQUAL: return a != b;
+    case EXPECT_LESS: return a < b;
+    case EXPECT_NOT_LESS: return a >= b;
+  }
+  return false;
+}
+
+static volatile int64_t* mailbox_at(const Gpu* gpu, int slot) { return (int64_t*)(gpu->mailboxes + slot * MAILBOX_BYTES); }
+
+// Returns the mailbox's address, or -1. A stream that is being captured cannot be waited for.
+static int64_t open_mailbox(const Call* call, int* slot) {
+  Gpu* gpu = call->node->gpu;
+  int capturing = 0;
+  if (gpu->is_capturing(call->stream, &capturing) || capturing) return -1;
+  for (int candidate = 0; *slot < 0; ++candidate) {
+    if (candidate == MAILBOXES) return -1;
+    if (!atomic_flag_test_and_set(&gpu->mailbox_taken[candidate])) *slot = candidate;
+  }
+  mailbox_at(gpu, *slot)[0] = mailbox_at(gpu, *slot)[1] = 0;
+  return (int64_t)mailbox_at(gpu, *slot);
+}
+
+static bool act(Call* call, const int64_t* instruction, const int64_t* registers, int64_t* result, int* slot) {
+  const Gpu* gpu = call->node->gpu;
+  const int64_t literal = instruction[1], count = instruction[2];
+  if (count > MAX_OPERANDS) return false;
+  int64_t operands[count + 1];
+  for (int64_t n = 0; n < count; ++n) operands[n] = registers[instruction[3 + n]];
+  switch (instruction[0]) {
+    case OUTPUT: return (*result = bridge_output(call, literal, operands, count)) != -1;
+    case SCRATCH: return (*result = bridge_scratch(call, operands[0])) != -1;
+    case MAILBOX: return (*result = open_mailbox(call, slot)) != -1;
+    case WAIT: return !gpu->synchronise(call->stream);
+    case MAIL: *result = mailbox_at(gpu, *slot)[literal]; return true;
+    case LAUNCH: {
+      void* arguments = operands + 2;
+      if (operands[0] == 0 || operands[0] > INT32_MAX) return operands[0] == 0;
+      return !gpu->launch((void*)literal, operands[0], 1, 1, THREADS, 1, 1, operands[1], call->stream, &arguments, NULL);
+    }
+  }
+  return false;
+}
+
+static bool replay(const Plan* plan, Call* call, int* slot) {
+  int64_t on_stack[STACK_REGISTERS];
+  int64_t* registers = plan->registers <= STACK_REGISTERS ? on_stack : malloc(plan->registers * sizeof(int64_t));
+  int64_t* result = registers;
+  bool fits = registers != NULL;
+  for (const int64_t* at = plan->words; fits && at < plan->words + plan->length; at += 3 + at[2], ++result) {
+    if (at[0] == CONSTANT) *result = at[1];
+    else if (at[0] == WORD) *result = (fits = (size_t)at[1] < call->length) ? call->words[at[1]] : 0;
+    else if (at[0] < OUTPUT) fits = compute(at[0], registers[at[3]], registers[at[2 + at[2]]], result);
+    else fits = act(call, at, registers, result, slot);
+  }
+  if (registers != on_stack) free(registers);
+  return fits;
+}
+
+bool replay_any(Call* call) {
+  Node* node = call->node;
+  int slot = -1;
+  bool done = false;
+  pthread_rwlock_rdlock(&node->lock);
+  const size_t count = node->plans_added < MAX_PLANS ? node->plans_added : MAX_PLANS;
+  const size_t first = atomic_load_explicit(&node->last_fit, memory_order_relaxed);
+  for (size_t tried = 0; tried < count && !done; ++tried) {
+    const size_t number = (first + tried) % count;
+    done = replay(node->plans[number], call, &slot);
+    if (done && tried) atomic_store_explicit(&node->last_fit, number, memory_order_relaxed);
+  }
+  pthread_rwlock_unlock(&node->lock);
+  if (slot >= 0) atomic_flag_clear(&node->gpu->mailbox_taken[slot]);
+  return done;
+}
+
+// Adds a plan in place of the oldest. Returns whether there was memory for it.
+EXPORT bool bridge_add_plan(Call* call, const int64_t* words, size_t length, size_t registers) {
+  Node* node = call->node;
+  Plan* plan = malloc(sizeof(Plan) + length * sizeof(int64_t));
+  if (!plan) return false;
+  plan->length = length;
+  plan->registers = registers;
+  memcpy(plan->words, words, length * sizeof(int64_t));
+  pthread_rwlock_wrlock(&node->lock);
+  const size_t number = node->plans_added++ % MAX_PLANS;
+  free(node->plans[number]);
+  node->plans[number] = plan;
+  atomic_store(&node->last_fit, number);
+  pthread_rwlock_unlock(&node->lock);
+  return true;
+}

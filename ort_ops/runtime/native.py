@@ -1,0 +1,114 @@
+"""The native route: the domain's nodes, on ORT's own buffers and stream."""
+
+import collections
+import functools
+import threading
+import warnings
+from typing import Any
+
+import numpy as np
+
+from ort_ops import ops
+from ort_ops.cuda import driver
+from ort_ops.cuda.driver import Gpu
+from ort_ops.cuda.launch import MAX_PLANS, StreamRun
+from ort_ops.cuda.plan import Plan
+from ort_ops.dtypes import DType
+from ort_ops.errors import CompileError, Unavailable
+from ort_ops.ops.fused import HOST_SLOTS
+from ort_ops.runtime.bridge import operators
+from ort_ops.runtime.bridge.calls import Borrowed, Call, NodeInfo
+from ort_ops.runtime.bridge.library import library
+from ort_ops.runtime.bridge.operators import Definition, Input
+from ort_ops.runtime.execute import numpy_views, run_numpy
+
+
+def why_unavailable() -> str | None:
+    """Why the native route cannot be used, with the remedy; None if it can."""
+    try:
+        library()
+    except Unavailable as error:
+        return str(error)
+    return None
+
+
+def register(options: Any) -> None:
+    """Lets sessions with these options run the native nodes, and users' operators."""
+    operators.attach(options)
+
+
+def gpu_for(node: NodeInfo) -> Gpu | None:
+    return None if node.device_id is None else driver.gpu(node.device_id)
+
+
+class _OrtRun(StreamRun):
+    def __init__(self, gpu: Gpu, call: Call) -> None:
+        super().__init__(gpu, call.stream)
+        self._call = call
+
+    def output(self, position: int, dtype: DType, shape: tuple[int, ...]) -> int:
+        return self._call.output(position, dtype, shape)
+
+    def scratch(self, size_bytes: int) -> int:
+        return self._call.scratch(size_bytes)
+
+
+class _Node:
+    """On a GPU, `compute` sees only the calls that fit none of the plans that the bridge holds."""
+
+    def __init__(self, kind: type[ops.Op], node: NodeInfo) -> None:
+        given = {name: value for name in kind.attribute_types() if (value := node.attribute(name)) is not None}
+        self._op = ops.build(kind.__name__, given, len(node.output_types))
+        self._name = node.name
+        self.gpu = gpu_for(node)
+        self._lock = threading.Lock()
+        self._plans: collections.deque[Plan] = collections.deque(maxlen=MAX_PLANS)  # Keeps their kernels loaded.
+        self._compiles = True
+
+    def compute(self, call: Call) -> None:
+        if self.gpu is None:
+            results = numpy_views(self._op, [each and each.numpy() for each in call.inputs()])
+            for position, result in enumerate(results):
+                address = call.output(position, result.dtype, result.shape)
+                np.copyto(Borrowed(result.dtype, result.shape, address, True).numpy(), result)
+            return
+        if self._compiles:
+            try:
+                plan = _OrtRun(self.gpu, call).run(self._op, call.words)
+            except CompileError as error:
+                if not isinstance(self._op, ops.Fused):
+                    raise
+                self._compiles = False
+                message = f"Fused node {self._name!r} runs step by step on the CPU, because {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+            else:
+                with self._lock:
+                    if plan not in self._plans and call.add_plan(plan):
+                        self._plans.append(plan)
+                return
+        self._compute_through_host(self.gpu, call)
+
+    def _compute_through_host(self, gpu: Gpu, call: Call) -> None:
+        if gpu.is_capturing(call.stream):
+            raise CompileError("it has no kernel, so it cannot be captured. Turn enable_cuda_graph off.")
+
+        def fetched(tensor: Borrowed) -> np.ndarray:
+            if tensor.on_host:
+                return tensor.numpy()
+            array = np.empty(tensor.shape, tensor.dtype)
+            gpu.copy(array.ctypes.data, tensor.address, array.nbytes, call.stream)
+            return array
+
+        for position, result in enumerate(run_numpy(self._op, [each and fetched(each) for each in call.inputs()])):
+            gpu.copy(call.output(position, result.dtype, result.shape), result.ctypes.data, result.nbytes, call.stream)
+
+
+def _inputs(kind: type[ops.Op]) -> tuple[Input, ...]:
+    if kind is ops.Fused:
+        return (*[Input.OPTIONAL | Input.ON_HOST] * HOST_SLOTS, Input.VARIADIC)
+    optional = [Input.OPTIONAL | Input.ON_HOST * (n in kind.host_inputs) for n in range(1, kind.max_inputs)]
+    return (Input.REQUIRED, *optional)
+
+
+for _name, _kind in ops.OPS.items():
+    operators.define(Definition(ops.DOMAIN, _name, _inputs(_kind), functools.partial(_Node, _kind)))

@@ -1,0 +1,101 @@
+"""Runs generated CUDA on the host, with every access checked. One thread at a time."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+
+from ort_ops.cuda import cache, compiler, signature
+from ort_ops.cuda.driver import Gpu
+from ort_ops.cuda.launch import StreamRun
+from ort_ops.runtime.bridge.calls import Borrowed
+
+HERE = Path(__file__).parent
+COMPILE = ["g++", "-std=c++17", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-ffp-contract=off", f"-I{HERE}"]
+CHECKED = [
+    "-fsanitize=kernel-address",
+    "--param=asan-instrumentation-with-call-threshold=0",
+    "--param=asan-stack=0",
+    "--param=asan-globals=0",
+]
+
+
+def _built(source, flags):
+    own = "".join(path.read_text() for path in (HERE / "shim.h", HERE / "driver.cpp"))
+    path = cache.folder() / "host" / (hashlib.sha256(repr((source, flags, own)).encode()).hexdigest() + ".so")
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(f".{os.getpid()}")
+        subprocess.run([*COMPILE, "-xc++", "-", "-xnone", *flags, "-o", partial], input=source, text=True, check=True)
+        partial.replace(path)
+    return str(path)
+
+
+@functools.cache
+def _driver_path():
+    return _built((HERE / "driver.cpp").read_text(), ["-O1"])
+
+
+@functools.cache
+def gpu():
+    library = ctypes.CDLL(_driver_path())
+    library.emulator_allocate.restype = ctypes.c_void_p
+    library.emulator_allocate.argtypes = [ctypes.c_size_t, ctypes.c_size_t]
+    return Gpu(library, 0)
+
+
+@functools.cache
+def function(_gpu, name, source):
+    """In place of `compiler.function`. NVRTC must accept the source too."""
+    compiler.cubin(source, 90)
+    text = f'#include "shim.h"\n{source}\nextern "C" {{ size_t argument_bytes = sizeof(Arguments); }}\n'
+    return gpu().load(_built(text, ["-O0", *CHECKED, _driver_path()]).encode(), name)
+
+
+class Run(StreamRun):
+    def __init__(self, output_skew=0):
+        super().__init__(gpu(), 0)
+        self.outputs, self.kernels, self._skew = {}, [], output_skew
+
+    def output(self, position, dtype, shape):
+        size = int(np.prod(shape)) * dtype.itemsize
+        address = self.gpu.library.emulator_allocate(size, self._skew * dtype.itemsize)
+        self.outputs[position] = Borrowed(dtype, shape, address, True)
+        return address
+
+    def scratch(self, size_bytes):
+        return self.gpu.library.emulator_allocate(size_bytes, 0)
+
+    def function(self, name, source):
+        return function(self.gpu, name, source)
+
+
+def signature_of(op, inputs, skew=0):
+    """Copies the device inputs into the arena, `skew` elements off alignment. Strided ones keep their strides."""
+    words = [len(inputs)]
+    for position, array in enumerate(inputs):
+        if array is None:
+            words.append(signature.Layout.ABSENT)
+        elif position in op.host_inputs:
+            words += signature.host_words(array)
+        else:
+            low, high = np.lib.array_utils.byte_bounds(array) if array.size else (array.ctypes.data,) * 2
+            address = gpu().library.emulator_allocate(high - low, skew * array.itemsize)
+            ctypes.memmove(address, low, high - low)
+            strides = None if array.flags.c_contiguous else [stride // array.itemsize for stride in array.strides]
+            words += signature.device_words(array.dtype, array.shape, address + array.ctypes.data - low, strides)
+    return words
+
+
+def run(op, inputs, skew=0):
+    """Like `run_numpy`, through the generated kernels."""
+    machine = Run(skew)
+    try:
+        machine.run(op, signature_of(op, inputs, skew))
+        return [machine.outputs[position].numpy().copy() for position in range(len(machine.outputs))]
+    finally:
+        gpu().library.emulator_free_all()

@@ -1,0 +1,157 @@
+// A CUDA driver that runs kernels on the host: a block at a time, with a coroutine for each thread.
+//
+// Kernels are built with the address sanitizer's call hooks, which land here. An access to the arena or to shared
+// memory must be aligned and lie within what was allocated, or the launch fails.
+
+#include <dlfcn.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+
+#include <cstdlib>
+#include <iterator>
+#include <map>
+
+#include "shim.h"
+
+Coordinate threadIdx, blockIdx;
+uint4* shared_memory;
+
+namespace {
+
+constexpr size_t ARENA_BYTES = size_t(1) << 36, RED_ZONE = 1 << 20, STACK_BYTES = 1 << 18, THREADS = 256;
+enum { SUCCESS, INVALID_VALUE = 1, ILLEGAL_ADDRESS = 700, MISALIGNED_ADDRESS = 716, DEADLOCK = 702 };
+
+struct Arguments { int64_t words[4096]; };
+struct Barrier { unsigned arrived, round; };
+
+char* const arena = (char*)mmap(0, ARENA_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+char* unused = arena + ARENA_BYTES / 2;
+std::map<char*, size_t> allocations;
+
+void (*kernel)(Arguments);
+Arguments arguments;
+ucontext_t scheduler, threads[THREADS];
+alignas(16) char stacks[THREADS][STACK_BYTES];
+bool finished[THREADS];
+Barrier block_barrier, warp_barriers[THREADS / 32];
+uint64_t exchanged[THREADS];
+unsigned long progress;
+int fault;
+
+void yield() { swapcontext(&threads[threadIdx.x], &scheduler); }
+
+void wait(Barrier& barrier, unsigned members) {
+  const unsigned round = barrier.round;
+  ++progress;
+  if (++barrier.arrived == members) barrier = {0, round + 1};
+  while (barrier.round == round) yield();
+}
+
+void run_thread() {
+  kernel(arguments);
+  finished[threadIdx.x] = true;
+  ++progress;
+}
+
+void run_block(bool backwards) {
+  block_barrier = {};
+  for (auto& barrier : warp_barriers) barrier = {};
+  for (unsigned thread = 0; thread < THREADS; ++thread) {
+    finished[thread] = false;
+    if (!threads[thread].uc_link) getcontext(&threads[thread]);
+    threads[thread].uc_stack = {stacks[thread], 0, STACK_BYTES};
+    threads[thread].uc_link = &scheduler;
+    makecontext(&threads[thread], run_thread, 0);
+  }
+  for (unsigned left = THREADS; left && !fault;) {
+    const auto before = progress;
+    for (unsigned turn = 0; turn < THREADS && !fault; ++turn) {
+      threadIdx.x = backwards ? THREADS - 1 - turn : turn;
+      if (finished[threadIdx.x]) continue;
+      swapcontext(&scheduler, &threads[threadIdx.x]);
+      left -= finished[threadIdx.x];
+    }
+    if (progress == before && !fault) fault = DEADLOCK;
+  }
+}
+
+void check(char* address, size_t size) {
+  if (address < arena || address >= arena + ARENA_BYTES) return;
+  const auto after = allocations.upper_bound(address);
+  if (after == allocations.begin() || address + size > std::prev(after)->first + std::prev(after)->second) fault = ILLEGAL_ADDRESS;
+  else if ((size_t)address % size) fault = MISALIGNED_ADDRESS;
+  if (fault) yield();  // For good.
+}
+
+}  // namespace
+
+void __syncthreads() { wait(block_barrier, THREADS); }
+
+void exchange(uint64_t own, uint64_t* all) {
+  exchanged[threadIdx.x] = own;
+  wait(warp_barriers[threadIdx.x / 32], 32);
+  memcpy(all, exchanged + threadIdx.x / 32 * 32, 32 * sizeof own);
+  wait(warp_barriers[threadIdx.x / 32], 32);
+}
+
+extern "C" {
+
+#define HOOKS(size)                                                        \
+  void __asan_load##size##_noabort(char* address) { check(address, size); } \
+  void __asan_store##size##_noabort(char* address) { check(address, size); }
+HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
+void __asan_loadN_noabort(char* address, size_t size) { check(address, 1), check(address + size - 1, 1); }
+void __asan_storeN_noabort(char* address, size_t size) { __asan_loadN_noabort(address, size); }
+void __asan_handle_no_return() {}
+
+// Memory that holds a pattern, `skew` bytes past an aligned address. Very large blocks stay zero, and take no room.
+char* emulator_allocate(size_t size, size_t skew) {
+  char* address = unused + skew;
+  unused += (size + 2 * RED_ZONE) / RED_ZONE * RED_ZONE;
+  allocations[address] = size;
+  return size < 1 << 28 ? (char*)memset(address, 0xa5, size) : address;
+}
+
+void emulator_free_all() {
+  madvise(arena + ARENA_BYTES / 2, unused - (arena + ARENA_BYTES / 2), MADV_DONTNEED);
+  unused = arena + ARENA_BYTES / 2;
+  allocations.clear();
+}
+
+int cuLaunchKernel(void** function, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned,
+                   unsigned shared_bytes, void*, void** parameters, void**) {
+  if (!blocks || threads != THREADS || shared_bytes > 48 << 10) return INVALID_VALUE;
+  kernel = (void (*)(Arguments))function[0];
+  memcpy(&arguments, parameters[0], (size_t)function[1]);
+  shared_memory = (uint4*)(arena + RED_ZONE);
+  allocations[(char*)shared_memory] = shared_bytes;
+  fault = SUCCESS;
+  // Blocks run last to first, and their threads in both orders, so that relying on an order shows.
+  for (blockIdx.x = blocks; blockIdx.x-- && !fault;) {
+    memset(shared_memory, 0xa5, shared_bytes);
+    run_block(blockIdx.x % 2);
+  }
+  return fault;
+}
+
+int cuModuleLoadData(void** module, const char* path) { return (*module = dlopen(path, RTLD_NOW)) ? SUCCESS : INVALID_VALUE; }
+int cuModuleGetFunction(void*** function, void* module, const char* name) {
+  *function = new void*[2]{dlsym(module, name), *(void**)dlsym(module, "argument_bytes")};
+  return SUCCESS;
+}
+int cuMemHostAlloc(void** address, size_t size, unsigned) { return !(*address = calloc(size, 1)); }
+int cuMemcpyAsync(void* to, void* from, size_t size, void*) { return memcpy(to, from, size), SUCCESS; }
+int cuDeviceGetAttribute(int* value, int attribute, int) { return *value = attribute == 75 ? 9 : 0, SUCCESS; }
+int cuGetErrorString(int status, const char** text) {
+  *text = status == ILLEGAL_ADDRESS ? "illegal address" : status == MISALIGNED_ADDRESS ? "misaligned address"
+          : status == DEADLOCK      ? "deadlock"        : "invalid value";
+  return SUCCESS;
+}
+
+int capturing;
+int cuStreamIsCapturing(void*, int* state) { return *state = capturing, SUCCESS; }
+
+#define NOTHING(name) int name() { return SUCCESS; }
+NOTHING(cuDeviceGet) NOTHING(cuDevicePrimaryCtxRetain) NOTHING(cuCtxPushCurrent_v2) NOTHING(cuCtxPopCurrent_v2)
+NOTHING(cuCtxSetCurrent) NOTHING(cuModuleUnload) NOTHING(cuStreamSynchronize)
+}

@@ -1,0 +1,51 @@
+// What a generated kernel needs from CUDA, so that a host compiler can build it. driver.cpp has the other half.
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <math.h>
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __grid_constant__
+#define __launch_bounds__(threads)
+
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct Coordinate { unsigned x; };
+
+extern Coordinate threadIdx, blockIdx;
+extern uint4* shared_memory;
+void __syncthreads();
+// Gives each thread of the warp the values of all 32.
+void exchange(uint64_t own, uint64_t* all);
+
+template <class To, class From> To pun(From from) { return __builtin_bit_cast(To, from); }
+inline unsigned __float_as_uint(float x) { return pun<unsigned>(x); }
+inline float __uint_as_float(unsigned x) { return pun<float>(x); }
+inline long long __double_as_longlong(double x) { return pun<long long>(x); }
+inline double __longlong_as_double(long long x) { return pun<double>(x); }
+inline unsigned __umulhi(unsigned a, unsigned b) { return (uint64_t)a * b >> 32; }
+inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return (unsigned __int128)a * b >> 64; }
+inline int __popc(unsigned x) { return __builtin_popcount(x); }
+inline int __popcll(uint64_t x) { return __builtin_popcountll(x); }
+inline int __ffs(unsigned x) { return __builtin_ffs(x); }
+inline void* __cvta_global_to_generic(uint64_t address) { return (void*)address; }
+template <class T> T __ldg(const T* from) { return *from; }
+
+template <class T> T from_lane(T own, unsigned lane) {
+  uint64_t bits = 0, all[32];
+  memcpy(&bits, &own, sizeof own);
+  exchange(bits, all);
+  if (lane < 32) memcpy(&own, all + lane, sizeof own);
+  return own;
+}
+template <class T> T __shfl_xor_sync(unsigned, T own, unsigned mask) { return from_lane(own, threadIdx.x % 32 ^ mask); }
+template <class T> T __shfl_up_sync(unsigned, T own, unsigned by) { return from_lane(own, threadIdx.x % 32 - by); }
+inline unsigned __ballot_sync(unsigned, bool own) {
+  uint64_t all[32];
+  exchange(own, all);
+  unsigned votes = 0;
+  for (int lane = 0; lane < 32; ++lane) votes |= all[lane] << lane;
+  return votes;
+}

@@ -1,0 +1,99 @@
+"""Runs operators through their kernels, on the emulator or a GPU, and compares them with the NumPy twin."""
+
+import numpy as np
+import pytest
+
+from ort_ops import dtypes
+from ort_ops.cuda import warm
+from ort_ops.cuda.views import cupy
+from ort_ops.ops import Fused
+from ort_ops.ops.fused import HOST_SLOTS, Program, Step
+from ort_ops.runtime.execute import run_cupy, run_numpy
+from tests.support import emulator
+
+on_kernels = pytest.mark.parametrize("machine", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+def to_cupy(array, skew=0):
+    """A copy with the same strides, `skew` elements off alignment."""
+    cp = cupy()
+    low, high = np.lib.array_utils.byte_bounds(array) if array.size else (array.ctypes.data,) * 2
+    memory = cp.cuda.alloc(high - low + 16 * array.itemsize) + skew * array.itemsize
+    if array.size:
+        memory.copy_from_host(low, high - low)
+    return cp.ndarray(array.shape, array.dtype, memory + (array.ctypes.data - low), array.strides)
+
+
+def to_numpy(array):
+    return array.view(dtypes.bits_of(array.dtype)).get().view(array.dtype)
+
+
+def run_kernels(machine, op, inputs, skew=0):
+    if machine == "emulator":
+        return emulator.run(op, inputs, skew)
+    on_device = [x if x is None or n in op.host_inputs else to_cupy(x, skew) for n, x in enumerate(inputs)]
+    return [to_numpy(output) for output in run_cupy(op, on_device)]
+
+
+def assert_same_bits(actual, expected):
+    assert [(each.dtype, each.shape) for each in actual] == [(each.dtype, each.shape) for each in expected]
+    for got, wanted in zip(actual, expected, strict=True):
+        np.testing.assert_array_equal(got.view(dtypes.bits_of(got.dtype)), wanted.view(dtypes.bits_of(got.dtype)))
+
+
+def assert_matches_twin(machine, op, *inputs, skew=0):
+    assert_same_bits(run_kernels(machine, op, inputs, skew), run_numpy(op, inputs))
+
+
+def random_bits(shape, dtype, seed=0):
+    """Every bit pattern is as likely as any other, so NaNs and subnormals are common."""
+    dtype = np.dtype(dtype)
+    raw = np.random.default_rng(seed).integers(0, 2 if dtype.kind == "b" else 256, (*shape, dtype.itemsize), np.uint8)
+    return raw.view(dtype).reshape(shape)
+
+
+def sources(op, *inputs):
+    specs = [x if x is None or n in op.host_inputs else warm.TensorSpec(x.dtype, x.shape) for n, x in enumerate(inputs)]
+    return warm.sources(op, specs)
+
+
+def schedules(op, *inputs):
+    """The schedule of each kernel, which is its name without the hash."""
+    return [name.rpartition("_")[0] for name in sources(op, *inputs)]
+
+
+class Region:
+    """Builds a Fused operator: `r.Add(x, y)` adds a step. Arrays become device inputs, and lists int64 constants."""
+
+    def __init__(self):
+        self._arrays, self._constants, self._steps = [], [], []
+
+    def __getattr__(self, op_type):
+        def add(*inputs, outputs=1, **attributes):
+            self._steps.append((op_type, [self._operand(each) for each in inputs], attributes, outputs))
+            results = [("step", len(self._steps) - 1, n) for n in range(outputs)]
+            return results[0] if outputs == 1 else results
+
+        return add
+
+    def _operand(self, value):
+        if isinstance(value, np.ndarray):
+            if not any(value is each for each in self._arrays):
+                self._arrays.append(value)
+            return ("input", next(n for n, each in enumerate(self._arrays) if each is value), 0)
+        if isinstance(value, list | np.generic):
+            self._constants.append(np.asarray(value, np.int64 if isinstance(value, list) else None))
+            return ("constant", len(self._constants) - 1, 0)
+        return value
+
+    def build(self, *outputs):
+        """The operator, followed by its inputs."""
+        values = [("input", n, 0) for n in range(len(self._arrays))]
+        values += [("constant", n, 0) for n in range(len(self._constants))]
+        values += [("step", n, k) for n, step in enumerate(self._steps) for k in range(step[3])]
+        steps = tuple(
+            Step(op_type, tuple(each and values.index(each) for each in inputs), attributes, count)
+            for op_type, inputs, attributes, count in self._steps
+        )
+        program = Program(0, len(self._arrays), tuple(self._constants), steps, tuple(map(values.index, outputs)))
+        return Fused(program.encode()), *[None] * HOST_SLOTS, *self._arrays
