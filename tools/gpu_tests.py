@@ -4,14 +4,14 @@ import os
 import sys
 from pathlib import Path
 
-import onnxruntime
 import pytest
 
 from ort_ops.cuda.driver import why_unusable
+from ort_ops.runtime import cuda_libraries
 
 if __name__ == "__main__":
     if reason := why_unusable():
         sys.exit(f"The GPU tests cannot run: {reason}")
-    onnxruntime.preload_dlls()
+    cuda_libraries.load()
     os.chdir(Path(__file__).parents[1])
     sys.exit(pytest.main(["-m", "gpu", *sys.argv[1:]]))

@@ -39,11 +39,7 @@ class Finding:
 def examine() -> list[Finding]:
     findings = [Finding("ok", "Python", platform.python_version()), *_versions(), *_clashes()]
     no_bridge = native.why_unavailable()
-    if no_bridge:
-        remedy = "Until then, rewrite with --target extensions, which needs no C compiler."
-        findings.append(Finding("warning", "bridge", no_bridge, remedy))
-    else:
-        findings.append(Finding("ok", "bridge", "built"))
+    findings.append(Finding("warning", "bridge", no_bridge) if no_bridge else Finding("ok", "bridge", "built"))
     cuda = list(_cuda())
     devices = ["cpu", "cuda"] if all(finding.level == "ok" for finding in cuda) else ["cpu"]
     routes = ["extensions"] if no_bridge else ["native", "extensions"]
@@ -109,7 +105,8 @@ def _cuda() -> Iterator[Finding]:
         return
     yield Finding("ok", "GPU", f"{count} found")
     yield Finding("ok", "CuPy", cupy) if cupy else Finding("problem", "CuPy", "not installed", _CUDA_EXTRA)
-    yield Finding("problem", "CUDA kernels", reason) if reason else Finding("ok", "CUDA kernels", "can be compiled")
+    if reason:
+        yield Finding("problem", "CUDA", reason)
     try:
         running.open_session(onnx.parser.parse_model(_TRIAL), None, "cuda", with_ops=False)
     except OrtOpsError as error:

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from ort_ops.cli.feeds import Feeds
 from ort_ops.cuda import driver
 from ort_ops.errors import OrtOpsError, Unavailable
 from ort_ops.rewrite import external_data, files
+from ort_ops.runtime import cuda_libraries
 from ort_ops.runtime.registration import register
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -24,7 +24,7 @@ _MAX_MESSAGE_CHARACTERS = 600
 
 
 def choose_device(wish: str) -> str:
-    """ "cuda" or "cpu", for a `wish` that may also be "auto"."""
+    """Turns "auto" into "cuda" or "cpu"."""
     if wish == "cpu":
         return wish
     reason = driver.why_unusable()
@@ -34,11 +34,7 @@ def choose_device(wish: str) -> str:
 
 
 def providers(device: str, *, use_tf32: bool) -> list[Any]:
-    if device == "cpu":
-        return [CPU]
-    with contextlib.redirect_stdout(sys.stderr):  # It prints what it cannot load.
-        onnxruntime.preload_dlls()
-    return [(CUDA, {"use_tf32": int(use_tf32)}), CPU]
+    return [CPU] if device == "cpu" else [(CUDA, {"use_tf32": int(use_tf32)}), CPU]
 
 
 def quiet_options() -> onnxruntime.SessionOptions:
@@ -66,6 +62,7 @@ def open_session(
     model: onnx.ModelProto, source: Path | None, device: str, *, with_ops: bool, use_tf32: bool = False
 ) -> onnxruntime.InferenceSession:
     """A stock session, which has our kernels if `with_ops`. The locations of `model`'s external data are edited."""
+    cuda_libraries.load()
     options = quiet_options()
     if source is not None and (folder := external_data.point_at_real_files(model, source)):
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
