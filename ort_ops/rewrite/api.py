@@ -61,12 +61,12 @@ def restore(model: files.ModelLike) -> onnx.ModelProto:
     External weights stay on disk, as for `rewrite`. `ort_ops.rewrite.files.save` writes such a model anywhere.
     """
     proto = files.read(model)
-    if not any(opset.domain in files.DOMAINS for opset in proto.opset_import):
+    if not files.our_domains(proto):
         return _own(proto, model)
     restored = files.to_ir(proto, files.source_path(model))
     extensions.to_native(restored)
     inlining.inline_bodies(restored, lambda node: True)
-    for graph in (restored.graph, *restored.functions.values()):
+    for graph in (restored.graph, *(function.graph for function in restored.functions.values())):
         for node in graph.all_nodes():
             if node.domain in files.DOMAINS:
                 raise InvalidModel(f"Node {editing.label(node)!r} has no standard body. Start from the original model.")

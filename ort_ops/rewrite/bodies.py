@@ -14,6 +14,8 @@ from ort_ops.rewrite import editing
 ORIGIN_KEY = "ort_ops.origin"
 """Node metadata: the names and notes of the nodes in the body. Bodies are shared, so they cannot hold these."""
 
+_PLAIN_ATTRIBUTES = (ir.AttributeType.INT, ir.AttributeType.INTS, ir.AttributeType.FLOAT)
+
 ConstantLookup = Callable[[ir.Value], np.ndarray | None]
 
 
@@ -23,6 +25,7 @@ class Bodies:
     def __init__(self, model: ir.Model) -> None:
         self.model = model
         self.names = editing.Names(model)
+        self._overloads: dict[str | None, str] = {}
 
     def replace(
         self,
@@ -64,17 +67,37 @@ class Bodies:
         that it reads must be an initializer, a Constant's output or known to `constant`. Such values are copied into
         the function, and returned.
         """
+        numbers: dict[ir.Value | None, int] = {None: -1}
+        for position, value in enumerate([*inputs, *(value for member in body for value in member.outputs)]):
+            numbers.setdefault(value, position)
+        embedded = list(dict.fromkeys(v for member in body for v in member.inputs if v and v not in numbers))
+        # Large models repeat a few bodies thousands of times, and making one costs far more than recognising it.
+        outline = None if embedded else _outline(node, body, outputs, numbers)
+        if outline is None or outline not in self._overloads:
+            constants = {value: _constant_node(value, constant) for value in embedded}
+            function = self._function(node, body, inputs, outputs, constants)
+            self.model.functions.setdefault(function.identifier(), function)
+            self._overloads[outline] = function.overload
+        node.overload = self._overloads[outline]
+        self.model.opset_imports.setdefault(node.domain, ops.DOMAIN_VERSION)
+        if any(member.graph is not None for member in body):
+            node.metadata_props[ORIGIN_KEY] = json.dumps([_origin(member) for member in body], separators=(",", ":"))
+        return embedded
+
+    def _function(
+        self,
+        node: ir.Node,
+        body: Sequence[ir.Node],
+        inputs: Sequence[ir.Value | None],
+        outputs: Sequence[ir.Value],
+        constants: Mapping[ir.Value, ir.Node],
+    ) -> ir.Function:
         formals = [ir.Value(name=f"x{position}") for position in range(len(inputs))]
-        values: editing.ValueMap = {}
+        values: editing.ValueMap = {value: made.outputs[0] for value, made in constants.items()}
         for actual, formal in zip(inputs, formals, strict=True):
             if actual is not None:
                 values.setdefault(actual, formal)
-        inner = {value for member in body for value in member.outputs}
-        reads = dict.fromkeys(value for member in body for value in member.inputs if value is not None)
-        embedded = [value for value in reads if value not in values and value not in inner]
-        constants = [_constant_node(value, constant) for value in embedded]
-        values.update((value, made.outputs[0]) for value, made in zip(embedded, constants, strict=True))
-        nodes = [*constants, *editing.copy_nodes(body, values, {})]
+        nodes = [*constants.values(), *editing.copy_nodes(body, values, {})]
         _make_anonymous(nodes)
 
         domains = sorted({member.domain for member in nodes})
@@ -87,12 +110,28 @@ class Bodies:
             attributes=[ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in node.attributes],
         )
         content = ir.serde.serialize_function(function).SerializeToString(deterministic=True)
-        node.overload = function.overload = hashlib.sha256(content).hexdigest()[:16]
-        self.model.functions.setdefault(function.identifier(), function)
-        self.model.opset_imports.setdefault(node.domain, ops.DOMAIN_VERSION)
-        if any(member.graph is not None for member in body):
-            node.metadata_props[ORIGIN_KEY] = json.dumps([_origin(member) for member in body], separators=(",", ":"))
-        return embedded
+        function.overload = hashlib.sha256(content).hexdigest()[:16]
+        return function
+
+
+def _outline(
+    node: ir.Node, body: Sequence[ir.Node], outputs: Sequence[ir.Value], numbers: Mapping[ir.Value | None, int]
+) -> str | None:
+    """All that a body's function depends on, or None if an attribute is too rich to compare as text."""
+    parts: list[Any] = [
+        node.domain,
+        node.op_type,
+        len(node.inputs),
+        list(node.attributes),
+        [numbers[v] for v in outputs],
+    ]
+    for member in body:
+        if any(attribute.type not in _PLAIN_ATTRIBUTES for attribute in member.attributes.values()):
+            return None
+        attributes = [(name, attribute.value) for name, attribute in member.attributes.items()]
+        named = [value.name != "" for value in member.outputs]
+        parts.append((member.op_identifier(), attributes, [numbers[value] for value in member.inputs], named))
+    return repr(parts)
 
 
 def make_node(op: ops.Op, inputs: Sequence[ir.Value | None], output_count: int, name: str) -> ir.Node:

@@ -1,10 +1,24 @@
 """Small edits of onnx-ir graphs that the passes share: fresh names, copies of nodes, and splices."""
 
+import contextlib
+import gc
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
 ValueMap = dict[ir.Value, ir.Value | None]
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A graph is millions of live objects, which Python's collector would visit again and again as they are made."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError, EncodeError
 
 from ort_ops import ops
 from ort_ops.errors import FileError, InvalidModel, NewerFormat
-from ort_ops.rewrite import external_data
+from ort_ops.rewrite import editing, external_data
 
 MAX_NESTING = 30
 """Of subgraphs and function calls. Protobuf itself gives up at about 32 subgraphs."""
@@ -67,9 +67,17 @@ def _parse(content: bytes, what: str) -> onnx.ModelProto:
         ) from None
 
 
+def our_domains(proto: onnx.ModelProto) -> set[str]:
+    """Those that a node uses. The imports do not tell: ORT adds all that it knows, at version 1000, when it saves."""
+    if not any(opset.domain in DOMAINS for opset in proto.opset_import):
+        return set()
+    holders = external_data.graphs_and_nodes(proto, MAX_NESTING)
+    return {node.domain for node in holders if isinstance(node, onnx.NodeProto)} & set(DOMAINS)
+
+
 def check_version(proto: onnx.ModelProto) -> None:
     for opset in proto.opset_import:
-        if opset.domain in DOMAINS and opset.version > ops.DOMAIN_VERSION:
+        if opset.version > ops.DOMAIN_VERSION and opset.domain in DOMAINS and opset.domain in our_domains(proto):
             raise NewerFormat(
                 f"The model uses version {opset.version} of domain {opset.domain!r}, and this release reads up to "
                 f"{ops.DOMAIN_VERSION}. Upgrade with `pip install --upgrade ort-ops`."
@@ -112,6 +120,8 @@ def to_ir(proto: onnx.ModelProto, source: Path | None = None) -> ir.Model:
         raise InvalidModel(f"The model cannot be read: {str(cause)[:300]!r}. Check it with onnx.checker.") from None
     if "ai.onnx" in model.opset_imports:
         model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
+    for domain in set(DOMAINS) - our_domains(proto):
+        model.opset_imports.pop(domain, None)
     if source is not None:
         ir.external_data.set_base_dir(model.graph, source.parent)
     _sort(model.graph)
@@ -131,6 +141,7 @@ def _sort(graph: ir.Graph) -> None:
         seen.add(node)
 
 
+@editing.collector_paused()
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     proto = ir.serde.serialize_model(model)
     if _SET_ASIDE in model.meta:

@@ -107,7 +107,7 @@ def inline_bodies(model: ir.Model, wanted: Callable[[ir.Node], bool]) -> None:
     """Replaces the `wanted` native nodes by their bodies. The domain's import goes with the last of them."""
     _inline_where(model, lambda node: node.domain == ops.DOMAIN and wanted(node))
     _drop_unused_functions(model, [key for key in model.functions if key[0] == ops.DOMAIN])
-    graphs = (model.graph, *model.functions.values())
+    graphs = (model.graph, *(function.graph for function in model.functions.values()))
     if not any(node.domain == ops.DOMAIN for graph in graphs for node in graph.all_nodes()):
         model.opset_imports.pop(ops.DOMAIN, None)
 

@@ -66,7 +66,7 @@ def _misfit(node: ir.Node, facts: Facts, opset: int) -> str | None:
         return "one of its outputs has no name"
     declared = schema.attributes
     for name, attribute in node.attributes.items():
-        if name not in declared or attribute.is_ref() or int(declared[name].type) != attribute.type:
+        if name not in declared or attribute.is_ref() or declared[name].type.name != attribute.type.name:
             return f"it is invalid: attribute {name!r} does not fit opset {opset}"
     for value, parameter in zip(inputs, schema.inputs, strict=False):
         if value is None:
@@ -157,7 +157,7 @@ def _split(node: ir.Node, facts: Facts, opset: int, repair: bool) -> Lowered | D
             return Declined("it is invalid: `split` is empty")
         else:
             sections = tuple(known.ravel().tolist())
-    if -1 in sections:
+    if -1 in sections or (len(inputs) == 2 and _joins_minus_one(_operand(node, 1), facts)):
         fault = "it has a -1 section"
 
     if repair and count > 1 and sections == (*[0] * (count - 1), -1):
@@ -172,6 +172,17 @@ def _split(node: ir.Node, facts: Facts, opset: int, repair: bool) -> Lowered | D
         if fault is None:
             raise
         return Declined(f"it is invalid: {fault}. {REPAIR_HINT}")
+
+
+def _joins_minus_one(sections: ir.Value, facts: Facts) -> bool:
+    """Whether sections that are put together at run time have a constant -1 among them."""
+    producer = sections.producer()
+    while producer is not None and producer.op_type == "Identity" and producer.inputs and producer.inputs[0]:
+        producer = producer.inputs[0].producer()
+    if producer is None or producer.op_type != "Concat":
+        return False
+    parts = (facts.constant(value) for value in producer.inputs if value is not None)
+    return any(part is not None and -1 in part for part in parts)
 
 
 def _one_hot(node: ir.Node, facts: Facts, opset: int, repair: bool) -> Lowered:

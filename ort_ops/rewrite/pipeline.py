@@ -32,6 +32,7 @@ class Outcome:
     regions: list[fusion.Region]
 
 
+@editing.collector_paused()
 def run(load: Callable[[], ir.Model], settings: Settings) -> Outcome:
     """Rewrites the model that `load` makes afresh on each call.
 

@@ -1,0 +1,130 @@
+"""What `rewrite` and `restore` keep, and what they refuse."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import ort_ops
+from ort_ops.errors import InvalidInput, InvalidModel
+from tests.support import models
+
+TEXT = """g (float[batch,2] "in/x:0") => (int64[batch,4] "out/y:0", float[batch,2] z) <int64[2] r = {1, 2}> {
+    ["head/tile"] t = Tile("in/x:0", r)
+    ["head/cast"] "out/y:0" = Cast<to = 7>(t)
+    [foreign] z = other.Cast("in/x:0")
+}"""
+
+
+def annotated(ir_version=6, opset=11):
+    model = models.parse(TEXT, opset, ir_version, imports=', "other" : 3')
+    model.producer_name, model.model_version, model.doc_string = "demo", 7, "keep me"
+    model.graph.doc_string, model.graph.node[0].doc_string = "the graph", "the node"
+    model.metadata_props.add(key="labels", value="cat,dog")
+    model.graph.node[0].metadata_props.add(key="layer", value="3")
+    return model
+
+
+@pytest.mark.parametrize(("ir_version", "opset"), [(4, 9), (6, 11), (10, 21)])
+def test_everything_else_is_kept(route, ir_version, opset):
+    model = annotated(ir_version, opset)
+    rewritten = ort_ops.rewrite(model, target=route, select="all").model
+
+    assert model == annotated(ir_version, opset)
+    assert models.ours(rewritten) == ["Tile", "Cast"]
+    for field in ("ir_version", "producer_name", "model_version", "doc_string", "metadata_props"):
+        assert getattr(rewritten, field) == getattr(model, field)
+    for field in ("name", "doc_string", "input", "output", "initializer"):
+        assert getattr(rewritten.graph, field) == getattr(model.graph, field)
+    assert rewritten.opset_import[:2] == model.opset_import[:]
+    by_name = {node.name: node for node in rewritten.graph.node}
+    assert by_name["foreign"].SerializeToString() == model.graph.node[2].SerializeToString()
+    assert by_name["head/tile"].doc_string == "the node"
+    assert ("layer", "3") in [(entry.key, entry.value) for entry in by_name["head/tile"].metadata_props]
+    described = {value.name for value in (*rewritten.graph.value_info, *rewritten.graph.output)}
+    assert described >= {name for node in rewritten.graph.node for name in node.output}
+
+
+def test_restore_gives_back_the_original(route):
+    restored = ort_ops.restore(ort_ops.rewrite(annotated(), target=route, select="all").model)
+    del restored.graph.value_info[:]
+    assert onnx.printer.to_text(restored) == onnx.printer.to_text(annotated())
+    assert restored.graph.node[0].doc_string == "the node"
+    assert restored.graph.node[0].metadata_props == annotated().graph.node[0].metadata_props
+
+
+def test_shapes_are_still_known_behind_our_nodes(route):
+    text = "g (float[1,2] x) => (float[A,B] y) <int64[2] r = {2, 2}> { t = Tile(x, r) u = Neg(t) y = Abs(u) }"
+    rewritten = ort_ops.rewrite(models.parse(text), target=route, select="all").model
+    assert models.Library("cpu").session(rewritten).get_outputs()[0].shape == [2, 4]
+
+
+def test_equal_bodies_are_one_function():
+    text = """g (float[2] x) => (int32[2] a, int32[2] b, bool[2] c) {
+        a = Cast<to = 6>(x) b = Cast<to = 6>(x) c = Cast<to = 9>(x)
+    }"""
+    rewritten = ort_ops.rewrite(models.parse(text), select="all").model
+    a, b, c = (node.overload for node in rewritten.graph.node)
+    assert a == b != c
+    assert [function.overload for function in rewritten.functions] == [a, c]
+
+
+def test_another_process_writes_the_same_bytes_whichever_way_it_imports(tmp_path):
+    source = models.DATA / "paddle2onnx" / "detect_post.op11.onnx"
+    code = (
+        "import sys; from ort_ops.rewrite.report import Report; import ort_ops; from ort_ops.rewrite import files;"
+        "ort_ops.rewrite(sys.argv[1]).save(sys.argv[2])"
+    )
+    subprocess.run([sys.executable, "-c", code, source, tmp_path / "out.onnx"], check=True, cwd=models.DATA.parents[1])
+    assert (tmp_path / "out.onnx").read_bytes() == ort_ops.rewrite(source).model.SerializeToString()
+
+
+def test_unsorted_nodes_and_sparse_initializers_are_kept():
+    model = models.parse("g (float[3] x) => (int32[3] y) { y = Cast<to = 6>(t) t = Add(x, w) }")
+    values = onnx.numpy_helper.from_array(np.array([5], np.float32), "w")
+    sparse = onnx.helper.make_sparse_tensor(values, onnx.numpy_helper.from_array(np.array([1])), [3])
+    model.graph.sparse_initializer.append(sparse)
+    rewritten = ort_ops.rewrite(model, select="all").model
+    assert (models.ours(rewritten), list(rewritten.graph.sparse_initializer)) == (["Cast"], [sparse])
+    assert rewritten.graph.input == model.graph.input
+    assert models.Library("cpu").run(rewritten, {"x": np.ones(3, np.float32)})[0].tolist() == [1, 6, 1]
+
+
+def test_the_report_lists_each_node_and_is_json():
+    report = ort_ops.rewrite(annotated(), select="all").report
+    assert [(each["name"], each["op_type"]) for each in json.loads(json.dumps(report.to_dict()))["taken"]] == [
+        ("head/tile", "Tile"),
+        ("head/cast", "Cast"),
+    ]
+    assert "1 Tile: select is 'all'" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"target": "gpu"}, "'native' or 'extensions'"),
+        ({"select": "some"}, "'profitable' or 'all'"),
+        ({"example_inputs": {"x": np.zeros(2)}}, "no input 'x'.*in/x:0"),
+    ],
+)
+def test_a_bad_argument_names_the_choices(arguments, message):
+    with pytest.raises(InvalidInput, match=message):
+        ort_ops.rewrite(annotated(), **arguments)
+
+
+def test_restore_refuses_a_node_without_a_body():
+    rewritten = ort_ops.rewrite(annotated(), select="all").model
+    del rewritten.functions[:]
+    with pytest.raises(InvalidModel, match="'head/tile' has no standard body"):
+        ort_ops.restore(rewritten)
+
+
+@pytest.mark.parametrize("record", ["", "{", "7", '[{"name": 3}]', '[{"outputs": [null]}]', '[{"metadata": []}]'])
+def test_restore_survives_a_damaged_record_of_names(record):
+    rewritten = ort_ops.rewrite(annotated(), select="all").model
+    (entry,) = (entry for entry in rewritten.graph.node[0].metadata_props if entry.key == "ort_ops.origin")
+    entry.value = record
+    assert [node.op_type for node in ort_ops.restore(rewritten).graph.node] == ["Tile", "Cast", "Cast"]
