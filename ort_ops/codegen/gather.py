@@ -56,7 +56,8 @@ def large_loads(values: Sequence[Scalar], count: Size) -> list[Load]:
 
 def widest_lanes(targets: Sequence[Target], loads: Sequence[Load]) -> int:
     """As many elements as fill a vector of the widest type that is streamed."""
-    return VECTOR_BYTES // max(each.buffer.dtype.itemsize for each in (*targets, *loads))
+    streamed = [target.buffer for target in targets] + [load.buffer for load in loads]
+    return VECTOR_BYTES // max((buffer.dtype.itemsize for buffer in streamed), default=4)
 
 
 def interleaved(kernel: Kernel, tensor: Lazy, blocks: Size, block_elements: Size) -> tuple[Size, list[str]]:

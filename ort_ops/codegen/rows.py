@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ort_ops.codegen.body import Body, flag, lane_index
-from ort_ops.codegen.gather import Target, large_loads
+from ort_ops.codegen.gather import Target, large_loads, widest_lanes
 from ort_ops.codegen.kernel import C_TYPES, THREADS, VECTOR_BYTES, WARPS, Device, Kernel, aligned, block
 from ort_ops.indexmap.index import Index, axis
 from ort_ops.indexmap.lazy import Lazy, NotInRegisters, Reader, Reduction, Row
@@ -57,9 +57,8 @@ def add_rows(kernel: Kernel, targets: Sequence[Target], reduction: Reduction) ->
         values = [reader.read(target.tensor, layout.element(), layout.row.item_live) for target in whole]
         return values + [reader.read(target.tensor, layout.index, layout.row.row_live) for target in per_row]
 
-    streamed = [*whole, *large_loads(read(_Layout(rows, length, 1, elements)), rows * length)]
-    widest = max((each.buffer.dtype.itemsize for each in streamed), default=reduction.operand.dtype.itemsize)
-    layout = _Layout(rows, length, VECTOR_BYTES // widest, elements)
+    loads = large_loads(read(_Layout(rows, length, 1, elements)), rows * length)
+    layout = _Layout(rows, length, widest_lanes(whole, loads), elements)
     values = read(layout)
     body = Body(kernel, layout.items, layout.lanes)
     texts = body.compute(values)

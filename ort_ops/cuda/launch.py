@@ -55,7 +55,7 @@ class StreamRun:
             self._mailbox = self._mailbox or self.gpu.free_mailboxes.pop()
         except IndexError:
             raise DeviceError("too many calls are waiting for the GPU at once. Use fewer threads.") from None
-        _Mail.from_address(self._mailbox)[:] = 0, 0
+        _Mail.from_address(self._mailbox)[:] = [0, 0]
         return self._mailbox
 
     def function(self, name: str, source: str) -> Function:

@@ -108,7 +108,8 @@ class IndexMaps:
 
         def rule(index: Index, when: Scalar | None) -> Reading:
             outer, along, inner = _coordinates(index, extents)
-            values, ends = [], list[Scalar]()
+            values: list[Scalar] = []
+            ends: list[Scalar] = []
             start: Size = 0
             for part in filled:
                 size = part.shape[axis]

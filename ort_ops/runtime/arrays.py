@@ -41,12 +41,12 @@ def tile(x: Array, repeats: Any, allow_zero: bool = False) -> Array:
 
 def split(x: Array, num_or_sections: Any, axis: Any = 0) -> list[Array]:
     """Cuts `x` into a number of equal parts, or into sections of given sizes, of which one may be -1."""
-    if isinstance(num_or_sections, list | tuple) or getattr(num_or_sections, "ndim", 0):
+    if isinstance(num_or_sections, list | tuple) or getattr(num_or_sections, "shape", ()) != ():
         return _call(ops.Split, x, count=len(num_or_sections), sections=num_or_sections, axis=axis)
     return _call(ops.Split, x, count=num_or_sections, axis=axis)
 
 
-def _call(kind: type[ops.Op], x: Array, **arguments: Any) -> list[Array]:
+def _call(kind: Any, x: Array, **arguments: Any) -> list[Array]:
     try:
         op = _op(kind, *((name, _plain(name, value)) for name, value in arguments.items()))
         if isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ())):

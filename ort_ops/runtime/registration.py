@@ -4,7 +4,7 @@ import logging
 
 import onnxruntime
 
-from ort_ops.runtime import extensions, native
+from ort_ops.runtime import cuda_libraries, extensions, native
 
 
 def register(options: onnxruntime.SessionOptions, device: str | None = None) -> None:
@@ -13,6 +13,7 @@ def register(options: onnxruntime.SessionOptions, device: str | None = None) -> 
     It may be called any number of times, on any options. `device` is where the extensions ops compute, for the whole
     process: "cuda", "cpu", or by default CUDA if it is usable. Without the C bridge, native nodes run as their bodies.
     """
+    cuda_libraries.load()
     extensions.register(options, device)
     if reason := native.why_unavailable():
         logging.getLogger("ort_ops").warning("Native nodes will run as standard ONNX, because %s", reason)

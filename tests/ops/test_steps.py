@@ -1,0 +1,69 @@
+"""Each pointwise step beside its stock kernel on the same provider, on the values where kernels tend to differ."""
+
+import numpy as np
+import onnxruntime
+import pytest
+from onnx import helper
+
+from ort_ops.runtime.execute import run_numpy
+from tests.support import models
+from tests.support.kernels import Region, run_kernels
+
+FLOATS = [0, -0.0, 1, -1, 2, 0.5, 2.5, -3.5, 0.01, 7, -20, 90, -1000, 60000, np.inf, -np.inf, np.nan]
+UNARY = "Neg Abs Sign Relu Floor Ceil Round Sqrt Exp Log Sin Cos Tanh Erf Reciprocal IsNaN IsInf Sigmoid Softplus"
+UNARY += " Softsign Mish LeakyRelu Elu Selu HardSigmoid HardSwish Gelu QuickGelu FastGelu"
+BINARY = "Add Sub Mul Div Equal Less LessOrEqual Greater GreaterOrEqual Min Max Sum Pow PRelu"
+
+
+def differences(device, providers, name, *inputs, **attributes):
+    """The inputs on which the step and the stock kernel disagree, with both results."""
+    names = [f"x{n}" for n in range(len(inputs))]
+    node = helper.make_node(
+        name, names, ["y"], domain="com.microsoft" if name in ("QuickGelu", "FastGelu") else "", **attributes
+    )
+    typed = [
+        helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for n, x in zip(names, inputs, strict=True)
+    ]
+    graph = helper.make_graph([node], "g", typed, [helper.make_empty_tensor_value_info("y")])
+    opsets = [helper.make_opsetid("", 20), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
+    session = onnxruntime.InferenceSession(model, models.quiet_options(), providers)
+    (stock,) = session.run(None, dict(zip(names, inputs, strict=True)))
+    region = Region()
+    op, *operands = region.build(getattr(region, name)(*inputs, **attributes))
+    (ours,) = run_kernels("cuda", op, operands) if device == "cuda" else run_numpy(op, operands)
+    assert ours.dtype == stock.dtype
+    # Stock kernels approximate these functions, on the CPU to about 1e-5.
+    tolerance = {2: 4e-3, 4: 2e-5}[ours.itemsize] if ours.dtype.kind == "f" else 0
+    wrong = ~np.isclose(ours, stock, tolerance, tolerance, equal_nan=True) if tolerance else ours != stock
+    columns = [np.broadcast_to(each, wrong.shape)[wrong].tolist() for each in (*inputs, ours, stock)]
+    return list(zip(*columns, strict=True))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("name", f"{UNARY} {BINARY} Clip".split())
+def test_special_floats(device, providers, name, dtype):
+    a, b = (each.ravel() for each in np.meshgrid(*[np.array(FLOATS, dtype)] * 2))
+    inputs = (a, b) if name in BINARY.split() else (np.array(FLOATS, dtype),)
+    if name == "Clip":
+        inputs += (np.array(-1, dtype), np.array(3, dtype))
+    assert differences(device, providers, name, *inputs) == []
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize(("name", "attributes"), [("Div", {}), ("Mod", {}), ("Mod", {"fmod": 1})], ids=str)
+def test_integer_division(device, providers, name, attributes, dtype):
+    # On the CPU, both refuse a divisor of zero.
+    divisors = [1, -1, 2, -2, 7, -7] + [0] * (device == "cuda")
+    a, b = (
+        each.ravel() for each in np.meshgrid(np.array([0, 5, -5, 14, -14, 2**31 - 1], dtype), np.array(divisors, dtype))
+    )
+    assert differences(device, providers, name, a, b, **attributes) == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["Gather"])
+def test_an_index_out_of_range_on_cuda(name):
+    data, indices = np.arange(1, 6, dtype=np.float32), np.array([0, -5, 5, -6, 1000])
+    assert differences("cuda", ["CUDAExecutionProvider"], name, data, indices) == []
