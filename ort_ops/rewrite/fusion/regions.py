@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_ops import dtypes, ops
+from ort_ops.cuda.warm import TensorSpec
 from ort_ops.ops.fused import HOST_SLOTS, Fused, Program, Step
 from ort_ops.ops.steps import Kind
 from ort_ops.rewrite import editing, lowering
@@ -39,8 +40,6 @@ class Region:
     @property
     def precompile(self) -> tuple[ops.Op, list[Any]]:
         """The job that makes `cuda.warm.precompile` compile this node's kernel."""
-        from ort_ops.cuda.warm import TensorSpec
-
         unused = [None] * (HOST_SLOTS - len(self.sizes))
         return self.op, [*self.sizes, *unused, *(TensorSpec(dtype, shape) for dtype, shape in self.tensors)]
 

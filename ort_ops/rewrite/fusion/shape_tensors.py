@@ -17,7 +17,7 @@ from ort_ops.rewrite.shapes.facts import Fact
 # How many functions deep a size is computed from others, before it is read from a tensor instead.
 _MAX_DEPTH = 2
 # The first opset at which ORT has each function for int64.
-_FUNCTION_OPSETS = {"Div": 7, "Broadcast": 9, "Min": 12, "Max": 12}
+_FUNCTION_OPSETS = {"Div": 7, "Broadcast": 9, "UnlessZero": 9, "Min": 12, "Max": 12}
 _SHAPE_SLICE_OPSET = 15
 
 
@@ -151,6 +151,9 @@ class ShapeTensors:
 
     def _function(self, symbol: Symbol) -> ir.Value:
         operands = [self._size(operand) for operand in symbol.operands]
+        if symbol.function == "UnlessZero":
+            size, fallback = operands
+            return self._node("Where", self._node("Equal", size, self._size(0)), fallback, size)
         if symbol.function != "Broadcast":
             return self._chain(str(symbol.function), operands)
         result = operands[0]

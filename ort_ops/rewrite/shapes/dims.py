@@ -20,14 +20,12 @@ MAX_GUESS = 2**40
 class Symbol:
     """An integer that is fixed during one run of its graph.
 
-    `function` and `operands` say how it follows from other sizes, if it does. `from_data` marks one that depends on
-    the elements of a tensor, and not only on the shapes of the model's inputs.
+    `function` and `operands` say how it follows from other sizes, if it does.
     """
 
     number: int
     guess: int
     non_negative: bool
-    from_data: bool
     function: str | None = None
     operands: tuple[Dim, ...] = ()
 
@@ -105,8 +103,23 @@ def non_negative(dim: Dim) -> bool:
     return all(factor >= 0 and all(s.non_negative for s in monomial) for monomial, factor in terms_of(dim))
 
 
-def from_data(dim: Dim) -> bool:
-    return any(symbol.from_data for symbol in symbols_in(dim))
+def _never_zero(dim: Dim) -> bool:
+    def is_positive(symbol: Symbol) -> bool:
+        return symbol.function == "UnlessZero" and isinstance(symbol.operands[1], int) and symbol.operands[1] > 0
+
+    return non_negative(dim) and any(factor and all(map(is_positive, each)) for each, factor in terms_of(dim))
+
+
+def _vanishes_with(dim: Dim, symbol: Symbol, depth: int = 2) -> bool:
+    """Whether `dim` is provably zero when `symbol` is."""
+
+    def vanishes(factor: Symbol) -> bool:
+        if factor is symbol:
+            return True
+        follows_operands = depth > 0 and factor.non_negative and factor.function in ("Broadcast", "Min")
+        return follows_operands and any(_vanishes_with(operand, symbol, depth - 1) for operand in factor.operands)
+
+    return all(any(map(vanishes, monomial)) for monomial, _ in terms_of(dim))
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -150,26 +163,24 @@ class Symbols:
         self._count = 0
         self._known: dict[Hashable, Polynomial] = {}
 
-    def fresh(self, typical: int, *, key: Hashable = None, signed: bool = False, data: bool = True) -> Polynomial:
+    def fresh(self, typical: int, *, key: Hashable = None, signed: bool = False) -> Polynomial:
         """A size about which nothing is known. Calls with one `key` share it."""
         if key is None:
-            return self._make(typical, not signed, data)
+            return self._make(typical, signed)
         if key not in self._known:
-            self._known[key] = self._make(typical, not signed, data)
+            self._known[key] = self._make(typical, signed)
         return self._known[key]
 
     def derived(self, function: str, operands: Dims, typical: int, *, signed: bool = False) -> Polynomial:
         key = (function, operands)
         if key not in self._known:
-            self._known[key] = self._make(typical, not signed, any(map(from_data, operands)), function, operands)
+            self._known[key] = self._make(typical, signed, function, operands)
         return self._known[key]
 
-    def _make(
-        self, typical: int, unsigned: bool, data: bool, function: str | None = None, operands: Dims = ()
-    ) -> Polynomial:
+    def _make(self, typical: int, signed: bool, function: str | None = None, operands: Dims = ()) -> Polynomial:
         self._count += 1
-        typical = max(0 if unsigned else -MAX_GUESS, min(typical, MAX_GUESS))
-        return dim_of(Symbol(self._count, typical, unsigned, data, function, operands))
+        typical = max(-MAX_GUESS if signed else 0, min(typical, MAX_GUESS))
+        return dim_of(Symbol(self._count, typical, not signed, function, operands))
 
     def bounded(self, dim: Dim) -> Dim:
         """`dim`, or one symbol for it if it has grown too long."""
@@ -177,7 +188,7 @@ class Symbols:
             return int(dim)
         if len(dim.terms) <= MAX_TERMS and all(len(m) <= MAX_DEGREE and abs(f) < MAX_GUESS for m, f in dim.terms):
             return dim
-        return self.fresh(guess(dim), key=dim, signed=not non_negative(dim), data=from_data(dim))
+        return self.fresh(guess(dim), key=dim, signed=not non_negative(dim))
 
     def minimum(self, a: Dim, b: Dim) -> Dim:
         if non_negative(a - b):
@@ -205,6 +216,16 @@ class Symbols:
         signed = not (non_negative(a) and non_negative(b))
         return self.derived("Div", (a, b), truncated_quotient(guess(a), guess(b) or 1), signed=signed)
 
+    def unless_zero(self, size: Dim, fallback: Dim) -> Dim:
+        """`size`, or `fallback` if that is 0: what a Reshape makes of a size in its target."""
+        if fallback in (size, 0) or _never_zero(size):
+            return size
+        if any(all(_vanishes_with(fallback, symbol) for symbol in monomial) for monomial, _ in terms_of(size)):
+            return size
+        if _yields_to(fallback, size) and (symbol := symbol_of(fallback)) and symbol.function == "UnlessZero":
+            return fallback
+        return self.derived("UnlessZero", (size, fallback), guess(size))
+
     def broadcast(self, a: Dim, b: Dim) -> Dim:
         """The size that `a` and `b` broadcast to, in every run where they do."""
         if a == b or b == 1:
@@ -213,9 +234,9 @@ class Symbols:
             return b
         if isinstance(a, int) and isinstance(b, int):
             raise ValueError(f"sizes {a} and {b} do not broadcast")
-        if isinstance(a, int) or _is_capped(b, a):
+        if isinstance(a, int) or _yields_to(b, a):
             return a
-        if isinstance(b, int) or _is_capped(a, b):
+        if isinstance(b, int) or _yields_to(a, b):
             return b
         operands = _ordered({*_broadcast_operands(a), *_broadcast_operands(b)})
         if len(operands) > MAX_BROADCAST_OPERANDS:
@@ -232,9 +253,11 @@ def _broadcast_operands(dim: Dim) -> Dims:
     return symbol.operands if symbol and symbol.function == "Broadcast" else (dim,)
 
 
-def _is_capped(dim: Dim, size: Dim) -> bool:
-    """Whether `dim` is `min(size, k)` for a constant k of 1 or more, which broadcasts with `size` only to `size`."""
+def _yields_to(dim: Dim, size: Dim) -> bool:
+    """Whether `dim` and `size` can broadcast only to `size`, as `dim` is `size` wherever that is 1."""
     symbol = symbol_of(dim)
+    if symbol is not None and symbol.function == "UnlessZero":
+        return symbol.operands[0] == size
     if symbol is None or symbol.function != "Min":
         return False
     cap, other = symbol.operands

@@ -109,7 +109,7 @@ class _Inference:
             typical = example[axis] if len(example) == len(value.shape) else self.typical.get(name or "", typical)
             if name:
                 self.typical.setdefault(name, typical)
-            dims.append(self.symbols.fresh(typical, data=False))
+            dims.append(self.symbols.fresh(typical))
         return tuple(dims)
 
     def _graph(self, graph: ir.Graph) -> None:

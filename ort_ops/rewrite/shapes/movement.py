@@ -9,7 +9,6 @@ from ort_ops.rewrite.shapes.dims import (
     Dims,
     Symbols,
     exact_quotient,
-    from_data,
     guess,
     non_negative,
     product,
@@ -58,9 +57,10 @@ def _reshape(site: Site) -> list[Dims]:
                 size = site.symbols.fresh(TYPICAL_SIZE) if kept is None else kept
         elif not non_negative(size):
             size = site.symbols.fresh(abs(guess(size)))
-        elif copies_zeros and from_data(size) and kept is not None and exact_quotient(kept, size) is None:
-            # A count that comes out as 0 copies the input's size, which need not be 0.
-            size = site.symbols.derived("Reshape", (size, kept), guess(size))
+        elif copies_zeros and source is None:
+            size = site.symbols.fresh(guess(size))
+        elif copies_zeros and kept is not None:
+            size = site.symbols.unless_zero(size, kept)
         dims.append(size)
     if dims.count(-1) > 1:
         raise Unknown

@@ -56,6 +56,17 @@ def test_no_size_is_inferred_beside_one_that_may_be_zero():
     assert "Concat" in stock_nodes(result)
 
 
+def test_a_size_behind_a_reshape_is_rebuilt_with_the_rule_for_zero():
+    simplified(
+        """g (float[n] other, float[3,4] x) => (y) <NUMBERS> {
+            size = Shape(other)  target = Concat<axis=0>(size, rest)  r = Reshape(x, target)
+            rows = Shape<end=1>(r)  y = ConstantOfShape(rows)
+        }""",
+        {"n": 0},
+        {"n": 2},
+    )
+
+
 def test_equal_shape_tensors_are_built_once():
     result, _ = simplified(
         """g (float[b,s] x, float[1] w) => (y, z) {
@@ -123,9 +134,9 @@ def test_copies_between_host_and_device_are_left_for_ort_to_insert_again():
 
 def test_a_size_that_is_used_as_data_stays_on_the_host():
     result, (region,) = simplified(
-        """g (float[b,s] x) => (y) {
-            size = Shape<start=1>(x)  f = Cast<to=1>(size)  scaled = Mul(x, f)  r = Relu(scaled)  y = Neg(r)
-        }""".replace("(float[b,s] x) => (y) {", "(float[b,s] w) => (y) { x = Abs(w)"),
+        """g (float[b,s] w) => (y) {
+            x = Abs(w)  size = Shape<start=1>(x)  f = Cast<to=1>(size)  scaled = Mul(x, f)  r = Relu(scaled)  y = Neg(r)
+        }""",
         {"b": 2, "s": 3},
     )
     assert stock_nodes(result) == ["Shape", "Cast"]

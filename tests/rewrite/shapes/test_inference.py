@@ -132,6 +132,14 @@ def test_a_count_of_zero_in_a_reshape_target_copies_the_input_size():
     assert_facts_hold(model, {"mask": np.zeros(5, np.float32), "x": np.zeros((3, 4), np.float32)})
 
 
+@pytest.mark.parametrize("rows", [0, 2])
+def test_an_empty_input_axis_in_a_reshape_target_copies_the_input_size(rows):
+    model = parse("""g (float[n] other, float[3,4] x) => (y) <int64[1] rest = {-1}> {
+        size = Shape(other)  target = Concat<axis=0>(size, rest)  r = Reshape(x, target)  y = Shape(r)
+    }""")
+    assert_facts_hold(model, random_feeds(model, n=rows))
+
+
 def test_branches_agree_on_the_sizes_that_they_share():
     model = parse("""g (bool c, float[n,4] x) => (y) {
         y = If(c) <then_branch = t () => (a) { a = Neg(x) }, else_branch = e () => (b) { b = Concat<axis=1>(x, x) }>
