@@ -12,11 +12,9 @@ from typing import Annotated
 import onnx
 import typer
 
-from ort_ops import ops
 from ort_ops.cli import comparison, doctor, feeds, reports, running, terminal, timing
 from ort_ops.errors import InvalidInput, InvalidModel, OrtOpsError
 from ort_ops.rewrite import api, files
-from ort_ops.runtime import native
 from ort_ops.session import InferenceSession
 
 EXIT_NEGATIVE = 1  # The command worked, and its answer is no.
@@ -228,9 +226,6 @@ def _check_comparable(first: onnx.ModelProto, second: onnx.ModelProto) -> None:
 
 
 def _outputs(model: onnx.ModelProto, path: Path, arrays: feeds.Feeds, device: str, generated: bool) -> dict:
-    domains = {opset.domain for opset in model.opset_import}
-    if ops.DOMAIN in domains and (reason := native.why_unavailable()):
-        terminal.note(f"The native nodes of {str(path)!r} run as their standard bodies, not as kernels: {reason}")
     session = running.open_session(model, path, device, with_ops=True)
     with running.explained(f"{str(path)!r} failed to run", _input_remedy(generated)):
         return running.run(session, arrays)
@@ -244,10 +239,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Runs the command, by default on `sys.argv`, and exits."""
     handler = terminal.NoteHandler(logging.WARNING)
     logging.root.addHandler(handler)
+    logging.captureWarnings(True)
     try:
         app(arguments, prog_name="ort-ops")
     except (OrtOpsError, OSError, MemoryError) as error:
         terminal.tell("error", str(error) or "Out of memory.", "bold red")
         sys.exit(EXIT_ERROR)
     finally:
+        logging.captureWarnings(False)
         logging.root.removeHandler(handler)

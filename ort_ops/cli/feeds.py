@@ -182,4 +182,7 @@ def _values(
         numbers = np.asarray(random.integers(math.ceil(low), math.floor(high), shape, endpoint=True))
     except ValueError:
         raise InvalidInput(f"--range of input {name!r} holds no 64-bit integer. Widen or narrow it.") from None
+    if bounds is None and numbers.ndim > 1:
+        # A padding mask that starts with 0 leaves a causal model nothing to attend to, and its result is then noise.
+        numbers[..., :1] = 1
     return numbers.astype(str).astype(object) if dtype.kind == "O" else numbers.astype(dtype)

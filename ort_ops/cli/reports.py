@@ -31,6 +31,8 @@ def show_rewrite(report: Report, verbose: bool) -> None:
             say(f"{count:>6} x {' '.join(op_types)}")
         if len(shown) < len(patterns):
             say(f"{'':>8} and {_count(len(patterns) - len(shown), 'other pattern')}; --verbose shows them", "dim")
+    if repaired := [decision.name for decision in report.repaired]:
+        say(f"Repaired to Paddle's meaning: {listed(repaired, len(repaired))}", "bold")
     if report.inlined_functions:
         say(f"Inlined functions: {listed(report.inlined_functions, max(limit, 5))}")
     for note in report.notes:

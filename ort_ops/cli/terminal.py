@@ -58,7 +58,11 @@ def progress(description: str) -> Iterator[Advance]:
 
 
 class NoteHandler(logging.Handler):
-    """Shows the libraries' warnings, which may quote a model."""
+    """Shows the libraries' warnings, which may quote a model, and does not repeat itself."""
+
+    _last = ""
 
     def emit(self, record: logging.LogRecord) -> None:
-        note(record.getMessage())
+        if record.getMessage() != self._last:
+            self._last = record.getMessage()
+            note(self._last)

@@ -22,6 +22,7 @@ from ort_ops.rewrite import editing
 from ort_ops.runtime import carriers, extensions
 
 _PACKED = {"data": ir.DataType.UINT8, "layout": ir.DataType.INT64}
+_FIRST_FLOAT8_OPSET = 19
 
 
 def to_extensions(model: ir.Model) -> None:
@@ -87,11 +88,19 @@ def _wrap(node: ir.Node, model: ir.Model, names: editing.Names) -> None:
     """Put the first three nodes in front of `node`, which itself becomes the last, and so keeps its outputs."""
     assert node.graph is not None
     stem = node.name or node.outputs[0].name
-    inputs = list(node.inputs)
 
     def packed(part: str) -> list[ir.Value]:
         return [_vector(names.value(f"{stem}/{part}_{role}"), dtype) for role, dtype in _PACKED.items()]
 
+    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    absent = [position for position, value in enumerate(node.inputs) if value is None]
+    call = _constant(
+        extensions.encode_call(node.name or "", attributes, len(node.outputs), absent),
+        _vector(names.value(f"{stem}/call_json"), ir.DataType.UINT8),
+        names.node(f"{stem}/call"),
+    )
+    # ONNX Runtime refuses a gap among variadic inputs, so `call` fills it.
+    inputs = [call.outputs[0] if value is None else value for value in node.inputs]
     pack = ir.Node(
         carriers.DOMAIN,
         carriers.PACK,
@@ -99,12 +108,6 @@ def _wrap(node: ir.Node, model: ir.Model, names: editing.Names) -> None:
         overload=str(len(inputs)),
         outputs=packed("input"),
         name=names.node(f"{stem}/pack"),
-    )
-    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-    call = _constant(
-        extensions.encode_call(node.name or "", attributes, len(node.outputs)),
-        _vector(names.value(f"{stem}/call_json"), ir.DataType.UINT8),
-        names.node(f"{stem}/call"),
     )
     compute = ir.Node(
         extensions.DOMAIN,
@@ -115,7 +118,7 @@ def _wrap(node: ir.Node, model: ir.Model, names: editing.Names) -> None:
         doc_string=node.doc_string,
         metadata_props=dict(node.metadata_props),
     )
-    node.graph.insert_before(node, [pack, call, compute])
+    node.graph.insert_before(node, [call, pack, compute])
     compute.name = node.name  # A graph names the unnamed nodes that it is given.
     _add_empty_body(model, pack)
     _add_empty_body(model, compute)
@@ -132,7 +135,7 @@ def _unwrap(unpack: ir.Node) -> None:
     if compute is None or call is None or pack is None or not _is(pack, carriers.PACK):
         raise InvalidModel(f"node {unpack.name!r} has lost the nodes that feed it. Start from the original model.")
     assert unpack.graph is not None
-    _set_inputs(unpack, list(unpack.inputs[len(_PACKED) :]))
+    _set_inputs(unpack, [None if value in call.outputs else value for value in unpack.inputs[len(_PACKED) :]])
     unpack.graph.remove([compute, call, pack], safe=True)
     unpack.domain = ops.DOMAIN
     unpack.op_type, _, unpack.overload = unpack.overload.partition(".")
@@ -155,10 +158,16 @@ def _add_empty_body(model: ir.Model, node: ir.Node) -> None:
     if node.op_identifier() in model.functions:
         return
     nodes = [_constant(np.empty(0, dtype.numpy()), ir.Value(name=role), role) for role, dtype in _PACKED.items()]
+    inputs = [ir.Value(name=f"input_{position}") for position in range(len(node.inputs))]
+    # ONNX Runtime lets an input that a function never reads have any type but float8.
+    readers = [
+        ir.Node("", "Shape", [value], outputs=[ir.Value(name=f"{value.name}_shape")], name=value.name)
+        for value in (inputs if model.opset_imports[""] >= _FIRST_FLOAT8_OPSET else ())
+    ]
     graph = ir.Graph(
-        [ir.Value(name=f"input_{position}") for position in range(len(node.inputs))],
+        inputs,
         [constant.outputs[0] for constant in nodes],
-        nodes=nodes,
+        nodes=[*nodes, *readers],
         opset_imports={"": model.opset_imports[""]},
     )
     model.functions[node.op_identifier()] = ir.Function(*node.op_identifier(), graph=graph, attributes=[])

@@ -104,9 +104,13 @@ def _prepare(op_type: str, attributes: dict[str, Any], output_count: int) -> Com
     return lambda inputs: (execute.run_through_gpu if current_device() == "cuda" else execute.run_numpy)(op, inputs)
 
 
-def encode_call(node_name: str, attributes: Mapping[str, Any], output_count: int) -> np.ndarray:
-    """The `call` input of an op."""
+def encode_call(
+    node_name: str, attributes: Mapping[str, Any], output_count: int, absent: Sequence[int] = ()
+) -> np.ndarray:
+    """The `call` input of an op. The packed tensors at the `absent` positions only hold a place."""
     call = {"node": node_name, "attributes": dict(attributes), "outputs": output_count}
+    if absent:
+        call["absent"] = list(absent)
     return np.frombuffer(json.dumps(call, sort_keys=True, separators=(",", ":")).encode(), np.uint8)
 
 
@@ -128,7 +132,9 @@ def define(qualified_name: str, prepare: Prepare) -> None:
         try:
             call = call_tensor.tobytes()
             label += f" {decode(call)['node']!r}"
-            results = packing.pack(prepared(call)(packing.unpack(data, layout)))
+            absent = decode(call).get("absent", ())
+            inputs = [None if at in absent else each for at, each in enumerate(packing.unpack(data, layout))]
+            results = packing.pack(prepared(call)(inputs))
             packing.check_room_for_copy(results[0])
         except BaseException as error:  # Anything that escapes aborts the process.
             cause = str(error) if isinstance(error, OrtOpsError) else f"{type(error).__name__}: {error}"

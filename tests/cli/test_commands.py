@@ -68,6 +68,13 @@ def test_inspect_gives_rewrites_report_and_writes_nothing(model):
     assert {entry["name"] for entry in inspected["taken"] + inspected["declined"]} == {"tile", "cast"}
 
 
+def test_the_report_points_to_repair_and_lists_what_it_mended():
+    broken = ROOT / "tests/data/paddle2onnx/tile_long.op11.broken.onnx"
+
+    assert "--repair" in run("inspect", broken).out
+    assert "Repaired to Paddle's meaning: 'Tile.0'" in run("inspect", broken, "--repair").out
+
+
 def test_verify_names_the_first_output_that_differs(model, tmp_path):
     onnx.save(build(weight=1.01), tmp_path / "other.onnx")
     np.savez(tmp_path / "x.npz", x=np.zeros((1, 4), np.float32), repeats=[1, 1])

@@ -34,6 +34,12 @@ def test_values_follow_the_range_and_the_seed():
     assert first.tolist() == again.tolist() != other.tolist()
 
 
+def test_no_row_of_a_mask_starts_hidden():
+    ids = generated(["batch=50"])["ids"]
+
+    assert ids[:, 0].all() and not ids.all()
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
