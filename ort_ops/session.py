@@ -258,8 +258,8 @@ class InferenceSession(onnxruntime.InferenceSession):
         try:
             super().__init__(model, options, providers or None, **kwargs)
         except Exception as error:  # As in `_load`.
-            hints = [note for note in report.notes if lowering.REPAIR_HINT in note]
-            error.args = (" ".join([str(error), *hints[:1]]),)
+            if hint := next((note for note in report.notes if lowering.REPAIR_HINT in note), None):
+                error.args = (f"{error} {hint}",)
             raise
         if tied_to_providers and int(self._kwargs.get("enable_fallback", 1)):
             self.enable_fallback()

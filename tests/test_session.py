@@ -84,6 +84,20 @@ def test_it_loads_external_data_and_what_stock_cannot(tmp_path, monkeypatch, pro
     models.assert_same(session.run(None, stored_weights.FEEDS), stored_weights.EXPECTED)
 
 
+def test_it_loads_a_rewritten_file_with_external_data(tmp_path, providers):
+    (path,) = ort_ops.rewrite(stored_weights.write(tmp_path), select="all").save(tmp_path / "rewritten.onnx")
+    session = ort_ops.InferenceSession(path, models.quiet_options(), providers)
+    assert not session.report.notes
+    models.assert_same(session.run(None, stored_weights.FEEDS), stored_weights.EXPECTED)
+
+
+def test_before_ir_version_4_an_initializer_is_no_input(providers):
+    model = models.parse(TEXT.replace("float[1] bias) =>", "float[1] bias, int64[2] r) =>"), opset=9, ir_version=3)
+    session = ort_ops.InferenceSession(model.SerializeToString(), models.quiet_options(), providers)
+    assert ([value.name for value in session.get_inputs()], session.report.notes) == (["x"], [])
+    models.assert_same(session.run(None, {"x": X}), expected())
+
+
 def test_the_callers_options_are_honoured_and_left_as_they_were(source, providers):
     options = models.quiet_options()
     options.add_free_dimension_override_by_name("batch", 2)

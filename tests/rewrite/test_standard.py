@@ -10,7 +10,7 @@ from ort_ops import dtypes, ops
 from ort_ops.errors import InvalidInput
 from ort_ops.runtime.execute import run_numpy
 from tests.support import models
-from tests.support.nodes import Call, model_of, paddle_calls
+from tests.support.nodes import Call, feeds_of, model_of, paddle_calls
 
 VECTORS = models.cases("paddle-vectors.jsonl")
 OPSETS = (9, 10, 11, 13, 18, 21, 25)
@@ -23,7 +23,7 @@ def fits(call, opset):
 
 
 def run_body(call, opset):
-    return models.run(models.plain_session(model_of(call, opset=opset)), call.feeds)
+    return models.run(models.plain_session(model_of([call], opset=opset)), feeds_of([call]))
 
 
 @pytest.mark.parametrize("op", ["one_hot", "where_index", "tile", "split"])
@@ -68,8 +68,10 @@ def test_bodies_follow_every_attribute(op_type, attributes, count, inputs, opset
 
 
 def test_a_body_passes_the_checker():
-    model = model_of(Call(ops.build("Tile", {"repeats": (2, 1, 3)}, 1), [GRID], [np.float32]), opset=9)
-    model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("out0", onnx.TensorProto.FLOAT, [2, None, None]))
+    model = model_of([Call(ops.build("Tile", {"repeats": (2, 1, 3)}, 1), [GRID], [np.float32])], opset=9)
+    model.graph.output[0].CopyFrom(
+        onnx.helper.make_tensor_value_info("out0_0", onnx.TensorProto.FLOAT, [2, None, None])
+    )
     onnx.checker.check_model(model, full_check=True)
     assert [function.name for function in model.functions] == ["Tile"]
 
@@ -77,7 +79,7 @@ def test_a_body_passes_the_checker():
 def test_an_opset_that_is_too_old_is_named():
     call = Call(ops.build("Cast", {"to": 17}, 1), [GRID], [dtypes.from_onnx(17)])
     with pytest.raises(InvalidInput, match="opset 19 or later"):
-        model_of(call, opset=13)
+        model_of([call], opset=13)
     call = dataclasses.replace(call, op=ops.build("Split", {}, 1), inputs=[GRID, None, np.array(0)])
     with pytest.raises(InvalidInput, match="opset 10 or later"):
-        model_of(call, opset=9)
+        model_of([call], opset=9)

@@ -18,31 +18,38 @@ class Call:
     inputs: list
     output_dtypes: list
 
-    @property
-    def feeds(self):
-        return {f"in{position}": array for position, array in enumerate(self.inputs) if array is not None}
+
+def feeds_of(calls):
+    return {f"in{n}_{at}": x for n, call in enumerate(calls) for at, x in enumerate(call.inputs) if x is not None}
 
 
-def _typed(name, dtype, rank=None):
-    shape = None if rank is None else ir.Shape([None] * rank)
-    return ir.Value(name=name, type=ir.TensorType(ir.DataType(dtypes.ONNX_CODE[np.dtype(dtype)])), shape=shape)
+def _type(dtype):
+    return ir.TensorType(ir.DataType(dtypes.ONNX_CODE[np.dtype(dtype)]))
 
 
-def model_of(call, route="native", opset=21, name="the/node"):
-    """A model of one node, whose inputs are named as in `call.feeds`."""
+def _inputs(call, number):
+    return [
+        None if x is None else ir.Value(name=f"in{number}_{at}", type=_type(x.dtype), shape=ir.Shape([None] * x.ndim))
+        for at, x in enumerate(call.inputs)
+    ]
 
-    def inputs():
-        return [None if x is None else _typed(f"in{at}", x.dtype, x.ndim) for at, x in enumerate(call.inputs)]
 
-    node = make_node(call.op, inputs(), len(call.output_dtypes), name)
-    for position, (value, dtype) in enumerate(zip(node.outputs, call.output_dtypes, strict=True)):
-        value.name, value.type = f"out{position}", _typed("", dtype).type
-    given = [value for value in node.inputs if value is not None]
-    graph = ir.Graph(given, node.outputs, nodes=[node], name="one node", opset_imports={"": opset})
+def model_of(calls, route="native", opset=21, with_bodies=True):
+    """A model with a node "call/N" for each call, whose inputs are named as in `feeds_of`."""
+    graph = ir.Graph([], [], nodes=[], name="calls", opset_imports={"": opset, ops.DOMAIN: ops.DOMAIN_VERSION})
     model = ir.Model(graph, ir_version=10)
-    stand_ins = inputs()
-    body, results = standard_body(call.op, stand_ins, opset)
-    Bodies(model).attach(node, body, stand_ins, results)
+    bodies = Bodies(model)
+    for number, call in enumerate(calls):
+        node = make_node(call.op, _inputs(call, number), len(call.output_dtypes), f"call/{number}")
+        for at, (value, dtype) in enumerate(zip(node.outputs, call.output_dtypes, strict=True)):
+            value.name, value.type = f"out{number}_{at}", _type(dtype)
+        graph.inputs.extend(value for value in node.inputs if value is not None)
+        graph.append(node)
+        graph.outputs.extend(node.outputs)
+        if with_bodies:
+            stand_ins = _inputs(call, number)
+            body, results = standard_body(call.op, stand_ins, opset)
+            bodies.attach(node, body, stand_ins, results)
     if route == "extensions":
         extensions.to_extensions(model)
     return ir.to_proto(model)
