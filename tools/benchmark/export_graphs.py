@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
-import transformers
+import transformers  # type: ignore[import-not-found]  # Only this script needs it.
 
 from tools.benchmark.workloads import DATA
 

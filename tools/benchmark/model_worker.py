@@ -12,6 +12,7 @@ import numpy as np
 import onnxruntime as ort
 
 import ort_ops
+from tools.benchmark import node_models
 from tools.benchmark.graphs import Graph
 from tools.benchmark.sessions import DeviceRun, open_session, quiet_options
 from tools.benchmark.wall_time import take_turns
@@ -28,7 +29,7 @@ def open_variant(variant: str, path: Path, options: ort.SessionOptions, provider
     if variant == "ours":
         return open_session(str(path), options, provider_options, ort_ops.InferenceSession)
     if variant == "file":
-        ort_ops.register(options)
+        node_models.register(options)
         return open_session(ort_ops.rewrite(path).model.SerializeToString(), options, provider_options)
     return open_session(str(path), options, provider_options)
 
@@ -54,7 +55,7 @@ def replace_all(graph: Graph, path: Path) -> dict[str, Any]:
     expected = DeviceRun(open_session(str(path), provider_options=_EXACT), graph.feeds()).outputs()
     model = ort_ops.rewrite(path, select="all").model
     options = profiling_options(path.with_suffix(".all"))
-    ort_ops.register(options)
+    node_models.register(options)
     session = open_session(model.SerializeToString(), options, _EXACT)
     error = relative_error(DeviceRun(session, graph.feeds()).outputs(), expected)
     ours = {f"{node.name}_kernel_time" for node in model.graph.node if node.domain == "ort_ops"}
@@ -69,7 +70,7 @@ def load(path: Path, variants: Sequence[str], provider_options: dict[str, str]) 
         with contextlib.suppress(Exception) if variant == "file" else contextlib.nullcontext():
             _sessions[variant] = open_variant(variant, path, quiet_options(), provider_options)
     report = _sessions["ours"].report
-    return {"regions": len(report.regions), "rewrite": str(report)}
+    return {"regions": len(report.regions), "rewrite": str(report), "notes": report.notes}
 
 
 def time_and_release(graph: Graph, variants: Sequence[str], rounds: int, small: bool) -> dict[str, Any]:

@@ -106,6 +106,8 @@ def _compare_and_time(models: Sequence[_Model], settings: Settings, report: Repo
     done = workers.at_once(lambda job: job[0](job[1]), [(step, m) for step in (load, compare) for m in models])
     for model, loaded in zip(models, done, strict=False):
         errors = model.row.get("errors", {})
+        for note in model.row.get("notes", ()):
+            report.note(f"{model.graph.name}: {note[:300]}")
         for variant, cause in model.row.get("failures", {}).items():
             report.fail(f"{model.graph.name}, {variant}", cause)
         for variant, error in errors.items():

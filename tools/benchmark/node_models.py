@@ -2,9 +2,11 @@
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 from onnx import helper, numpy_helper
 
 import ort_ops
+from ort_ops.runtime import native
 from tools.benchmark.workloads import Workload
 
 OPSET = 18
@@ -58,8 +60,15 @@ def standard(workload: Workload) -> onnx.ModelProto:
     return assemble(nodes, tensor_info("x", workload.dtype, len(workload.shape)), outputs, constants)
 
 
+def register(options: ort.SessionOptions) -> None:
+    """Raises without the C bridge: our nodes would run as their bodies, and stock ORT's time would pass for ours."""
+    if reason := native.why_unavailable():
+        raise RuntimeError(f"the native route is unavailable: {reason}")
+    ort_ops.register(options)
+
+
 def rewritten(model: onnx.ModelProto, target: str = "native") -> onnx.ModelProto:
-    """Raises if nothing was replaced: stock ORT's time must not pass for ours."""
+    """Raises if nothing was replaced."""
     result = ort_ops.rewrite(model, target=target, select="all")
     if not any(node.domain.startswith("ort_ops") for node in result.model.graph.node):
         raise RuntimeError(f"the rewriter replaced no node: {result.report}")

@@ -132,7 +132,7 @@ def _session(model: onnx.ModelProto, side: str) -> ort.InferenceSession:
     options = quiet_options()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if side == "ours":
-        ort_ops.register(options)
+        node_models.register(options)
         model = node_models.rewritten(model)
     return open_session(model.SerializeToString(), options)
 

@@ -10,7 +10,6 @@ import onnx
 import onnxruntime as ort
 import torch
 
-import ort_ops
 from tools.benchmark import node_models, tensors
 from tools.benchmark.sessions import DEVICE, open_session, quiet_options
 from tools.benchmark.workloads import Workload
@@ -24,7 +23,7 @@ class Peer:
 
 def ours(workload: Workload, x: torch.Tensor) -> Peer:
     options = quiet_options()
-    ort_ops.register(options)
+    node_models.register(options)
     return _through_session(workload, x, node_models.rewritten(node_models.standard(workload)), options)
 
 
