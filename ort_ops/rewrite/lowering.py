@@ -66,7 +66,7 @@ def _misfit(node: ir.Node, facts: Facts, opset: int) -> str | None:
         return "one of its outputs has no name"
     declared = schema.attributes
     for name, attribute in node.attributes.items():
-        if name not in declared or attribute.is_ref() or declared[name].type.name != attribute.type.name:
+        if name not in declared or attribute.is_ref() or declared[name].type != _ATTRIBUTE_TYPE(attribute.type):
             return f"it is invalid: attribute {name!r} does not fit opset {opset}"
     for value, parameter in zip(inputs, schema.inputs, strict=False):
         if value is None:
@@ -88,6 +88,7 @@ def _type_misfit(dtype: ir.DataType | None, parameter: onnx.defs.OpSchema.Formal
     return None
 
 
+_ATTRIBUTE_TYPE: Any = onnx.defs.OpSchema.AttrType
 _schema = functools.lru_cache(maxsize=256)(onnx.defs.get_schema)
 
 
