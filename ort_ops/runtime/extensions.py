@@ -14,12 +14,11 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
-import onnxruntime_extensions
 
 from ort_ops import ops
 from ort_ops.cuda import driver
 from ort_ops.errors import InvalidInput, OrtOpsError, Unavailable
-from ort_ops.runtime import carriers, execute, packing
+from ort_ops.runtime import carriers, execute, extensions_core, packing
 
 DOMAIN = "ort_ops.ext"
 OP_TYPES = ("Cast", "OneHot", "Split", "Tile", "WhereIndex")
@@ -41,7 +40,7 @@ def register(options: onnxruntime.SessionOptions, device: str | None = None) -> 
     global _device
     _device = _choose(device)
     if not _knows(options, "StringUpper", "y"):  # One of the library's own ops.
-        options.register_custom_ops_library(onnxruntime_extensions.get_library_path())
+        options.register_custom_ops_library(extensions_core.get_library_path())
     elif not _knows(options, carriers.PACK, "y, layout"):
         _log.warning(
             "These options loaded onnxruntime-extensions before ort_ops was imported, so %s nodes will run as "
@@ -141,8 +140,8 @@ def define(qualified_name: str, prepare: Prepare) -> None:
             results = packing.pack_failure(f"{label}: {cause}")
         return tuple(result.view(_Uncopied) for result in results)
 
-    data, layout = onnxruntime_extensions.PyCustomOpDef.dt_uint8, onnxruntime_extensions.PyCustomOpDef.dt_int64
-    onnxruntime_extensions.onnx_op(op_type=qualified_name, inputs=[data, layout, data], outputs=[data, layout])(guarded)
+    data, layout = extensions_core.PyCustomOpDef.dt_uint8, extensions_core.PyCustomOpDef.dt_int64
+    extensions_core.onnx_op(op_type=qualified_name, inputs=[data, layout, data], outputs=[data, layout])(guarded)
 
 
 class _Uncopied(np.ndarray):
@@ -158,4 +157,4 @@ class _Uncopied(np.ndarray):
 # On import, so that options have the ops whether the user or `register` loads the library.
 for _op_type in OP_TYPES:
     define(f"{DOMAIN}::{_op_type}", functools.partial(_prepare, _op_type))
-carriers.add_to_library(onnxruntime_extensions.get_library_path())
+carriers.add_to_library(extensions_core.get_library_path())
