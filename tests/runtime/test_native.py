@@ -14,7 +14,7 @@ from ort_ops.runtime.bridge import operators
 from ort_ops.runtime.execute import run_numpy
 from tests.support import emulator, fusing, models, random_regions
 from tests.support.kernels import on_kernels, random_bits
-from tests.support.nodes import Call, model_of
+from tests.support.nodes import Call, feeds_of, model_of
 
 
 @pytest.fixture
@@ -50,8 +50,8 @@ def test_new_sizes_are_replayed_without_python(machine, library, python_calls, o
     for size in range(5, 40):
         expected = run_numpy(op, inputs(size))
         call = Call(op, inputs(size), [each.dtype for each in expected])
-        session = session or library.session(model_of(call))
-        models.assert_same(session.run(None, call.feeds), expected)
+        session = session or library.session(model_of([call]))
+        models.assert_same(session.run(None, feeds_of([call])), expected)
     assert len(python_calls) == 1
 
 
@@ -60,40 +60,40 @@ def test_more_kinds_of_input_than_the_bridge_keeps_plans_for(machine, library):
     op = ops.OneHot(cast_indices=True, allow_out_of_range=True)
     # A depth that is a float gets a plan of its own for each value.
     calls = [Call(op, [np.arange(3), np.array(n, np.float32)], [np.float32]) for n in range(2, launch.MAX_PLANS + 6)]
-    session = library.session(model_of(calls[0]))
+    session = library.session(model_of([calls[0]]))
     for call in calls * 2:
-        models.assert_same(session.run(None, call.feeds), run_numpy(op, call.inputs))
+        models.assert_same(session.run(None, feeds_of([call])), run_numpy(op, call.inputs))
 
 
 @on_kernels
 def test_a_bad_index_fails_a_replay_and_is_explained(machine, library):
     good, bad = (Call(ops.OneHot(3), [np.array(x)], [np.float32]) for x in ([0, 2], [0, 9]))
-    session = library.session(model_of(good))
+    session = library.session(model_of([good]))
     for _ in range(2):
-        models.assert_same(session.run(None, good.feeds), [np.eye(3, dtype=np.float32)[[0, 2]]])
-        with pytest.raises(Exception, match="OneHot node 'the/node': index 9 is not below depth 3"):
-            session.run(None, bad.feeds)
+        models.assert_same(session.run(None, feeds_of([good])), [np.eye(3, dtype=np.float32)[[0, 2]]])
+        with pytest.raises(Exception, match="OneHot node 'call/0': index 9 is not below depth 3"):
+            session.run(None, feeds_of([bad]))
 
 
 @on_kernels
 def test_an_output_of_another_type_than_the_model_says_is_refused(machine, library):
     call = Call(ops.Cast(7), [np.zeros(100, np.int8)], [np.int8])
-    model = model_of(call)
+    model = model_of([call])
     del model.functions[:]
     with pytest.raises(Exception, match="output 0 is int64, but the model says int8"):
-        library.run(model, call.feeds)
+        library.run(model, feeds_of([call]))
 
 
 @pytest.mark.parametrize("machine", ["emulator"])
 def test_a_node_that_waits_says_so_under_capture(library):
     call = Call(ops.WhereIndex(), [np.ones(3, bool)], [np.int64])
-    session = library.session(model_of(call))
-    session.run(None, call.feeds)
+    session = library.session(model_of([call]))
+    session.run(None, feeds_of([call]))
     capturing = ctypes.c_int.in_dll(emulator.gpu().library, "capturing")
     capturing.value = 1
     try:
         with pytest.raises(Exception, match=r"cannot be captured in a CUDA graph\. Give WhereIndex a fixed size"):
-            session.run(None, call.feeds)
+            session.run(None, feeds_of([call]))
     finally:
         capturing.value = 0
 
@@ -121,7 +121,7 @@ def test_random_regions_agree_with_stock(machine, library, first):
 
 
 def test_python_forgets_the_nodes_of_dropped_sessions():
-    library, model = models.Library("cpu"), model_of(Call(ops.Cast(1), [np.zeros(1)], [np.float32]))
+    library, model = models.Library("cpu"), model_of([Call(ops.Cast(1), [np.zeros(1)], [np.float32])])
     gc.collect()
     library.session(model)
     before = len(operators._nodes)
