@@ -8,7 +8,6 @@ from collections.abc import Callable, Container, Iterable
 import onnx_ir as ir
 
 from ort_ops.rewrite.shapes import Facts
-from ort_ops.rewrite.shapes.dims import guess
 from ort_ops.rewrite.shapes.site import attribute, operator
 
 Match = list[ir.Node | None]
@@ -205,13 +204,16 @@ def _convolution(node: ir.Node, facts: Facts) -> Match:
 
 
 def _biased_softmax(softmax: ir.Node, facts: Facts) -> Match:
-    """ORT's kernel takes a bias that is broadcast along leading axes, or along those just before the last."""
+    """ORT's kernel takes a bias that is broadcast along leading axes, or along those just before the last.
+
+    It compares sizes by name. Where only equal names of two inputs would tell it so, a region does the same work.
+    """
     add = _maker(softmax, ["Add"], 0)
     shapes = [facts[value].dims for value in (add.inputs if add else ())]
     if len(_readers(add)) != 1 or len(shapes) != 2 or shapes[0] is None or shapes[1] is None:
         return []
     rank = max(len(shapes[0]), len(shapes[1]))
-    first, second = ([1] * (rank - len(dims)) + [guess(dim) for dim in dims] for dims in (shapes[0], shapes[1]))
+    first, second = ([1] * (rank - len(dims)) + list(dims) for dims in (shapes[0], shapes[1]))
     same = [a == b for a, b in zip(first, second, strict=True) if (a, b) != (1, 1)]
     outer = same[:-1]
     return [add, softmax] if same[-1:] == [True] and outer in (sorted(outer), sorted(outer, reverse=True)) else []
@@ -233,6 +235,9 @@ def _attention(softmax: ir.Node, facts: Facts) -> Match:
     masks = _upstream((node for node in masking if operator(node) in ("Add", "Where")), _MASK_STEPS)
     if any(_maker(node, ["Where", "And"]) for node in masks):
         return []
+    # ORT knows the additive mask only as it was written before opset 13.
+    if any(operator(node) == "Unsqueeze" and "axes" not in node.attributes for node in masks):
+        return []
     output = _chain(weighted, _reader, "Transpose", "Reshape", "Reshape", "MatMul|Gemm", "Reshape", "Add", "Add")
     norm = _maker(heads[0][-1], _NORMS) or _maker(_maker(heads[0][-1], ["Reshape"]), _NORMS)
     return [softmax, scaled, scores, weighted, norm, *masking, *masks, *output, *(n for head in heads for n in head)]
@@ -244,10 +249,12 @@ def _projection(product: ir.Node, position: int) -> list[ir.Node]:
     path = [first, *_chain(first, _maker, "Concat", "Transpose", "Reshape")] if first else []
     if not path or operator(path[-1]) != "Reshape":
         return []
-    for ending in (["Add", "MatMul"], ["Split", "Reshape", "Gemm"]):
-        if len(rest := _chain(path[-1], _maker, *ending)) == len(ending):
-            return path + rest
-    return []
+    bias = _maker(path[-1], ["Add"], 0)
+    # ORT looks for the bias in the second place only.
+    if bias and (weights := _maker(bias, ["MatMul"], 0)):
+        return [*path, bias, weights]
+    packed = _chain(path[-1], _maker, "Split", "Reshape", "Gemm")
+    return path + packed if len(packed) == 3 else []
 
 
 def _upstream(nodes: Iterable[ir.Node], types: Container[str]) -> list[ir.Node]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -30,6 +31,12 @@ class Fact:
     def constant(self) -> np.ndarray | None:
         return None if self.contents is None or self.contents.dtype == object else self.contents
 
+    @functools.cached_property
+    def guess(self) -> tuple[int, ...] | None:
+        if self.dims is None:
+            return None
+        return tuple(dim if isinstance(dim, int) else max(symbolic.guess(dim), 1) for dim in self.dims)
+
 
 _NOTHING = Fact()
 
@@ -45,6 +52,8 @@ class Facts:
         """Forgets everything. `prefix` starts the names of symbols, and no name in the model may start with it."""
         self.symbols = Symbols()
         self._prefix = prefix
+        # The model's own names, for the input axes that share theirs with no other.
+        self.given_names: dict[Dim, str] = {}
         self._facts: dict[ir.Value, Fact] = {}
 
     def __getitem__(self, value: ir.Value | None) -> Fact:
@@ -71,19 +80,18 @@ class Facts:
     def name(self, dim: Dim) -> int | str:
         if isinstance(dim, int):
             return dim
-        return "+".join(
+        return self.given_names.get(dim) or "+".join(
             "*".join([str(factor)] * (factor != 1 or not monomial) + [f"{self._prefix}{s.number}" for s in monomial])
             for monomial, factor in dim.terms
         )
 
     def guess(self, value: ir.Value) -> tuple[int, ...] | None:
         """Typical sizes, for estimates of cost."""
-        dims = self[value].dims
-        return None if dims is None else tuple(d if isinstance(d, int) else max(symbolic.guess(d), 1) for d in dims)
+        return self[value].guess
 
     def count(self, value: ir.Value) -> int:
         """The typical number of elements, or 1 if the rank is unknown."""
-        return math.prod(self.guess(value) or ())
+        return math.prod(self[value].guess or ())
 
     def constant(self, value: ir.Value) -> np.ndarray | None:
         """The elements of a small tensor that is the same in every run, and that no feed can override."""

@@ -11,11 +11,13 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from ort_ops.rewrite.shapes import compute, movement, schemas
+from ort_ops.errors import OrtOpsError
+from ort_ops.rewrite.shapes import compute, movement, schemas, user_operators
 from ort_ops.rewrite.shapes.contents import output_contents
 from ort_ops.rewrite.shapes.dims import Dim, Dims, guess
 from ort_ops.rewrite.shapes.facts import Fact, Facts, tensor_dtype
 from ort_ops.rewrite.shapes.site import TYPICAL_SIZE, Site, Unknown, host_inputs, subgraphs
+from ort_ops.runtime.custom import definition
 
 TYPICAL_BATCH = 8
 # Integer constants are read up to this size, which covers the sections of any Split. Others are weights.
@@ -93,7 +95,17 @@ class _Inference:
                     self.typical[dim.value] = size
         for value in self.model.graph.inputs:
             self.facts[value] = Fact(tensor_dtype(value), self._input_dims(value))
+        self._keep_unique_names()
         self._graph(self.model.graph)
+
+    def _keep_unique_names(self) -> None:
+        """Some of ORT's fusions compare the names of sizes, so those that state no doubtful equality are kept."""
+        axes: dict[str, list[Dim]] = {}
+        for value in self.model.graph.inputs:
+            for declared, dim in zip(value.shape or (), self.facts[value].dims or (), strict=False):
+                if not isinstance(declared, int) and declared.value:
+                    axes.setdefault(declared.value, []).append(dim)
+        self.facts.given_names = {dims[0]: name for name, dims in axes.items() if len(dims) == 1}
 
     def _input_dims(self, value: ir.Value) -> Dims | None:
         if value.shape is None or tensor_dtype(value) is None:
@@ -128,6 +140,9 @@ class _Inference:
                 self.facts[value] = self._completed(found[position] if position < len(found) else Fact(), value, site)
 
     def _operator(self, site: Site) -> list[Fact]:
+        if users := definition.find(site.node.domain, site.node.op_type):
+            with contextlib.suppress(OrtOpsError):
+                return user_operators.output_facts(users, site.node, self.facts)
         shapes: list[Dims] = []
         if site.op in _RULES:
             with contextlib.suppress(*_NO_ANSWER):

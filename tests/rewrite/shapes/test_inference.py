@@ -104,8 +104,10 @@ def test_examples_set_the_guesses_of_axes_that_share_their_name():
 
 
 def test_symbol_names_avoid_those_of_the_model():
-    facts, values = inferred(parse("g (float[size_2,size_1] x) => (y) { y = Neg(x) }"))
-    assert not {str(dim) for dim in facts.shape(values["y"])} & {"size_1", "size_2"}
+    facts, values = inferred(parse("g (float[size_2,size_2,own] x) => (y) { y = Neg(x) }"))
+    first, second, third = map(str, facts.shape(values["y"]))
+    assert len({first, second, "size_2"}) == 3
+    assert third == "own"
 
 
 def test_a_head_size_folds_through_floats():
