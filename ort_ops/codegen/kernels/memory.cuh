@@ -10,7 +10,11 @@ extern __shared__ uint4 shared_memory[];
 #define EACH_ITEM UNROLL for (u32 i = 0; i < ITEMS; ++i)
 #define EACH_LANE UNROLL for (u32 l = 0; l < LANES; ++l)
 
-template <class T> DEVICE T* pointer(i64 address) { return (T*)__cvta_global_to_generic(address); }
+// The promise gives global rather than generic stores. `__cvta_global_to_generic` would too, but hangs NVRTC 13.0.
+template <class T> DEVICE T* pointer(i64 address) {
+  __builtin_assume(__isGlobal((T*)address));
+  return (T*)address;
+}
 
 // Divides numbers below 2^31, or 2^63, by multiplying. It lies in the kernel's arguments.
 struct Divisor {

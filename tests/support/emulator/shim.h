@@ -1,14 +1,14 @@
 // What a generated kernel needs from CUDA, so that a host compiler can build it. driver.cpp has the other half.
 
-#include <cmath>
-#include <cstdint>
-#include <cstring>
 #include <math.h>
+#include <stdint.h>
+#include <string.h>
 
 #define __device__
 #define __global__
 #define __forceinline__ inline
 #define __grid_constant__
+#define __builtin_assume(fact)
 #define __launch_bounds__(threads)
 
 struct alignas(16) uint4 { unsigned x, y, z, w; };
@@ -30,7 +30,6 @@ inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return (unsigned __int128)a
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __popcll(uint64_t x) { return __builtin_popcountll(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
-inline void* __cvta_global_to_generic(uint64_t address) { return (void*)address; }
 template <class T> T __ldg(const T* from) { return *from; }
 
 template <class T> T from_lane(T own, unsigned lane) {
