@@ -14,7 +14,7 @@ struct Operator {
   OrtCustomOp interface;
   int64_t handle;
   const char *name, *provider;
-  int output_kind;
+  const char* types;  // The first input's ONNX type, then each output's. If it is empty, the model gives them.
   size_t inputs;
   uint8_t input_kinds[];
 };
@@ -239,9 +239,11 @@ static int input_kind(const OrtCustomOp* op, size_t n) { return OPERATOR(op)->in
 static int input_memory(const OrtCustomOp* op, size_t n) {
   return OPERATOR(op)->input_kinds[n] & ON_HOST ? ORT_MEMORY_HOST_INPUT : ORT_MEMORY_DEFAULT;
 }
-static size_t output_count(const OrtCustomOp* op) { return 1; }
-static int output_kind(const OrtCustomOp* op, size_t n) { return OPERATOR(op)->output_kind; }
-static int any_type(const OrtCustomOp* op, size_t n) { return 0; }
+static bool is_typed(const OrtCustomOp* op) { return OPERATOR(op)->types[0]; }
+static int input_type(const OrtCustomOp* op, size_t n) { return n ? 0 : OPERATOR(op)->types[0]; }
+static size_t output_count(const OrtCustomOp* op) { return is_typed(op) ? strlen(OPERATOR(op)->types) - 1 : 1; }
+static int output_kind(const OrtCustomOp* op, size_t n) { return is_typed(op) ? ORT_OPTIONAL : ORT_VARIADIC; }
+static int output_type(const OrtCustomOp* op, size_t n) { return is_typed(op) ? OPERATOR(op)->types[1 + n] : 0; }
 static int zero(const OrtCustomOp* op) { return 0; }
 static int one(const OrtCustomOp* op) { return 1; }
 
@@ -251,17 +253,17 @@ EXPORT void* bridge_domain(const char* name) {
   return ok(ort.CreateCustomOpDomain(name, &domain)) ? domain : NULL;
 }
 
-EXPORT bool bridge_define(void* domain, int64_t handle, const char* name, const char* provider, const uint8_t* kinds,
-                          size_t inputs, int outputs) {
+EXPORT Operator* bridge_define(void* domain, int64_t handle, const char* name, const char* provider,
+                               const uint8_t* kinds, size_t inputs, const char* types) {
   Operator* operator = calloc(1, sizeof(Operator) + inputs);
-  if (!operator) return false;
+  if (!operator) return NULL;
   operator->interface = (OrtCustomOp){
       .version = ORT_VERSION_NEEDED,
       .GetName = name_of,
       .GetExecutionProviderType = provider_of,
-      .GetInputType = any_type,
+      .GetInputType = input_type,
       .GetInputTypeCount = input_count,
-      .GetOutputType = any_type,
+      .GetOutputType = output_type,
       .GetOutputTypeCount = output_count,
       .KernelDestroy = destroy_node,
       .GetInputCharacteristic = input_kind,
@@ -277,10 +279,17 @@ EXPORT bool bridge_define(void* domain, int64_t handle, const char* name, const 
   operator->handle = handle;
   operator->name = strdup(name);
   operator->provider = strdup(provider);
-  operator->output_kind = outputs;
+  operator->types = strdup(types);
   operator->inputs = inputs;
   memcpy(operator->input_kinds, kinds, inputs);
-  return operator->name && operator->provider && ok(ort.CustomOpDomain_Add(domain, &operator->interface));
+  const bool copied = operator->name && operator->provider && operator->types;
+  return copied && ok(ort.CustomOpDomain_Add(domain, &operator->interface)) ? operator : NULL;
+}
+
+// A domain cannot lose an operator, so one that is replaced takes a name that no model uses.
+EXPORT void bridge_rename(Operator* operator, const char* name) {
+  const char* copy = strdup(name);
+  if (copy) operator->name = copy;
 }
 
 EXPORT bool bridge_attach(void* options, void* domain) { return ok(ort.AddCustomOpDomain(options, domain)); }

@@ -33,10 +33,11 @@ class NodeInfo:
         self.output_types: list[int] = list(itertools.takewhile(lambda code: code >= 0, types))
 
     def attribute(self, name: str) -> int | float | str | tuple[Any, ...] | None:
-        """None if the node has no such attribute, or has it as a tensor, a graph or a list of strings."""
+        """None if the node has no such attribute. A tensor, a graph or a list of strings reads as an empty list."""
         for kind, element in enumerate(_ATTRIBUTE_ELEMENTS):
             found = self._read(name.encode(), kind, element)
-            if found is not None:
+            # ORT gives an attribute of any other type as an empty list of ints, so floats are tried too.
+            if found is not None and (len(found) or element is ctypes.c_float):
                 if element is ctypes.c_char:
                     return found.raw[:-1].decode(errors="replace")
                 return found[0] if kind < 2 else tuple(found)

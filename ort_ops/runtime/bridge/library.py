@@ -20,7 +20,8 @@ _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "adopt": (None, [c_void_p, c_int64, c_void_p]),
     "collect": (c_int64, []),
     "domain": (c_void_p, [c_char_p]),
-    "define": (c_bool, [c_void_p, c_int64, c_char_p, c_char_p, c_char_p, c_size_t, c_int]),
+    "define": (c_void_p, [c_void_p, c_int64, c_char_p, c_char_p, c_char_p, c_size_t, c_char_p]),
+    "rename": (None, [c_void_p, c_char_p]),
     "attach": (c_bool, [c_void_p, c_void_p]),
 }
 _DRIVER_ENTRIES = [

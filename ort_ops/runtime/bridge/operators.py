@@ -36,26 +36,25 @@ class NodeKernel(Protocol):
 
 @dataclass(frozen=True)
 class Definition:
-    """Outputs are variadic and take their types from the model, unless `outputs` is `Input.REQUIRED`.
-
-    Then there is one output, and ORT gives it the type of the operator's only input.
-    """
+    """Outputs are variadic and take their types from the model's value_info, unless `types` lets ORT infer them."""
 
     domain: str
     name: str
     inputs: tuple[Input, ...]
     create: Callable[[NodeInfo], NodeKernel]
-    outputs: Input = Input.VARIADIC
+    types: tuple[tuple[int, ...], ...] = ()
+    """For each ONNX type that the first input may have: that type, and then the type of each output."""
 
 
 @dataclass
 class _Domain:
     address: int
-    names: set[str] = field(default_factory=set)
+    kernels: dict[str, list[int]] = field(default_factory=dict)  # The bridge's operators, by name.
 
 
 _lock = threading.RLock()
 _definitions: list[Definition] = []
+_presented: list[Definition] = []  # Those of the above that ORT's domains hold.
 _domains: dict[str, _Domain] = {}
 _attaching: list[str] = []
 # Not a config entry: a session's copy of its options keeps those, and loses the domains.
@@ -65,9 +64,11 @@ _handles = itertools.count(1)
 
 
 def define(definition: Definition) -> None:
-    """Adds an operator for the sessions whose options are registered from now on. A name is defined once."""
+    """Adds an operator, or replaces one, for new sessions. Options need `attach` again if its domain is new."""
     with _lock:
         _definitions.append(definition)
+        if _presented:  # The bridge can call ORT only after the first `attach`.
+            _present()
 
 
 def attach(options: Any) -> None:
@@ -79,6 +80,27 @@ def attach(options: Any) -> None:
         _attaching[:] = [domain for domain in domains if domain not in attached]
         options.register_custom_ops_library(library_path())
         attached.update(_attaching)
+
+
+def _present() -> None:
+    bridge = library()
+    for definition in _definitions[len(_presented) :]:
+        number = len(_presented)
+        _presented.append(definition)
+        if definition.domain not in _domains:
+            _domains[definition.domain] = _Domain(bridge.bridge_domain(definition.domain.encode()))
+        domain, name, kinds = _domains[definition.domain], definition.name.encode(), bytes(definition.inputs)
+        for kernel in domain.kernels.pop(definition.name, ()):
+            bridge.bridge_rename(kernel, b"%s (replaced %d)" % (name, number))
+        kernels = [
+            bridge.bridge_define(domain.address, 2 * number + on_gpu, name, provider, kinds, len(kinds), bytes(types))
+            for on_gpu, provider in enumerate(_PROVIDERS)
+            for types in definition.types or [()]
+            if domain.address
+        ]
+        if not (kernels and all(kernels)):
+            raise OrtOpsError(f"ONNX Runtime refused the operator {definition.name}.")
+        domain.kernels[definition.name] = kernels
 
 
 def _fail(call: int, subject: str, error: BaseException) -> None:
@@ -94,18 +116,7 @@ def _fail(call: int, subject: str, error: BaseException) -> None:
 def _on_attach(call: int, options: int) -> None:
     bridge = library()
     try:
-        for number, definition in enumerate(_definitions):
-            if definition.domain not in _domains:
-                _domains[definition.domain] = _Domain(bridge.bridge_domain(definition.domain.encode()))
-            domain = _domains[definition.domain]
-            if definition.name in domain.names:
-                continue
-            domain.names.add(definition.name)
-            name, kinds = definition.name.encode(), bytes(definition.inputs)
-            for on_gpu, provider in enumerate(_PROVIDERS):
-                arguments = (2 * number + on_gpu, name, provider, kinds, len(kinds), definition.outputs)
-                if not (domain.address and bridge.bridge_define(domain.address, *arguments)):
-                    raise OrtOpsError(f"ONNX Runtime refused the operator {definition.name}.")
+        _present()
         if not all(bridge.bridge_attach(options, _domains[name].address) for name in _attaching):
             raise OrtOpsError("ONNX Runtime refused a domain.")
         bridge.bridge_finish(call, None, False)
