@@ -31,8 +31,10 @@ from ort_ops.rewrite import (
 from ort_ops.rewrite.ort_optimiser import Providers
 from ort_ops.rewrite.report import Report
 from ort_ops.rewrite.selection import Goal
+from ort_ops.rewrite.user_nodes import InvalidUserNode
 from ort_ops.runtime import cuda_libraries, native, registration
 from ort_ops.runtime import extensions as extensions_route
+from ort_ops.runtime.custom import definition
 
 _CUDA = "CUDAExecutionProvider"
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -175,7 +177,7 @@ class InferenceSession(onnxruntime.InferenceSession):
             if self._is_ort_format():
                 raise InvalidModel("The model is in ORT format. Give the .onnx file.")
             proto, report, changed = self._rewrite_source(settings, providers, keep_fused=on_cuda)
-        except NewerFormat:
+        except (NewerFormat, InvalidUserNode):
             raise
         except (InvalidModel, FileError) as refusal:
             try:
@@ -286,7 +288,7 @@ def _compile_regions(outcome: pipeline.Outcome, providers: Providers) -> None:
 
 def _has_foreign_nodes(proto: onnx.ModelProto) -> bool:
     """Whether a node needs a custom-op library other than ours."""
-    known = {"", "ai.onnx", ops.DOMAIN}
+    known = {"", "ai.onnx", ops.DOMAIN, *definition.domains()}
     functions = {(function.domain, function.name) for function in proto.functions}
     return any(
         isinstance(node, onnx.NodeProto)

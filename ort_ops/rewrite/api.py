@@ -1,7 +1,7 @@
 """`rewrite` and `restore`: from a path or a ModelProto to a new ModelProto."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +10,7 @@ import onnx
 from ort_ops.errors import InvalidInput, InvalidModel
 from ort_ops.rewrite import editing, extensions, files, inlining, pipeline
 from ort_ops.rewrite.report import Report
+from ort_ops.rewrite.rules import Rule
 from ort_ops.rewrite.selection import Goal
 
 _GOALS = {"profitable": Goal.SPEED, "all": Goal.ALL}
@@ -34,6 +35,7 @@ def rewrite(
     select: str = "profitable",
     repair: bool = False,
     example_inputs: Mapping[str, np.ndarray] | None = None,
+    rules: Sequence[Rule] = (),
 ) -> RewriteResult:
     """A copy of `model` that uses our operators, and a report of every node taken or declined.
 
@@ -44,10 +46,13 @@ def rewrite(
             "all" takes every Cast, Tile, Split, OneHot and NonZero that the domain can express, one for one.
         repair: Give the invalid Tile and Split nodes that paddle2onnx writes their meaning in Paddle.
         example_inputs: Arrays by input name. Their shapes guide the estimates of cost, and nothing else.
+        rules: Each puts a user's operator in the place of a pattern. They come first, in their order.
     """
     if target not in _TARGETS:
         raise InvalidInput(f"target {target!r} is not known. Use 'native' or 'extensions'.")
-    settings = pipeline.Settings(goal_of(select), target, repair, example_inputs)
+    if not isinstance(rules, Sequence) or not all(isinstance(rule, Rule) for rule in rules):
+        raise InvalidInput(f"rules is {rules!r:.80}. Give a list of ort_ops.Rule.")
+    settings = pipeline.Settings(goal_of(select), target, repair, example_inputs, user_rules=rules)
     proto, source = files.read(model), files.source_path(model)
     check_input_names(proto, example_inputs)
     outcome = pipeline.run(lambda: files.to_ir(proto, source), settings)
@@ -61,11 +66,12 @@ def restore(model: files.ModelLike) -> onnx.ModelProto:
     External weights stay on disk, as for `rewrite`. `ort_ops.rewrite.files.save` writes such a model anywhere.
     """
     proto = files.read(model)
-    if not files.our_domains(proto):
+    if not files.our_domains(proto) and not proto.functions:
         return _own(proto, model)
     restored = files.to_ir(proto, files.source_path(model))
     extensions.to_native(restored)
     inlining.inline_bodies(restored, lambda node: True)
+    inlining.inline_rule_bodies(restored)
     for graph in (restored.graph, *(function.graph for function in restored.functions.values())):
         for node in graph.all_nodes():
             if node.domain in files.DOMAINS:

@@ -144,7 +144,11 @@ def make_node(op: ops.Op, inputs: Sequence[ir.Value | None], output_count: int, 
 def make_attributes(attributes: Mapping[str, Any]) -> list[ir.Attr]:
     made = []
     for name, value in attributes.items():
-        if isinstance(value, tuple | list):
+        if isinstance(value, float):
+            made.append(ir.AttrFloat32(name, value))
+        elif isinstance(value, tuple | list) and any(isinstance(item, float) for item in value):
+            made.append(ir.AttrFloat32s(name, list(value)))
+        elif isinstance(value, tuple | list):
             made.append(ir.AttrInt64s(name, [int(item) for item in value]))
         elif isinstance(value, str | bytes):
             made.append(ir.AttrString(name, value if isinstance(value, str) else value.decode()))

@@ -11,6 +11,8 @@ One native node `ort_ops::Op(inputs...) -> outputs...` becomes
 
 The last node inherits the native node's function body, and is given the inputs for that body's sake alone. The bodies
 of the other two give empty tensors, so without the library only the standard nodes are left to run.
+
+A user's operator takes the same form, around `ort_ops.ext::Custom`, whose call names it.
 """
 
 import numpy as np
@@ -20,6 +22,7 @@ from ort_ops import ops
 from ort_ops.errors import InvalidModel
 from ort_ops.rewrite import editing
 from ort_ops.runtime import carriers, extensions
+from ort_ops.runtime.custom import definition, through_extensions
 
 _PACKED = {"data": ir.DataType.UINT8, "layout": ir.DataType.INT64}
 _FIRST_FLOAT8_OPSET = 19
@@ -27,7 +30,7 @@ _FIRST_FLOAT8_OPSET = 19
 
 def to_extensions(model: ir.Model) -> None:
     """Replace every native node of the main graph and its subgraphs. Each must have typed outputs and a body."""
-    native = [node for node in model.graph.all_nodes() if node.domain == ops.DOMAIN]
+    native = [node for node in model.graph.all_nodes() if node.domain == ops.DOMAIN or _is_users(node)]
     if not native:
         return
     names = editing.Names(model)
@@ -35,7 +38,6 @@ def to_extensions(model: ir.Model) -> None:
     for node in native:
         _wrap(node, model, names)
     for identifier in sorted(moved & model.functions.keys()):
-        _, op_type, overload = identifier
         body = model.functions.pop(identifier)
         taken = {value.name for value in (*body.inputs, *(out for node in body.all_nodes() for out in node.outputs))}
         for position, role in enumerate(_PACKED):
@@ -43,7 +45,7 @@ def to_extensions(model: ir.Model) -> None:
             while name in taken:
                 name += "_"
             body.inputs.insert(position, ir.Value(name=name))
-        _rename(model, body, carriers.DOMAIN, carriers.UNPACK, f"{op_type}.{overload}")
+        _rename(model, body, carriers.DOMAIN, carriers.UNPACK, _packed_identifier(identifier))
     model.opset_imports.pop(ops.DOMAIN, None)
     model.opset_imports.setdefault(extensions.DOMAIN, ops.DOMAIN_VERSION)
     model.opset_imports.setdefault(carriers.DOMAIN, 1)
@@ -64,8 +66,7 @@ def to_native(model: ir.Model) -> None:
             body = model.functions.pop(identifier)
             for _ in _PACKED:
                 body.inputs.pop(0)
-            op_type, _, overload = overload.partition(".")
-            _rename(model, body, ops.DOMAIN, op_type, overload)
+            _rename(model, body, *_unpacked_identifier(overload))
     model.opset_imports[ops.DOMAIN] = model.opset_imports.pop(extensions.DOMAIN, ops.DOMAIN_VERSION)
     graphs = [model.graph, *(function.graph for function in model.functions.values())]
     if not any(node.domain == carriers.DOMAIN for graph in graphs for node in graph.all_nodes()):
@@ -74,6 +75,22 @@ def to_native(model: ir.Model) -> None:
 
 def _is(node: ir.Node | None, op_type: str) -> bool:
     return node is not None and (node.domain, node.op_type) == (carriers.DOMAIN, op_type)
+
+
+def _is_users(node: ir.Node) -> bool:
+    return definition.find(node.domain, node.op_type) is not None
+
+
+def _packed_identifier(identifier: ir.OperatorIdentifier) -> str:
+    """The overload of the last node, which remembers the node that it was."""
+    domain, op_type, overload = identifier
+    return f"{op_type}.{overload}" if domain == ops.DOMAIN else f"{domain}/{op_type}.{overload}"
+
+
+def _unpacked_identifier(overload: str) -> ir.OperatorIdentifier:
+    domain, _, rest = overload.rpartition("/")
+    op_type, _, overload = rest.partition(".")
+    return domain or ops.DOMAIN, op_type, overload
 
 
 def _vector(name: str, dtype: ir.DataType) -> ir.Value:
@@ -93,6 +110,10 @@ def _wrap(node: ir.Node, model: ir.Model, names: editing.Names) -> None:
         return [_vector(names.value(f"{stem}/{part}_{role}"), dtype) for role, dtype in _PACKED.items()]
 
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    op_type = node.op_type
+    if node.domain != ops.DOMAIN:
+        op_type = through_extensions.OP_TYPE
+        attributes = {"operator": f"{node.domain}::{node.op_type}", "attributes": attributes}
     absent = [position for position, value in enumerate(node.inputs) if value is None]
     call = _constant(
         extensions.encode_call(node.name or "", attributes, len(node.outputs), absent),
@@ -111,7 +132,7 @@ def _wrap(node: ir.Node, model: ir.Model, names: editing.Names) -> None:
     )
     compute = ir.Node(
         extensions.DOMAIN,
-        node.op_type,
+        op_type,
         [*pack.outputs, *call.outputs],
         outputs=packed("output"),
         name=node.name,
@@ -123,7 +144,8 @@ def _wrap(node: ir.Node, model: ir.Model, names: editing.Names) -> None:
     _add_empty_body(model, pack)
     _add_empty_body(model, compute)
 
-    node.domain, node.op_type, node.overload = carriers.DOMAIN, carriers.UNPACK, f"{node.op_type}.{node.overload}"
+    node.overload = _packed_identifier(node.op_identifier())
+    node.domain, node.op_type = carriers.DOMAIN, carriers.UNPACK
     node.name, node.doc_string = names.node(f"{stem}/unpack"), None
     node.metadata_props.clear()
     _set_inputs(node, [*compute.outputs, *inputs])
@@ -137,8 +159,7 @@ def _unwrap(unpack: ir.Node) -> None:
     assert unpack.graph is not None
     _set_inputs(unpack, [None if value in call.outputs else value for value in unpack.inputs[len(_PACKED) :]])
     unpack.graph.remove([compute, call, pack], safe=True)
-    unpack.domain = ops.DOMAIN
-    unpack.op_type, _, unpack.overload = unpack.overload.partition(".")
+    unpack.domain, unpack.op_type, unpack.overload = _unpacked_identifier(unpack.overload)
     unpack.name, unpack.doc_string = compute.name, compute.doc_string
     unpack.metadata_props.update(compute.metadata_props)
 

@@ -14,6 +14,7 @@ from ort_ops.rewrite import editing
 from ort_ops.rewrite.bodies import ORIGIN_KEY
 from ort_ops.rewrite.files import DOMAINS, MAX_NESTING
 from ort_ops.runtime import carriers
+from ort_ops.runtime.custom import definition
 
 MAX_INLINED_NODES = 1_000_000
 """Functions that each call the next twice grow without bound, from a file of a few hundred bytes."""
@@ -94,7 +95,7 @@ def _origins(call: ir.Node) -> list[dict[str, Any]]:
 
 def is_users(function: ir.Function) -> bool:
     """Whether a function is the model's own, and not the body of a custom node."""
-    return function.domain not in (*DOMAINS, carriers.DOMAIN)
+    return function.domain not in (*DOMAINS, carriers.DOMAIN) and not definition.find(function.domain, function.name)
 
 
 def inline_functions(model: ir.Model, keys: Set[ir.OperatorIdentifier]) -> dict[ir.OperatorIdentifier, list[ir.Node]]:
@@ -110,6 +111,11 @@ def inline_bodies(model: ir.Model, wanted: Callable[[ir.Node], bool]) -> None:
     graphs = (model.graph, *(function.graph for function in model.functions.values()))
     if not any(node.domain == ops.DOMAIN for graph in graphs for node in graph.all_nodes()):
         model.opset_imports.pop(ops.DOMAIN, None)
+
+
+def inline_rule_bodies(model: ir.Model) -> None:
+    """Puts back the nodes that rules replaced by users' operators."""
+    _inline_where(model, lambda node: node.domain not in DOMAINS and ORIGIN_KEY in node.metadata_props)
 
 
 def _inline_where(model: ir.Model, wanted: Callable[[ir.Node], bool]) -> dict[ir.OperatorIdentifier, list[ir.Node]]:

@@ -1,13 +1,13 @@
 """The passes of a rewrite, in order, on an onnx-ir model."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from ort_ops import ops
-from ort_ops.rewrite import editing, extensions, fusion, inlining, lowering, shapes
+from ort_ops.rewrite import editing, extensions, fusion, inlining, lowering, rules, shapes, user_nodes
 from ort_ops.rewrite.bodies import ORIGIN_KEY, Bodies, make_node
 from ort_ops.rewrite.lowering import Declined, Lowered
 from ort_ops.rewrite.report import Decision, FusedRegion, Report
@@ -23,6 +23,7 @@ class Settings:
     example_inputs: Mapping[str, np.ndarray] | None = None
     optimised: bool = False
     """ONNX Runtime's optimiser has run, and will not run again."""
+    user_rules: Sequence[rules.Rule] = ()
 
 
 @dataclasses.dataclass
@@ -47,7 +48,8 @@ def run(load: Callable[[], ir.Model], settings: Settings) -> Outcome:
     trial = _Rewrite(model, settings)
     described = _types_by_name(model, trial.facts)
     trial.run()
-    holders = {key for key, nodes in members.items() if any(node in trial.taken for node in nodes)}
+    custom = {*trial.taken, *trial.user_nodes}
+    holders = {key for key, nodes in members.items() if any(node in custom for node in nodes)}
 
     model = load()
     inlined = inlining.inline_functions(model, inlining.with_callers(model, holders))
@@ -84,11 +86,13 @@ class _Rewrite:
         self.report = Report(settings.target, "all" if settings.goal is Goal.ALL else "profitable")
         self.taken: dict[ir.Node, Decision] = {}
         self.declined: dict[ir.Node, Decision] = {}
+        self.user_nodes: list[ir.Node] = []
 
     def run(self) -> Outcome:
         goal = self._goal()
         if self.settings.repair:
             self._repair()
+        self._take_users_operators()
         regions, left = self._fuse() if goal is Goal.SPEED else ([], {})
         plans = {node: self._plan(node, goal, left) for node in self._candidates()}
         self._describe([node for node, (_, verdict) in plans.items() if verdict.take])
@@ -114,6 +118,16 @@ class _Rewrite:
             self.report.notes.append("The model was rewritten before. Restore it first to choose its nodes anew.")
             return Goal.NEED
         return Goal.SPEED
+
+    def _take_users_operators(self) -> None:
+        applier = rules.Applier(self.model, self.facts, self.bodies)
+        applier.apply(self.settings.user_rules)
+        self.taken |= applier.taken
+        self.declined |= applier.declined
+        if applier.taken:
+            shapes.refresh(self.model, self.facts)
+        self.user_nodes = user_nodes.describe(self.model, self.facts)
+        self.report.user_nodes = [editing.label(node) for node in self.user_nodes]
 
     def _fuse(self) -> tuple[list[fusion.Region], dict[ir.Node, str]]:
         """Returns the regions, and the nodes that are left to ONNX Runtime's own fusions."""

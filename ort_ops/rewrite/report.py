@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True)
 class Decision:
-    """The fate of one Cast, Tile, Split, OneHot or NonZero node."""
+    """The fate of one Cast, Tile, Split, OneHot or NonZero node, or of a node that a rule matched."""
 
     name: str
     """The node's name, or that of its first output if it has none."""
@@ -39,10 +39,12 @@ class Report:
     regions: list[FusedRegion] = dataclasses.field(default_factory=list)
     inlined_functions: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
+    user_nodes: list[str] = dataclasses.field(default_factory=list)
+    """The nodes of operators that `custom_op` has defined. They were checked, and their outputs given types."""
 
     @property
     def changed(self) -> bool:
-        return bool(self.taken or self.regions)
+        return bool(self.taken or self.regions or self.user_nodes)
 
     @property
     def repaired(self) -> list[Decision]:
