@@ -9,7 +9,7 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from tools.benchmark import graphs, kernels, models, overheads, sizes, sweep, workloads
+from tools.benchmark import custom, graphs, kernels, models, overheads, sizes, sweep, workloads
 from tools.benchmark.node_runner import OURS, PEER_TITLES
 from tools.benchmark.report import Report
 from tools.benchmark.workers import WorkerFailed
@@ -68,6 +68,12 @@ def run_overheads(out: Out, only: Only = "") -> None:
     parts = _matching(list(overheads.PARTS), only)
     with _reporting("overheads", out) as report:
         overheads.run(parts, report)
+
+
+@app.command("custom", help=custom.__doc__)
+def run_custom(out: Out) -> None:
+    with _reporting("custom", out) as report:
+        custom.run(report)
 
 
 @app.command("models", help=models.__doc__)
