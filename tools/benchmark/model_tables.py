@@ -67,7 +67,8 @@ def select_all(rows: Sequence[Row], report: Report) -> None:
     for name, result in results.items():
         if not result["error"] < result["tolerance"]:
             report.fail(name, f"after select='all' the outputs differ from stock's by {result['error']:.1e} in norm")
-    report.at_least("our nodes on the CUDA provider", _each(rows, lambda row: on_cuda.get(row["name"])), 1, "d")
+    with_nodes = [row for row in rows if _get(row, "all", "nodes") != 0]
+    report.at_least("our nodes on the CUDA provider", _each(with_nodes, lambda row: on_cuda.get(row["name"])), 1, "d")
 
 
 def startup(rows: Sequence[Row], report: Report) -> None:
@@ -75,6 +76,7 @@ def startup(rows: Sequence[Row], report: Report) -> None:
         "Stock": ("stock", "seconds", ".1f"),
         "Cold cache": ("cold", "seconds", ".1f"),
         "Warm cache": ("warm", "seconds", ".1f"),
+        "Of that, imports": ("warm", "import_s", ".1f"),
         "Cold compiles": ("cold", "compiles", "d"),
         "Warm compiles": ("warm", "compiles", "d"),
         "New lengths": ("cold", "lengths", "d"),

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import onnxruntime as ort
+from cupy.cuda.runtime import memGetInfo
 
 import ort_ops
 from tools.benchmark import node_models
@@ -112,8 +113,6 @@ def _wall_us(feeds: dict[str, np.ndarray], rounds: int) -> dict[str, float]:
 
 def _release(variant: str) -> int:
     """The device memory that closing a session gives back. That is its peak, since ORT's arena never shrinks."""
-    from cupy.cuda.runtime import memGetInfo
-
     gc.collect()
     free_before, _ = memGetInfo()
     del _sessions[variant]
