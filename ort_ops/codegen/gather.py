@@ -13,6 +13,8 @@ from ort_ops.indexmap.sizes import Size, ceiling_divide, log2_ceiling, maximum, 
 
 # An input that is repeated after this many output bytes has left the L2 cache by then, unless blocks are interleaved.
 _FAR_REPEAT_BYTES = 8 << 20
+# A longer kernel takes seconds to compile, and is bound by its arithmetic however wide its accesses are.
+_MOST_UNROLLED_NODES = 768
 
 
 @dataclass(frozen=True)
@@ -33,15 +35,23 @@ def add_pointwise(kernel: Kernel, targets: Sequence[Target]) -> None:
     if plane := next(filter(None, (_transposed_plane(load, position, count) for load in loads)), None):
         add_tiles(kernel, targets, *plane, lanes)
         return
+    nodes = reachable(probe)
+    while lanes > 1 and len(nodes) * lanes > _MOST_UNROLLED_NODES:
+        lanes //= 2
     # Flat expressions always get a part for their tail, so that a new length needs no new kernel.
-    flat = not any(isinstance(node, Digit) for node in reachable(probe))
+    flat = not any(isinstance(node, Digit) for node in nodes)
     if not flat:
         narrower = [width for width in (lanes, lanes // 2, lanes // 4) if width == lanes or width >= 4]
         lanes = next((width for width in narrower if can_vectorise(targets, width)), lanes)
-    size = len(reachable(probe))
-    _add_vectors(kernel, targets, 0, count // lanes, 4 if size * lanes <= 128 else 2, lanes)
-    if lanes > 1 and (flat or count % lanes):
-        _add_vectors(kernel, targets, count - count % lanes, count % lanes, 1, 1)
+    items = 4 if len(nodes) * lanes <= 128 else 2 if 2 * len(nodes) * lanes <= _MOST_UNROLLED_NODES else 1
+    vectors, tail = count // lanes, count % lanes
+    blocks = ceiling_divide(vectors, THREADS * items)
+    blocks, reordering = interleaved(kernel, targets[0].tensor, blocks, THREADS * items * lanes)
+    first = axis("at.vector(i)", maximum(vectors, 1), BY_ITEM) * lanes
+    kernel.add("gather", blocks, reordering + _vectors(kernel, targets, first, vectors, items, lanes))
+    if lanes > 1 and (flat or tail):
+        first = axis("at.vector(i)", lanes, BY_ITEM) + (count - tail)
+        kernel.add("gather", minimum(tail, 1), _vectors(kernel, targets, first, tail, 1, 1))
 
 
 def can_vectorise(targets: Sequence[Target], lanes: int) -> bool:
@@ -104,16 +114,9 @@ def add_tiles(
     kernel.add("tiles", ceiling_divide(threads, THREADS), lines + _stores(kernel, targets, first, live, items, lanes))
 
 
-def _add_vectors(kernel: Kernel, targets: Sequence[Target], start: Size, vectors: Size, items: int, lanes: int) -> None:
-    blocks = ceiling_divide(vectors, THREADS * items)
-    blocks, lines = (
-        interleaved(kernel, targets[0].tensor, blocks, THREADS * items * lanes) if items > 1 else (blocks, [])
-    )
-    lines.append(f"const Gather<{items}> at(block, {kernel.size(vectors)});")
-    # The tail's extent is a bound that holds for any length, so that its length leaves no trace in the source.
-    extent = maximum(vectors, 1) if items > 1 else VECTOR_BYTES
-    first = axis("at.vector(i)", extent, BY_ITEM) * lanes + start
-    kernel.add("gather", blocks, lines + _stores(kernel, targets, first, flag("at.live(i)", BY_ITEM), items, lanes))
+def _vectors(kernel: Kernel, targets: Sequence[Target], first: Index, count: Size, items: int, lanes: int) -> list[str]:
+    head = f"const Gather<{items}> at(block, {kernel.size(count)});"
+    return [head, *_stores(kernel, targets, first, flag("at.live(i)", BY_ITEM), items, lanes)]
 
 
 def _stores(kernel: Kernel, targets: Sequence[Target], first: Index, live: Scalar, items: int, lanes: int) -> list[str]:
