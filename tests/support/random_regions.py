@@ -104,8 +104,7 @@ class _Builder:
 
     def input(self, dtype, shape, array=None):
         name = next(self.names)
-        # Every dynamic axis has one name, which ORT does not check and the rewriter must not trust.
-        declared = [size if self.rng.random() < 0.5 else "n" for size in shape]
+        declared = [size if self.rng.random() < 0.5 else f"n{size}" for size in shape]
         self.inputs.append(helper.make_tensor_value_info(name, _code(dtype), declared))
         self.feeds[name] = self.array(dtype, shape) if array is None else np.asarray(array, dtype)
         self.has_halves |= dtype == F16

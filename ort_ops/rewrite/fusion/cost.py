@@ -37,7 +37,9 @@ TRANSPOSES_JOIN_SIBLINGS = False
 SMALL_BYTES = 256 << 10
 # Regions that share no input are launched together only up to this size, as all their tensors then live at once.
 UNRELATED_MERGE_BYTES = 16 << 20
-# Inlining a value keeps its larger inputs alive instead. That may last for this many stock kernels.
+# Inlining a value keeps its larger inputs alive instead. Beyond this many bytes, that may last for only so many
+# stock kernels.
+MAX_HOLD_BYTES = 1 << 20
 MAX_HOLD_KERNELS = 6
 # Bounds on the search for a merge, which keep the pass linear.
 MAX_MERGE_READERS = 32

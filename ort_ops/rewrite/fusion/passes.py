@@ -39,7 +39,9 @@ def fuse(
     shapes.refresh(model, facts)
     chosen = [(graph, choose(graph)) for graph in model.graphs()]
     # Inner graphs first: their bodies are copied while the outer values are still the original ones.
-    made = [regions.replace(graph, groups, facts, bodies) for graph, groups in reversed(chosen)]
+    made = [
+        regions.replace(graph, groups, facts, bodies, name_sizes=not optimised) for graph, groups in reversed(chosen)
+    ]
     model.graph.sort()
     sweeper.sweep()
     return [region for each in reversed(made) for region in each]

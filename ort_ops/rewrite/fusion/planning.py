@@ -180,7 +180,9 @@ class _Planner:
             for _, source in unit.tensors
             if source.producer() in self.clock and until - self.last_read[source] > cost.MAX_HOLD_KERNELS
         }
-        return sum(value_bytes(self.facts, each) for each in held) > value_bytes(self.facts, value) + cost.SMALL_BYTES
+        return (
+            sum(value_bytes(self.facts, each) for each in held) > value_bytes(self.facts, value) + cost.MAX_HOLD_BYTES
+        )
 
     def _join(self, unit: Unit, output: ir.Value, read: _Read) -> None:
         """Makes `unit` a member of the group that reads its `output`, which then reads the unit's operands."""

@@ -80,10 +80,14 @@ def _would_run_on_cpu(group: Group, facts: Facts) -> bool:
     return all(facts.on_host(value) or value.is_graph_input() for value in tensors)
 
 
-def replace(graph: ir.Graph, groups: Sequence[Group], facts: Facts, bodies: Bodies) -> list[Region]:
+def replace(
+    graph: ir.Graph, groups: Sequence[Group], facts: Facts, bodies: Bodies, *, name_sizes: bool
+) -> list[Region]:
     """Adds a Fused node for each group, which takes over the readers of its outputs.
 
-    The original nodes are left for a sweep, and the graph for a sort.
+    The original nodes are left for a sweep, and the graph for a sort. `name_sizes` writes the names of dynamic sizes
+    into `value_info`. ORT's optimiser needs them, but its planner then holds a buffer from the first tensor of a shape
+    to the last, which raises peak memory.
     """
     order = {node: index for index, node in enumerate(graph)}
     regions = []
@@ -106,7 +110,7 @@ def replace(graph: ir.Graph, groups: Sequence[Group], facts: Facts, bodies: Bodi
         regions.append(Region(str(node.name), labels, op_types, _bytes_saved(group, facts), op, contents, specs))
     # Only now, since each body is copied from nodes that still read the original values.
     for old, new in outputs:
-        _take_over(old, new, facts)
+        _take_over(old, new, facts, name_sizes)
     return regions
 
 
@@ -157,12 +161,14 @@ def _bytes_saved(group: Group, facts: Facts) -> int:
     return max(stock - traffic(group.inputs()[1], group.written), 0)
 
 
-def _take_over(old: ir.Value, new: ir.Value, facts: Facts) -> None:
+def _take_over(old: ir.Value, new: ir.Value, facts: Facts, name_sizes: bool) -> None:
     spare = new.name
     new.name, new.doc_string = old.name, old.doc_string
     new.metadata_props.update(old.metadata_props)
     new.meta.update(old.meta)
     new.type = old.type or ir.TensorType(facts.dtype(old) or ir.DataType.UNDEFINED)
-    new.shape = facts.shape(old) if old.shape is None and not old.is_graph_output() else old.shape
+    new.shape = old.shape
+    if old.shape is None and not old.is_graph_output() and (shape := facts.shape(old)) is not None:
+        new.shape = shape if name_sizes else ir.Shape([dim if isinstance(dim, int) else None for dim in shape])
     old.replace_all_uses_with(new, replace_graph_outputs=True)
     old.name = spare
