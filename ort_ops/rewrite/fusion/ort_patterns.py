@@ -213,7 +213,7 @@ def _biased_softmax(softmax: ir.Node, facts: Facts) -> Match:
     if len(_readers(add)) != 1 or len(shapes) != 2 or shapes[0] is None or shapes[1] is None:
         return []
     rank = max(len(shapes[0]), len(shapes[1]))
-    first, second = ([1] * (rank - len(dims)) + list(dims) for dims in (shapes[0], shapes[1]))
+    first, second = ((1,) * (rank - len(dims)) + dims for dims in (shapes[0], shapes[1]))
     same = [a == b for a, b in zip(first, second, strict=True) if (a, b) != (1, 1)]
     outer = same[:-1]
     return [add, softmax] if same[-1:] == [True] and outer in (sorted(outer), sorted(outer, reverse=True)) else []
