@@ -113,9 +113,9 @@ class _Memory:
         self.__array_interface__ = interface
 
 
-def _input(context: int, index: int) -> np.ndarray | None:
+def _input(context: int, index: int) -> np.ndarray:
     value = _get("KernelContext_GetInput", c_void_p, context, index)
-    return _view(value) if value else None
+    return _required(_view(value) if value else None)
 
 
 def _output(context: int, index: int, shape: Sequence[int]) -> np.ndarray | None:
@@ -139,11 +139,11 @@ def _pack(context: int) -> None:
 
 
 def _unpack(context: int) -> None:
-    results = packing.unpack(_required(_input(context, 0)), _required(_input(context, 1)))
+    results = packing.unpack(_input(context, 0), _input(context, 1))
     output_count = _get("KernelContext_GetOutputCount", c_size_t, context)
     if len(results) != output_count:
         raise InvalidInput(f"the node has {output_count} outputs, but the operator gave {len(results)}.")
-    for index, result in enumerate(map(_required, results)):
+    for index, result in enumerate(results):
         output = _output(context, index, result.shape)
         if output is None:
             continue

@@ -1,8 +1,8 @@
 """A list of tensors as two tensors, which is how values cross the extensions route.
 
 `data` (uint8) holds the tensors' bytes, each at an aligned offset. `layout` (int64) holds, for each tensor, its ONNX
-element type, its rank and its dimensions; type 0 stands for an absent optional input. A failure travels the same way:
-`layout` is `[-1]`, and `data` is the message in UTF-8.
+element type, its rank and its dimensions. A failure travels the same way: `layout` is `[-1]`, and `data` is
+the message in UTF-8.
 """
 
 import math
@@ -16,7 +16,6 @@ from ort_ops.errors import InvalidInput, OrtOpsError
 Packed = tuple[np.ndarray, np.ndarray]
 
 _ALIGNMENT_BYTES = 16
-_ABSENT = 0
 _FAILED = -1
 
 
@@ -33,24 +32,23 @@ def bytes_of(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def layout_of(arrays: Sequence[np.ndarray | None]) -> np.ndarray:
+def layout_of(arrays: Sequence[np.ndarray]) -> np.ndarray:
     layout: list[int] = []
     for array in arrays:
-        layout += [_ABSENT, 0] if array is None else [dtypes.ONNX_CODE[array.dtype], array.ndim, *array.shape]
+        layout += [dtypes.ONNX_CODE[array.dtype], array.ndim, *array.shape]
     return np.array(layout, np.int64)
 
 
-def packed_size_bytes(arrays: Sequence[np.ndarray | None]) -> int:
-    return sum(_padded(array.nbytes) for array in arrays if array is not None)
+def packed_size_bytes(arrays: Sequence[np.ndarray]) -> int:
+    return sum(_padded(array.nbytes) for array in arrays)
 
 
-def pack_into(data: np.ndarray, arrays: Sequence[np.ndarray | None]) -> None:
+def pack_into(data: np.ndarray, arrays: Sequence[np.ndarray]) -> None:
     """Fill `data`, which has `packed_size_bytes(arrays)` elements."""
     offset = 0
     for array in arrays:
-        if array is not None:
-            data[offset : offset + array.nbytes] = bytes_of(array)
-            offset += _padded(array.nbytes)
+        data[offset : offset + array.nbytes] = bytes_of(array)
+        offset += _padded(array.nbytes)
 
 
 def pack(arrays: Sequence[np.ndarray]) -> Packed:
@@ -73,7 +71,7 @@ def pack_failure(message: str) -> Packed:
     return np.frombuffer(message.encode(errors="backslashreplace"), np.uint8), np.array([_FAILED], np.int64)
 
 
-def unpack(data: np.ndarray, layout: np.ndarray) -> list[np.ndarray | None]:
+def unpack(data: np.ndarray, layout: np.ndarray) -> list[np.ndarray]:
     """Views of `data`. Raises `RelayedFailure` for a packed failure, and `InvalidInput` if the two do not match."""
     if data.ndim != 1 or layout.ndim != 1:
         raise InvalidInput("packed tensors must have one axis. Rewrite the original model again.")
@@ -83,7 +81,7 @@ def unpack(data: np.ndarray, layout: np.ndarray) -> list[np.ndarray | None]:
     return list(_views(data, entries))
 
 
-def _views(data: np.ndarray, entries: list[int]) -> Iterator[np.ndarray | None]:
+def _views(data: np.ndarray, entries: list[int]) -> Iterator[np.ndarray]:
     damaged = InvalidInput("the packed tensors do not match their layout. Rewrite the original model again.")
     position = offset = 0
     while position < len(entries):
@@ -94,9 +92,6 @@ def _views(data: np.ndarray, entries: list[int]) -> Iterator[np.ndarray | None]:
         if len(shape) != rank or any(size < 0 for size in shape):
             raise damaged
         position += 2 + rank
-        if code == _ABSENT:
-            yield None
-            continue
         dtype = dtypes.from_onnx(code)
         size_bytes = math.prod(shape) * dtype.itemsize
         if offset + size_bytes > data.size:

@@ -18,22 +18,14 @@ def test_scalars_empty_and_strided_tensors_come_back():
             assert (result.dtype, result.shape, result.tobytes()) == (array.dtype, array.shape, array.tobytes())
 
 
-def test_an_absent_input_stays_absent():
-    arrays = [None, np.int64([7])]
-    data = np.empty(packing.packed_size_bytes(arrays), np.uint8)
-    packing.pack_into(data, arrays)
-
-    absent, present = packing.unpack(data, packing.layout_of(arrays))
-
-    assert absent is None and present.tolist() == [7]
-
-
 def test_a_failure_carries_its_message():
     with pytest.raises(packing.RelayedFailure, match="nœud"):
         packing.unpack(*packing.pack_failure("nœud"))
 
 
-@pytest.mark.parametrize("layout", [[1], [1, 2, 3], [1, -1], [1, 1, -4], [1, 1, 5], [8, 0], [1, 2, 1 << 62, 1 << 62]])
+@pytest.mark.parametrize(
+    "layout", [[1], [1, 2, 3], [1, -1], [1, 1, -4], [1, 1, 5], [8, 0], [0, 0], [1, 2, 1 << 62, 1 << 62]]
+)
 def test_a_damaged_layout_is_refused(layout):
     with pytest.raises(InvalidInput):
         packing.unpack(np.zeros(16, np.uint8), np.array(layout))
@@ -45,6 +37,6 @@ def test_no_layout_reaches_outside_the_data():
     for _ in range(2000):
         with contextlib.suppress(InvalidInput):
             views = packing.unpack(data, random.integers(-1, 5, random.integers(2, 8)))
-            assert sum(view.nbytes for view in views if view is not None) <= data.size
+            assert sum(view.nbytes for view in views) <= data.size
             accepted += 1
     assert accepted > 50
