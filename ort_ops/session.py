@@ -139,6 +139,9 @@ class InferenceSession(onnxruntime.InferenceSession):
 
         options = self._own_options(folder)
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if options.execution_order == onnxruntime.ExecutionOrder.DEFAULT:
+            # This one follows the file, whose order keeps few tensors alive at once.
+            options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         wanted = options.optimized_model_filepath
         if wanted and not wanted.endswith(".ort"):
             # ONNX Runtime's own copy would point into the temporary folder, and lack the bodies.

@@ -79,7 +79,11 @@ def _owners(module: str) -> list[str]:
 def _clashes() -> Iterator[Finding]:
     for module, keep in (("onnxruntime", "onnxruntime-gpu"), ("cupy", "cupy-cuda13x")):
         owners = _owners(module)
-        if len(owners) > 1:
+        folders = {str(metadata.distribution(owner).locate_file("")) for owner in owners}
+        if len(folders) == len(owners) > 1:
+            detail = f"{' and '.join(owners)} are in different folders, and the first on the path hides the rest"
+            yield Finding("warning", f"{module} packages", detail, f"Keep only {keep}.")
+        elif len(owners) > 1:
             detail = f"{' and '.join(owners)} overwrite each other's files"
             remedy = f"pip uninstall -y {' '.join(owners)} && pip install {keep}"
             yield Finding("problem", f"{module} packages", detail, remedy)

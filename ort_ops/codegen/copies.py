@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from ort_ops import dtypes
 from ort_ops.codegen.gather import Target, interleaved
-from ort_ops.codegen.kernel import C_TYPES, VECTOR_BYTES, WARP, WARPS, Divisor, Kernel, aligned
+from ort_ops.codegen.kernel import VECTOR_BYTES, WARP, WARPS, Divisor, Kernel, aligned
 from ort_ops.indexmap.lazy import Band, Strided
+from ort_ops.indexmap.scalar import Buffer
 from ort_ops.indexmap.sizes import Size, ceiling_divide, log2_ceiling, maximum, minimum, power_of_two, round_up, total
 
 MAX_BANDS = 512  # In one kernel, whose arguments hold their table.
@@ -15,8 +15,13 @@ _STAGE_BYTES = 16384
 _LONGEST_STAGED_ROW_BYTES = 8192
 # Bands narrower than this on average waste too much of each sector when they are read directly.
 _NARROW_BAND_BYTES = 128
+# Staging costs more for each byte when it has to pack them, so it is kept for narrower bands then.
+_NARROW_PACKED_BAND_BYTES = 32
 # A tile gives each band about this much, so that few warps have a partly filled chunk.
 _DIRECT_SHARE_BYTES = 16384
+_SPLICED_ITEMS = 2
+_PERIODIC_ITEMS = {1: 4, 2: 8, 4: 8}
+_PERIODIC_STEPS = 16
 # A periodic copy leaves its fast path once in this many elements, at the least.
 _STRETCH = 16384
 
@@ -24,73 +29,96 @@ _STRETCH = 16384
 def add_bands(kernel: Kernel, bands: Sequence[tuple[Band, Size]]) -> None:
     """Copies bands of one matrix, each to its address."""
     matrix, itemsize = bands[0][0], bands[0][0].buffer.dtype.itemsize
-    addresses = [address for _, address in bands]
+    addresses = [matrix.buffer.address, *(address for _, address in bands)]
     offsets = [size * itemsize for band, _ in bands for size in (band.start, band.width)]
-    offsets += [matrix.stride * itemsize, matrix.buffer.address, *addresses]
-    unit = next(size for size in _UNITS if size == itemsize or aligned(size, *offsets))
-    lanes = 4 // unit if unit < 4 and aligned(4, *addresses) else 1
+    row_bytes, copied_bytes = matrix.stride * itemsize, total(band.width for band, _ in bands) * itemsize
+    unit = next(size for size in _UNITS if size == itemsize or aligned(size, row_bytes, *offsets, *addresses))
+    wide = aligned(VECTOR_BYTES, *addresses)
+    narrow = copied_bytes < (_NARROW_BAND_BYTES if unit >= 4 else _NARROW_PACKED_BAND_BYTES) * len(bands)
+    staged = wide and narrow and row_bytes <= minimum(2 * copied_bytes, _LONGEST_STAGED_ROW_BYTES)
 
-    def units(size: Size) -> Size:
-        return size * itemsize // unit
-
-    row_bytes = matrix.stride * itemsize
-    copied_bytes = total(band.width for band, _ in bands) * itemsize
-    staged = (
-        copied_bytes < _NARROW_BAND_BYTES * len(bands)
-        and row_bytes <= minimum(2 * copied_bytes, _LONGEST_STAGED_ROW_BYTES)
-        and aligned(VECTOR_BYTES, matrix.buffer.address)
-    )
+    tile_rows = round_up(ceiling_divide(_DIRECT_SHARE_BYTES * len(bands), copied_bytes), WARP)
     if staged:
-        items, fitting = 1 if len(bands) > 16 else 2, _STAGE_BYTES * (2 if len(bands) > 16 else 1) // row_bytes
-        multiple = minimum(power_of_two(log2_ceiling(fitting + 1) - 1), WARP * lanes)
-        tile_rows = round_up(fitting - fitting % multiple, lanes)
+        function, each = "stage_bands", max(4 // unit, 1)
+        tile_rows, chunk = _staged_rows(row_bytes, len(bands), each), WARP * each
+    elif wide and unit < 4:
+        function, each, unit = "splice_bands", _SPLICED_ITEMS, 1
+        chunk = WARP * each * VECTOR_BYTES
     else:
-        items = 8 if unit in (4, 8) else 4
-        tile_rows = round_up(ceiling_divide(_DIRECT_SHARE_BYTES * len(bands), copied_bytes), WARP)
+        function, each = "copy_bands", 4 if unit == VECTOR_BYTES else 8
+        chunk = WARP * each
     tile_rows = minimum(tile_rows, matrix.rows)
 
     table: list[Size | Divisor] = []
     chunks: Size = 0
     for band, address in bands:
-        table += [address, chunks, units(band.start), Divisor(units(band.width))]
-        chunks = chunks + ceiling_divide(tile_rows * units(band.width), items * WARP * lanes)
+        width = band.width * itemsize // unit
+        table += [address, chunks, band.start * itemsize // unit, Divisor(width)]
+        chunks = chunks + ceiling_divide(tile_rows * width, chunk)
     # The table's length is rounded up, so that similar Splits share a kernel.
     table += [0] * 6 * (max(4, 1 << (len(bands) - 1).bit_length()) - len(bands))
-    fields = [matrix.buffer.address, matrix.rows, units(matrix.stride), tile_rows, len(bands), Divisor(chunks)]
+    fields = [matrix.buffer.address, matrix.rows, row_bytes // unit, tile_rows, len(bands), Divisor(chunks)]
     arguments = f"block, {kernel.structure('Matrix', fields)}, &{kernel.structure('Band', table)}"
+    lines = [f"{function}<{_UNITS[unit]}, {each}>({arguments});"]
     tiles = ceiling_divide(matrix.rows, tile_rows)
-    kernel.covers(units(matrix.buffer.count))
+    kernel.covers(matrix.rows * row_bytes // unit)
     if staged:
         tile_bytes = tile_rows * row_bytes + 2 * VECTOR_BYTES
-        shared_bytes = tile_bytes + tile_bytes // 128 * max(unit, 4)
-        kernel.add("bands", tiles, [f"stage_bands<{_UNITS[unit]}, {items}, {lanes}>({arguments});"], shared_bytes)
+        kernel.add("bands", tiles, lines, tile_bytes + tile_bytes // 128 * max(unit, 4))
     else:
-        blocks = ceiling_divide(tiles * chunks, WARPS)
-        kernel.add("bands", blocks, [f"copy_bands<{_UNITS[unit]}, {items}, {lanes}>({arguments});"])
+        kernel.add("bands", ceiling_divide(tiles * chunks, WARPS), lines)
 
 
-def add_periodic(kernel: Kernel, target: Target, form: Strided) -> None:
-    dtype, count = dtypes.bits_of(target.buffer.dtype), target.buffer.count
+def _staged_rows(row_bytes: Size, bands: int, lanes: int) -> Size:
+    """As many as fit, in a round number, so that each band's share of a tile starts on a sector."""
+    fitting = _STAGE_BYTES * (2 if bands > 16 else 1) // row_bytes
+    multiple = minimum(power_of_two(log2_ceiling(fitting + 1) - 1), WARP * lanes)
+    return round_up(fitting - fitting % multiple, lanes)
+
+
+def add_strided(kernel: Kernel, target: Target, form: Strided) -> bool:
+    """Copies by the periodic schedule if that beats the vector gather, and says whether it does."""
+    itemsize = form.buffer.dtype.itemsize
+    if not form.axes or form.axes[-1][1] not in (0, 1):
+        return False
+    *outer, (run, step) = form.axes
+    run_bytes, strides = run * itemsize, [stride * itemsize for _, stride in outer]
+    unit = next(size for size in _UNITS if size == itemsize or aligned(size, run_bytes, *strides * (step == 1)))
+    if unit >= 8 or (not outer and step == 0):
+        return False
+    if step == 0 or not aligned(unit, form.buffer.address):
+        unit = itemsize
+    axes = [(extent, stride * itemsize // unit) for extent, stride in outer] + [(run_bytes // unit, step)]
+    _add_periodic(kernel, target, form.buffer, axes, unit)
+    return True
+
+
+def _add_periodic(kernel: Kernel, target: Target, source: Buffer, axes: list[tuple[Size, Size]], unit: int) -> None:
+    count, inputs = (each.count * source.dtype.itemsize // unit for each in (target.buffer, source))
     period: Size = 1
     stretch: Size = 1
-    for extent, _ in reversed(form.axes):
+    for extent, _ in reversed(axes):
         period, stretch = stretch, stretch * extent
         if stretch >= _STRETCH:
             break
-    chunk = 4 * WARP * max(4 // dtype.itemsize, 1)
+    items = _PERIODIC_ITEMS[unit]
+    chunk = items * WARP * 4 // unit
     chunks = ceiling_divide(count, chunk)
     warps = round_up(4 * WARPS, period)
     # Small tensors take fewer steps a warp, so that there are still enough warps to fill the GPU.
-    steps = minimum(maximum(chunks // 16384, 1), 16)
+    steps = minimum(maximum(chunks // 16384, 1), _PERIODIC_STEPS)
     slabs = ceiling_divide(chunks, warps * steps)
-    kernel.covers(slabs * warps * (steps + 1) * chunk)
-    kernel.covers(form.buffer.count)
-    blocks, lines = interleaved(kernel, target.tensor, ceiling_divide(slabs * warps, WARPS), WARPS * steps * chunk)
-    axes = [field for extent, stride in reversed(form.axes) for field in (Divisor(extent), stride)]
+    kernel.covers((slabs + 1) * warps * steps * chunk)
+    kernel.covers(inputs)
+    block_elements = WARPS * steps * chunk * unit // source.dtype.itemsize
+    blocks, lines = interleaved(kernel, target.tensor, ceiling_divide(slabs * warps, WARPS), block_elements)
+    periods = [Divisor(period), Divisor(stretch), Divisor(warps), steps, count, inputs - 1]
     arguments = [
-        kernel.pointer(target.buffer.address, C_TYPES[dtype]),
-        kernel.pointer(form.buffer.address, C_TYPES[dtype]),
-        kernel.structure(f"Layout<{len(form.axes)}>", axes),
-        kernel.structure("Periods", [Divisor(period), Divisor(stretch), Divisor(warps), steps, count]),
+        kernel.pointer(target.buffer.address, _UNITS[unit]),
+        kernel.pointer(source.address, _UNITS[unit]),
+        kernel.structure(
+            f"Layout<{len(axes)}>", [x for extent, stride in axes[::-1] for x in (Divisor(extent), stride)]
+        ),
+        kernel.structure("Periods", periods),
     ]
-    kernel.add("periodic", blocks, [*lines, f"copy_periodic(block, {', '.join(arguments)});"])
+    kernel.add("periodic", blocks, [*lines, f"copy_periodic<{items}>(block, {', '.join(arguments)});"])

@@ -13,6 +13,7 @@ from ort_ops.indexmap.sizes import Size, ceiling_divide, log2_ceiling, maximum, 
 
 # An input that is repeated after this many output bytes has left the L2 cache by then, unless blocks are interleaved.
 _FAR_REPEAT_BYTES = 8 << 20
+_ITEMS = 4
 # A longer kernel takes seconds to compile, and is bound by its arithmetic however wide its accesses are.
 _MOST_UNROLLED_NODES = 768
 
@@ -26,24 +27,41 @@ class Target:
 
 
 def add_pointwise(kernel: Kernel, targets: Sequence[Target]) -> None:
-    """Writes tensors that have the same number of elements, sharing the work that they have in common."""
+    """Writes any tensors. Those with the same number of elements share a part, and the work that they have in common."""
+    by_count: list[list[Target]] = []
+    for target in targets:
+        group = next((each for each in by_count if each[0].buffer.count == target.buffer.count), None)
+        if group is None:
+            by_count.append([target])
+        else:
+            group.append(target)
+    for group in by_count:
+        planes = [_transposed_plane(target) for target in group]
+        # A target that is not transposed is as fast in any part.
+        usual = next(filter(None, planes), None)
+        planes = [plane or usual for plane in planes]
+        for position, plane in enumerate(planes):
+            if plane not in planes[:position]:
+                _add_part(kernel, [target for target, own in zip(group, planes, strict=True) if own == plane], plane)
+
+
+def _add_part(kernel: Kernel, targets: Sequence[Target], plane: tuple[Size, Size] | None) -> None:
     count = targets[0].buffer.count
-    position = axis("position", count)
-    probe = _read(targets, position, None)
-    loads = large_loads(probe, count)
-    lanes = widest_lanes(targets, loads)
-    if plane := next(filter(None, (_transposed_plane(load, position, count) for load in loads)), None):
-        add_tiles(kernel, targets, *plane, lanes)
+    probe = _read(targets, axis("position", count), None)
+    lanes, nodes = widest_lanes(targets, large_loads(probe, count)), reachable(probe)
+    if plane is not None:
+        # Only a tile with few operands fits in the registers at 8 by 8.
+        loads = sum(isinstance(node, Load) for node in nodes)
+        _add_tiles(kernel, targets, *plane, min(lanes, 8 if loads <= 2 else 4 if len(nodes) <= 128 else 2))
         return
-    nodes = reachable(probe)
     while lanes > 1 and len(nodes) * lanes > _MOST_UNROLLED_NODES:
         lanes //= 2
     # Flat expressions always get a part for their tail, so that a new length needs no new kernel.
     flat = not any(isinstance(node, Digit) for node in nodes)
     if not flat:
         narrower = [width for width in (lanes, lanes // 2, lanes // 4) if width == lanes or width >= 4]
-        lanes = next((width for width in narrower if can_vectorise(targets, width)), lanes)
-    items = 4 if len(nodes) * lanes <= 128 else 2 if 2 * len(nodes) * lanes <= _MOST_UNROLLED_NODES else 1
+        lanes = next((width for width in narrower if _can_vectorise(targets, width)), lanes)
+    items = _ITEMS if len(nodes) * lanes <= 128 else 2 if 2 * len(nodes) * lanes <= _MOST_UNROLLED_NODES else 1
     vectors, tail = count // lanes, count % lanes
     blocks = ceiling_divide(vectors, THREADS * items)
     blocks, reordering = interleaved(kernel, targets[0].tensor, blocks, THREADS * items * lanes)
@@ -54,7 +72,7 @@ def add_pointwise(kernel: Kernel, targets: Sequence[Target]) -> None:
         kernel.add("gather", minimum(tail, 1), _vectors(kernel, targets, first, tail, 1, 1))
 
 
-def can_vectorise(targets: Sequence[Target], lanes: int) -> bool:
+def _can_vectorise(targets: Sequence[Target], lanes: int) -> bool:
     vectors = maximum(targets[0].buffer.count // lanes, 1)
     return is_vectorised(_read(targets, axis("vector", vectors) * lanes + lane_index(lanes), None))
 
@@ -87,16 +105,13 @@ def interleaved(kernel: Kernel, tensor: Lazy, blocks: Size, block_elements: Size
     return blocks, [f"block = {order}(block);"]
 
 
-def add_tiles(
-    kernel: Kernel, targets: Sequence[Target], rows: Size, columns: Size, width: int, reuse: bool = False
-) -> None:
-    """Gives each thread a tile of `[outer, rows, columns]`. With `reuse`, its rows share their loads."""
-    items = 8 if reuse else min(max(width, 2), 8)
-    lanes = width if reuse else min(width, 8)
+def _add_tiles(kernel: Kernel, targets: Sequence[Target], rows: Size, columns: Size, lanes: int) -> None:
+    """Gives each thread a square tile of `[outer, rows, columns]`, or one column of it if the rows are ragged."""
+    items = max(lanes, 2)
     lanes = lanes if aligned(lanes, columns) else 1
     outer = targets[0].buffer.count // (rows * columns)
     row_tiles, column_tiles = ceiling_divide(rows, items), columns // lanes
-    row_bits = minimum(log2_ceiling(row_tiles), 0 if reuse else 3)
+    row_bits = minimum(log2_ceiling(row_tiles), 3)
     column_bits = minimum(log2_ceiling(column_tiles), maximum(3 if lanes > 1 else 4, 5 - row_bits))
     patch_rows, patch_columns = power_of_two(row_bits), power_of_two(column_bits)
     across, down = ceiling_divide(column_tiles, patch_columns), ceiling_divide(row_tiles, patch_rows)
@@ -133,8 +148,16 @@ def _read(targets: Sequence[Target], index: Index, when: Scalar | None) -> list[
     return [reader.read(target.tensor, index, when) for target in targets]
 
 
-def _transposed_plane(load: Load, position: Index, count: Size) -> tuple[Size, Size] | None:
-    """The rows and columns of an output that runs across its input, where the input is contiguous down the rows."""
+def _transposed_plane(target: Target) -> tuple[Size, Size] | None:
+    """The rows and columns of an output that runs across an input, which is contiguous down those rows."""
+    count = target.buffer.count
+    position = axis("position", count)
+    loads = [node for node in reachable(_read([target], position, None)) if isinstance(node, Load)]
+    planes = [(load.buffer.count, plane) for load in loads if (plane := _plane_of(load, position, count))]
+    return max(planes, key=lambda pair: pair[0])[1] if planes else None
+
+
+def _plane_of(load: Load, position: Index, count: Size) -> tuple[Size, Size] | None:
     digits = [(atom, step) for atom, step in load.index.terms if isinstance(atom, Digit) and atom.number is position]
     inner = next((atom for atom, step in digits if atom.divisor == 1 and not -2 <= step <= 2), None)
     if inner is None:

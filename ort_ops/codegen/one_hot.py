@@ -1,12 +1,12 @@
 """The schedules for a one-hot output, and the check of its indices."""
 
 from ort_ops.codegen.body import Body, flag
-from ort_ops.codegen.gather import Target, add_tiles
-from ort_ops.codegen.kernel import C_TYPES, THREADS, VECTOR_BYTES, Divisor, Kernel, block
+from ort_ops.codegen.gather import Target
+from ort_ops.codegen.kernel import C_TYPES, THREADS, VECTOR_BYTES, WARPS, Divisor, Kernel, block
 from ort_ops.indexmap.index import axis, constant_index
 from ort_ops.indexmap.lazy import Hot, Lazy, Reader
 from ort_ops.indexmap.nodes import BY_ITEM
-from ort_ops.indexmap.sizes import Size, ceiling_divide
+from ort_ops.indexmap.sizes import Size, ceiling_divide, log2_ceiling, minimum, power_of_two
 
 _TILE_BYTES = 16384  # As in scatter.cuh.
 _ITEMS = 4
@@ -15,21 +15,26 @@ _ITEMS = 4
 def add_one_hot(kernel: Kernel, target: Target, hot: Hot) -> None:
     dtype, count = target.buffer.dtype, target.buffer.count
     tile = _TILE_BYTES // dtype.itemsize
-    if hot.inner > tile // 4:
-        # A tile would hold too little of each plane for the indices that it has to read.
-        add_tiles(kernel, [target], hot.depth, hot.inner, VECTOR_BYTES // dtype.itemsize, reuse=True)
-        return
     values = Body(kernel, _ITEMS, 1)
     off, on = values.compute([Reader().read(each, constant_index(0), None) for each in (hot.off, hot.on)])
     indices = Body(kernel, _ITEMS, 1)
     position = axis("at.position(i)", hot.indices.count, BY_ITEM)
     (index,) = indices.compute([Reader().read(hot.indices, position, flag("at.live(i)", BY_ITEM))])
     kernel.covers(count)
-    layout = kernel.structure("HotLayout", [Divisor(hot.depth * hot.inner), Divisor(hot.inner), hot.depth, count])
+    if hot.inner <= tile // 4:
+        function, blocks = "scatter_stretch", ceiling_divide(count, tile)
+        layout = kernel.structure("HotLayout", [Divisor(hot.depth * hot.inner), Divisor(hot.inner), hot.depth, count])
+    else:
+        # A stretch would hold too little of the output for the indices that it has to read.
+        class_bits = minimum(log2_ceiling(hot.depth), log2_ceiling(WARPS))
+        classes = power_of_two(class_bits)
+        across, down = ceiling_divide(hot.inner, tile // classes), ceiling_divide(hot.depth, classes)
+        function, blocks = "scatter_classes", hot.indices.count // hot.inner * across * down
+        layout = kernel.structure("HotGrid", [class_bits, hot.depth, hot.inner, Divisor(down), Divisor(across)])
     out = kernel.pointer(target.buffer.address, C_TYPES[dtype])
-    head = f"scatter_hot<ITEMS>(block, {out}, {layout}, {off}, {on}, [&](const Candidates& at, i64* indices)"
+    head = f"{function}<ITEMS>(block, {out}, {layout}, {off}, {on}, [&](const Candidates& at, i64* indices)"
     lines = values.lines + block(head, [*indices.lines, f"EACH_ITEM indices[i] = {index};"], ");")
-    kernel.add("scatter", ceiling_divide(count, tile), lines, _TILE_BYTES)
+    kernel.add("scatter", blocks, lines, _TILE_BYTES + WARPS * VECTOR_BYTES)
 
 
 def add_range_check(kernel: Kernel, indices: Lazy, depth: Size, mailbox: Size) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from ort_ops.codegen.compaction import run_compaction
-from ort_ops.codegen.copies import MAX_BANDS, add_bands, add_periodic
-from ort_ops.codegen.gather import Target, add_pointwise, can_vectorise
+from ort_ops.codegen.copies import MAX_BANDS, add_bands, add_strided
+from ort_ops.codegen.gather import Target, add_pointwise
 from ort_ops.codegen.kernel import VECTOR_BYTES, Device, Kernel, aligned
 from ort_ops.codegen.one_hot import add_one_hot, add_range_check
 from ort_ops.codegen.rows import add_rows, store_reductions
@@ -37,13 +37,7 @@ def run(op: Op, inputs: Sequence[Lazy | HostValue | None], device: Device) -> No
         kernel = Kernel()
         targets = _add_reductions(kernel, device, targets)
         targets = _add_bands(kernel, device, targets)
-        groups: list[list[Target]] = []
-        for target in targets:
-            if not _add_by_form(kernel, target):
-                group = next((each for each in groups if each[0].buffer.count == target.buffer.count), None)
-                groups.append([target]) if group is None else group.append(target)
-        for group in groups:
-            add_pointwise(kernel, group)
+        add_pointwise(kernel, [target for target in targets if not _add_by_form(kernel, target)])
         kernel.launch(device)
 
 
@@ -90,7 +84,7 @@ def _add_bands(kernel: Kernel, device: Device, targets: list[Target]) -> list[Ta
 
 
 def _add_by_form(kernel: Kernel, target: Target) -> bool:
-    form, itemsize = target.tensor.form, target.buffer.dtype.itemsize
+    form = target.tensor.form
     if not isinstance(form, Hot | Strided) or not aligned(VECTOR_BYTES, target.buffer.address):
         return False
     if isinstance(form, Hot):
@@ -98,9 +92,4 @@ def _add_by_form(kernel: Kernel, target: Target) -> bool:
             return False
         add_one_hot(kernel, target, form)
         return True
-    if itemsize > 4 or not form.axes or form.axes[-1][1] not in (0, 1):
-        return False
-    if can_vectorise([target], min(VECTOR_BYTES // itemsize, 8)):
-        return False
-    add_periodic(kernel, target, form)
-    return True
+    return add_strided(kernel, target, form)

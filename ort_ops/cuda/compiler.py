@@ -52,7 +52,8 @@ def cubin(source: str, architecture: int) -> bytes:
 
 
 def _compile(source: str, architecture: int) -> bytes:
-    from cuda.core import Program, ProgramOptions
+    with _lock:  # cuda.core fails when two threads import it at once.
+        from cuda.core import Program, ProgramOptions
 
     try:
         options = ProgramOptions(arch=f"sm_{architecture}", **_OPTIONS)

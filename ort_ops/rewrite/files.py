@@ -77,7 +77,12 @@ def our_domains(proto: onnx.ModelProto) -> set[str]:
 
 def check_version(proto: onnx.ModelProto) -> None:
     for opset in proto.opset_import:
-        if opset.version > ops.DOMAIN_VERSION and opset.domain in DOMAINS and opset.domain in our_domains(proto):
+        # ONNX Runtime writes an import of version 1000 for every domain that it knows, used or not.
+        if (
+            opset.domain in DOMAINS
+            and opset.version > ops.DOMAIN_VERSION
+            and (opset.version != 1000 or opset.domain in our_domains(proto))
+        ):
             raise NewerFormat(
                 f"The model uses version {opset.version} of domain {opset.domain!r}, and this release reads up to "
                 f"{ops.DOMAIN_VERSION}. Upgrade with `pip install --upgrade ort-ops`."

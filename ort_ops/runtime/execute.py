@@ -1,5 +1,6 @@
 """Runs an operator on arrays."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -107,7 +108,9 @@ class _CupyRun(StreamRun):
         self._scratch: list[Any] = []
 
     def output(self, position: int, dtype: DType, shape: tuple[int, ...]) -> int:
-        array = self.outputs[position] = self._cp.ndarray(shape, dtype)
+        # CuPy holds float8 arrays, but only in memory that it is given.
+        memory = self._cp.cuda.alloc(math.prod(shape)) if dtype in dtypes.FLOAT8S else None
+        array = self.outputs[position] = self._cp.ndarray(shape, dtype, memory)
         return array.data.ptr
 
     def scratch(self, size_bytes: int) -> int:

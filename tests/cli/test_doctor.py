@@ -28,6 +28,7 @@ def test_a_sound_machine_passes(device):
 
 def test_clashing_packages_and_old_versions_are_problems(tmp_path, monkeypatch):
     install(tmp_path, "onnxruntime-openvino", "1.0", module="onnxruntime")
+    install(tmp_path, "onnxruntime-qnn", "1.0", module="onnxruntime")
     install(tmp_path, "ort-ops", "9", "Requires-Dist: numpy>=99", "Requires-Dist: absent; extra == 'cuda'")
     monkeypatch.syspath_prepend(tmp_path)
 

@@ -22,6 +22,7 @@ from tests.support.kernels import assert_matches_twin, on_kernels, random_bits, 
         ("int8", (70, 99, 1), (1, 1, 3), "periodic"),
         ("uint8", (5, 701, 7), (3, 2, 5), "periodic"),
         ("float16", (20011,), (3,), "periodic"),
+        ("int8", (9, 501, 12), (2, 1, 3), "periodic"),
         ("bool", (3, 5), (2, 2), "periodic"),
     ],
 )
@@ -46,20 +47,21 @@ def test_interleaved_blocks_cover_the_output(machine, shape, monkeypatch):
     [
         ("float16", (2, 70, 768), 2, (512, 128, 128), "copy_bands<uint4"),
         ("float32", (3, 14, 301), 1, (6, 0, 8), "copy_bands<u64"),
-        ("int8", (70, 1001), 1, (1, 499, 501), "copy_bands<u8"),
-        ("float16", (30011,), 0, (7, 30003, 1), "copy_bands<u16"),
+        ("int8", (70, 1001), 1, (1, 499, 501), "splice_bands"),
+        ("int8", (41, 5151), 1, tuple(range(1, 102)), "splice_bands"),
+        ("float16", (30011,), 0, (7, 30003, 1), "splice_bands"),
         ("float32", (3000, 4), 1, (1, 1, 1, 1), "stage_bands<u32"),
         ("float32", (3, 211, 85), 2, (4, 1, 80), "stage_bands<u32"),
         ("uint8", (20001, 3), 1, (1, 2), "stage_bands<u8"),
         ("int64", (301, 7), 1, (3, 4), "stage_bands<u64"),
         ("float32", (1301, 8), 1, (4, 4), "stage_bands<uint4"),
-        ("int8", (41, 5151), 1, tuple(range(1, 102)), "stage_bands<u8"),
-        ("int16", (9, 1000), 1, (1,) * 1000, "copy_bands<u16"),
+        ("int8", (41, 1275), 1, tuple(range(1, 51)), "stage_bands<u8"),
+        ("int16", (9, 1000), 1, (1,) * 1000, "stage_bands<u16"),
     ],
 )
 def test_split(machine, dtype, shape, axis, sections, template):
     x, op = random_bits(shape, dtype), Split(len(sections), axis, sections)
-    assert any(template in source for source in sources(op, x).values())
+    assert any(template in source.partition("__global__")[2] for source in sources(op, x).values())
     assert_matches_twin(machine, op, x)
 
 

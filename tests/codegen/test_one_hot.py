@@ -4,27 +4,29 @@ import pytest
 from ort_ops import dtypes
 from ort_ops.errors import InvalidInput
 from ort_ops.ops import OneHot
-from tests.support.kernels import assert_matches_twin, on_kernels, random_bits, run_kernels, schedules
+from tests.support.kernels import assert_matches_twin, on_kernels, random_bits, run_kernels, sources
 
 
 @on_kernels
 @pytest.mark.parametrize(
     ("dtype", "shape", "depth", "axis", "schedule"),
     [
-        ("float32", (3, 700), 21, -1, "scatter"),
-        ("float32", (), 5, 0, "scatter"),
-        ("float32", (3,), 10007, -1, "scatter"),
-        ("uint8", (40001,), 1, -1, "scatter"),
-        ("int64", (30, 7), 33, 1, "scatter"),
-        ("float16", (2, 4096), 11, 1, "tiles"),
-        ("float32", (1501,), 16, 0, "tiles"),
+        ("float32", (3, 700), 21, -1, "scatter_stretch"),
+        ("float32", (), 5, 0, "scatter_stretch"),
+        ("float32", (3,), 10007, -1, "scatter_stretch"),
+        ("uint8", (40001,), 1, -1, "scatter_stretch"),
+        ("int64", (30, 7), 33, 1, "scatter_stretch"),
+        ("float16", (2, 4096), 11, 1, "scatter_classes"),
+        ("float32", (1501,), 16, 0, "scatter_classes"),
+        ("uint8", (2, 8195), 3, 1, "scatter_classes"),
+        ("int64", (513,), 1, 0, "scatter_classes"),
     ],
 )
 def test_schedules(machine, dtype, shape, depth, axis, schedule):
     x = np.random.default_rng(0).integers(-depth - 2, depth + 2, shape)
     op = OneHot(depth, dtypes.ONNX_CODE[np.dtype(dtype)], axis, allow_out_of_range=True, wrap_negative=True)
     inputs = (np.asarray(x), None, random_bits((2,), dtype))
-    assert schedules(op, *inputs) == [schedule]
+    assert [f"{schedule}<ITEMS>(block" in source for source in sources(op, *inputs).values()] == [True]
     assert_matches_twin(machine, op, *inputs)
 
 

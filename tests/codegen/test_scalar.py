@@ -41,10 +41,10 @@ def test_cast_of_any_length(machine, skew):
         assert_matches_twin(machine, Cast(10), random_bits((length,), "float32"), skew=skew)
 
 
-UNARY = """Neg Abs Sign Relu Floor Ceil Round Sqrt Exp Log Sin Cos Tan Tanh Erf Reciprocal IsNaN IsInf Sigmoid Softplus
-Softsign Mish LeakyRelu Elu Selu HardSigmoid HardSwish Gelu QuickGelu Swish FastGelu Clip""".split()  # noqa: SIM905  # Shorter.
-BINARY = """Add Sub Mul Div Mod Equal Less LessOrEqual Greater GreaterOrEqual Min Max Sum Pow PRelu BiasGelu SwiGLU And Or
-Xor BitwiseAnd BitwiseOr BitwiseXor""".split()  # noqa: SIM905  # Shorter.
+UNARY = "Neg Abs Sign Relu Floor Ceil Round Sqrt Exp Log Sin Cos Tan Tanh Erf Reciprocal IsNaN IsInf Sigmoid Softplus"
+UNARY = f"{UNARY} Softsign Mish LeakyRelu Elu Selu HardSigmoid HardSwish Gelu QuickGelu Swish FastGelu Clip".split()
+BINARY = "Add Sub Mul Div Mod Equal Less LessOrEqual Greater GreaterOrEqual Min Max Sum Pow PRelu BiasGelu SwiGLU"
+BINARY = f"{BINARY} And Or Xor BitwiseAnd BitwiseOr BitwiseXor".split()
 LOGICAL = ["Not", "BitwiseNot"]
 
 
@@ -68,6 +68,8 @@ def test_pointwise_steps(machine, dtype):
     # The two maths libraries may differ in the last places, and cancellation magnifies that near zero.
     tolerance = 8 * np.finfo(dtype).eps if dtype.kind == "f" else 0
     for name, got, wanted in zip(names, run_kernels(machine, op, inputs), run_numpy(op, inputs), strict=True):
+        if name == "Sign":  # Of a NaN it is 0 on CUDA, as with the stock kernel there.
+            wanted = np.nan_to_num(wanted)
         if wanted.dtype.kind == "f":
             np.testing.assert_allclose(got, wanted, tolerance, tolerance, err_msg=name, strict=True)
         else:

@@ -48,14 +48,22 @@ def test_special_floats(device, providers, name, dtype):
     inputs = (a, b) if name in BINARY.split() else (np.array(FLOATS, dtype),)
     if name == "Clip":
         inputs += (np.array(-1, dtype), np.array(3, dtype))
-    assert differences(device, providers, name, *inputs) == []
+    found = differences(device, providers, name, *inputs)
+    assert [case for case in found if not is_stock_quirk(device, name, dtype, *case[:-2])] == []
+
+
+def is_stock_quirk(device, name, dtype, x, *others):
+    """The differences that docs/fusion.md lists."""
+    if (device, name) == ("cpu", "PRelu"):
+        return x == 0 and not np.isfinite(others[0])
+    return (device, name) in [("cpu", "Sign"), ("cuda", "FastGelu")] and dtype == "float16" and np.isnan(x)
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
 @pytest.mark.parametrize(("name", "attributes"), [("Div", {}), ("Mod", {}), ("Mod", {"fmod": 1})], ids=str)
 def test_integer_division(device, providers, name, attributes, dtype):
-    # On the CPU, both refuse a divisor of zero.
-    divisors = [1, -1, 2, -2, 7, -7] + [0] * (device == "cuda")
+    # Only CUDA's Div takes a divisor of zero. A Mod that might meet one is never fused.
+    divisors = [1, -1, 2, -2, 7, -7] + [0] * ((device, name) == ("cuda", "Div"))
     a, b = (
         each.ravel() for each in np.meshgrid(np.array([0, 5, -5, 14, -14, 2**31 - 1], dtype), np.array(divisors, dtype))
     )

@@ -1,6 +1,5 @@
 // Copies bands of columns of one matrix to an output each. The rows are taken a tile at a time, and a tile's share of
-// each output is cut into chunks, one for a warp. T is the widest unit that all offsets allow, and a thread packs
-// LANES of them into one store.
+// each output is cut into chunks, one for a warp. T is the widest unit that all offsets allow.
 
 struct Band {
   i64 address, first_chunk, start;
@@ -22,48 +21,96 @@ DEVICE u32 band_of(const Band* bands, u32 count, index_t chunk) {
   return low;
 }
 
-// Copies ITEMS packs a thread, from position `first` of a tile's share of a band, which ends at `end`.
-template <u32 ITEMS, u32 LANES, class T, class Read>
-DEVICE void copy_chunk(T* out, const Band& band, index_t stride, index_t first, index_t end, Read read) {
-  const index_t width = band.width.size(), gap = stride - width;
-  T values[ITEMS][LANES];
-  first += threadIdx.x % WARP * LANES;
-  EACH_ITEM {
-    const index_t at = first + i * WARP * LANES, row = band.width.quotient(at);
-    index_t left = width - (at - row * width), from = at + row * gap + (index_t)band.start;
-    EACH_LANE {
-      values[i][l] = at + l < end ? read(from) : T{};
-      ++from;
-      if (--left == 0) left = width, from += gap;
-    }
+// A warp's chunk of one band. Positions count from the start of the tile's share of that band.
+template <class T, u32 SIZE> struct Share {
+  const Band* band;
+  const T* in;
+  T* out;
+  index_t origin, gap, first, end = 0;
+
+  DEVICE Share(u32 block, const Matrix& matrix, const Band* bands) {
+    index_t tile = (index_t)block * WARPS + threadIdx.x / WARP;
+    const index_t chunk = matrix.chunks.peel(tile), first_row = tile * (index_t)matrix.tile_rows;
+    band = bands + band_of(bands, matrix.bands, chunk);
+    const index_t width = band->width.size();
+    in = pointer<T>(matrix.address);
+    out = pointer<T>(band->address) + first_row * width;
+    origin = first_row * (index_t)matrix.stride + (index_t)band->start;
+    gap = (index_t)matrix.stride - width;
+    first = (chunk - (index_t)band->first_chunk) * SIZE;
+    if (first_row >= (index_t)matrix.rows) return;
+    end = op::minimum(first + SIZE, op::minimum<index_t>(matrix.tile_rows, (index_t)matrix.rows - first_row) * width);
   }
-  EACH_ITEM {
-    const index_t at = first + i * WARP * LANES;
-    if constexpr (LANES == 1) {
-      if (at < end) out[at] = values[i][0];
-    } else if (at + LANES <= end) {
-      store<LANES, LANES * sizeof(T)>(out + at, values[i]);
-    } else {
-      EACH_LANE if (at + l < end) out[at + l] = values[i][l];
-    }
-  }
-}
+
+  DEVICE index_t source(index_t at) const { return origin + at + band->width.quotient(at) * gap; }
+};
 
 // For wide bands: a warp reads its chunk straight from memory.
-template <class T, u32 ITEMS, u32 LANES> DEVICE void copy_bands(u32 block, const Matrix& matrix, const Band* bands) {
-  index_t tile = (index_t)block * WARPS + threadIdx.x / WARP;
-  const index_t chunk = matrix.chunks.peel(tile), first_row = tile * (index_t)matrix.tile_rows;
-  if (first_row >= (index_t)matrix.rows) return;
-  const index_t rows = op::minimum<index_t>(matrix.tile_rows, (index_t)matrix.rows - first_row);
-  const Band& band = bands[band_of(bands, matrix.bands, chunk)];
-  const T* in = pointer<T>(matrix.address) + first_row * (index_t)matrix.stride;
-  copy_chunk<ITEMS, LANES>(pointer<T>(band.address) + first_row * band.width.size(), band, matrix.stride,
-                           (chunk - (index_t)band.first_chunk) * (ITEMS * WARP * LANES), rows * band.width.size(),
-                           [&](index_t at) { return __ldg(in + at); });
+template <class T, u32 ITEMS> DEVICE void copy_bands(u32 block, const Matrix& matrix, const Band* bands) {
+  const Share<T, ITEMS * WARP> share(block, matrix, bands);
+  const index_t own = share.first + threadIdx.x % WARP;
+  T values[ITEMS];
+  EACH_ITEM values[i] = own + i * WARP < share.end ? __ldg(share.in + share.source(own + i * WARP)) : T{};
+  EACH_ITEM if (own + i * WARP < share.end) share.out[own + i * WARP] = values[i];
 }
 
-// For narrow bands: a block stages its tile in shared memory with 16-byte loads.
-template <class T, u32 ITEMS, u32 LANES> DEVICE void stage_bands(u32 block, const Matrix& matrix, const Band* bands) {
+// The 16 bytes at any offset from an aligned address. It reads up to 7 bytes before them and 8 after.
+struct Window {
+  u32 words[4];
+
+  DEVICE Window() {}
+  DEVICE Window(const u8* in, index_t offset, bool when) {
+    u32 raw[6], near[5];
+    load<6, 8>(raw, (const u32*)(in + offset / 8 * 8), when);
+    UNROLL for (u32 n = 0; n < 5; ++n) near[n] = offset & 4 ? raw[n + 1] : raw[n];
+    UNROLL for (u32 n = 0; n < 4; ++n) words[n] = __funnelshift_r(near[n], near[n + 1], 8 * offset);
+  }
+
+  // Keeps the first `kept` bytes, and takes the rest from `other`.
+  DEVICE void continue_with(const Window& other, u32 kept) {
+    UNROLL for (i32 n = 0; n < 4; ++n) {
+      const u32 taken = __funnelshift_lc(0, ~0u, op::maximum(8 * (i32)kept - 32 * n, 0));
+      words[n] = (words[n] & ~taken) | (other.words[n] & taken);
+    }
+  }
+};
+
+// For wide bands at odd byte offsets: each 16-byte store is spliced from a window on each row that it covers.
+template <class T, u32 ITEMS> DEVICE void splice_bands(u32 block, const Matrix& matrix, const Band* bands) {
+  const Share<u8, ITEMS * WARP * 16> share(block, matrix, bands);
+  if (share.first >= share.end) return;
+  if (share.end % 16 || share.source(share.end - 1) + 24 > (index_t)(matrix.rows * matrix.stride)) {
+    _Pragma("unroll 4")
+    for (index_t at = share.first + threadIdx.x % WARP; at < share.end; at += WARP) {
+      share.out[at] = __ldg(share.in + share.source(at));
+    }
+    return;
+  }
+  const index_t own = share.first + threadIdx.x % WARP * 16, width = share.band->width.size();
+  Window windows[ITEMS];
+  index_t from[ITEMS];
+  u32 filled[ITEMS];
+  bool unfinished = false;
+  EACH_ITEM {
+    const index_t at = own + i * WARP * 16;
+    from[i] = share.source(at);
+    filled[i] = at < share.end ? op::minimum<index_t>(width - share.band->width.remainder(at), 16) : 16;
+    windows[i] = Window(share.in, from[i], at < share.end);
+    unfinished |= filled[i] < 16;
+  }
+  while (unfinished) {
+    unfinished = false;
+    EACH_ITEM {
+      windows[i].continue_with(Window(share.in, from[i] += share.gap, filled[i] < 16), filled[i]);
+      filled[i] += op::minimum<index_t>(width, 16);
+      unfinished |= filled[i] < 16;
+    }
+  }
+  EACH_ITEM if (own + i * WARP * 16 < share.end) store<4, 16>((u32*)(share.out + own) + i * WARP * 4, windows[i].words);
+}
+
+// For narrow bands: a block stages its tile in shared memory with 16-byte loads. A store packs LANES units.
+template <class T, u32 LANES> DEVICE void stage_bands(u32 block, const Matrix& matrix, const Band* bands) {
   // Padding after every 128 bytes keeps a column's elements in different banks.
   constexpr u32 PAD = sizeof(T) < 4 ? 4 : sizeof(T), BATCH = 4;
   typedef typename Chunk<PAD>::type Piece;
@@ -96,14 +143,28 @@ template <class T, u32 ITEMS, u32 LANES> DEVICE void stage_bands(u32 block, cons
   const u32 warp = threadIdx.x / WARP, chunks = matrix.chunks.size(), last = chunks * (warp + 1) / WARPS;
   u32 chunk = chunks * warp / WARPS;
   for (u32 number = band_of(bands, matrix.bands, chunk); chunk < last; ++number) {
-    const Band band = bands[number];
+    const Band& band = bands[number];
     const u32 stop = number + 1 < (u32)matrix.bands ? op::minimum<u32>(last, bands[number + 1].first_chunk) : last;
-    T* out = pointer<T>(band.address) + first_row * band.width.size();
-    _Pragma("unroll 1")
-    for (; chunk < stop; ++chunk) {
-      copy_chunk<ITEMS, LANES>(out, band, stride, (chunk - (u32)band.first_chunk) * (ITEMS * WARP * LANES),
-                               rows * band.width.size(),
-                               [&](u32 at) { return *(const T*)staged(skew + at * sizeof(T)); });
+    const u32 width = band.width.size(), base = band.first_chunk;
+    const u32 end = op::minimum((stop - base) * (WARP * LANES), rows * width);
+    // Positions in a tile are so small that dividing them needs no shift.
+    const u32 reciprocal = ((index_t)band.width.reciprocal >> (8 * sizeof(index_t) - 32) >> (u32)band.width.shift) + 1;
+    const u32 origin = skew + (u32)band.start * sizeof(T), gap = ((u32)stride - width) * sizeof(T);
+    const auto read = [&](u32 at) { return *(const T*)staged(origin + at * sizeof(T) + __umulhi(2 * at, reciprocal) * gap); };
+    T* out = pointer<T>(band.address) + first_row * width;
+    u32 at = ((chunk - base) * WARP + threadIdx.x % WARP) * LANES;
+    _Pragma("unroll 2")
+    for (; at + LANES <= end; at += WARP * LANES) {
+      if constexpr (LANES == 1) out[at] = read(at);
+      else {
+        T values[LANES];
+        EACH_LANE values[l] = read(at + l);
+        store<LANES, 4>(out + at, values);
+      }
     }
+    if constexpr (LANES > 1) {
+      _Pragma("unroll 1") for (; at < end; ++at) out[at] = read(at);
+    }
+    chunk = stop;
   }
 }

@@ -16,6 +16,12 @@ template <class T> DEVICE T* pointer(i64 address) {
   return (T*)address;
 }
 
+DEVICE void prefetch(const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
 // Divides numbers below 2^31, or 2^63, by multiplying. It lies in the kernel's arguments.
 struct Divisor {
   i64 value, reciprocal, shift;

@@ -18,30 +18,39 @@ struct Periods {
   Divisor period;  // The pattern repeats after this many elements,
   Divisor stretch; // until a multiple of this many, where an outer axis moves on.
   Divisor warps;   // How many step side by side: a multiple of the period.
-  i64 steps, count;
+  i64 steps, count, last_input;
 };
 
-template <class T, int RANK>
+template <int BYTES> struct Signed { typedef i32 type; };
+template <> struct Signed<8> { typedef i64 type; };
+
+template <u32 ITEMS, class T, int RANK>
 DEVICE void copy_periodic(u32 block, T* out, const T* in, const Layout<RANK>& layout, const Periods& periods) {
-  constexpr u32 ITEMS = 4, LANES = sizeof(T) < 4 ? 4 / sizeof(T) : 1, CHUNK = ITEMS * WARP * LANES;
+  constexpr u32 LANES = 4 / sizeof(T), CHUNK = ITEMS * WARP * LANES;
+  typedef typename Signed<sizeof(index_t)>::type Offset;
   const u32 own = threadIdx.x % WARP * LANES;
-  const index_t count = periods.count, warps = periods.warps.size();
+  const index_t count = periods.count, stride = periods.warps.size() * CHUNK;
   index_t slab = (index_t)block * WARPS + threadIdx.x / WARP;
   const index_t place = periods.warps.peel(slab);
-  index_t first = (slab * warps * (index_t)periods.steps + place) * CHUNK;
+  index_t first = slab * stride * (index_t)periods.steps + place * CHUNK;
   if (first >= count) return;
+  const index_t end = op::minimum(first + stride * (index_t)periods.steps, count);
 
   const index_t phase = periods.period.remainder(first), origin = layout.offset(phase);
   index_t relative[ITEMS][LANES];
   EACH_ITEM EACH_LANE relative[i][l] = layout.offset(phase + i * WARP * LANES + own + l) - origin;
 
+  index_t next = layout.offset(first);
   _Pragma("unroll 1")
-  for (u32 step = 0; step < (u32)periods.steps && first < count; ++step, first += warps * CHUNK) {
+  for (; first < end; first += stride) {
+    const T* base = in + next;
+    next = layout.offset(first + stride);
+    // A step is too short to hide the wait for its own input.
+    if (first + stride < end) prefetch(in + op::minimum<index_t>(next + own * ITEMS, periods.last_input));
     if (periods.stretch.remainder(first) + CHUNK <= periods.stretch.size()) {
-      const index_t base = layout.offset(first);
       T values[ITEMS][LANES];
-      EACH_ITEM EACH_LANE values[i][l] = __ldg(in + (index_t)(base + relative[i][l]));
-      EACH_ITEM store<LANES, LANES * sizeof(T)>(out + first + own + i * WARP * LANES, values[i]);
+      EACH_ITEM EACH_LANE values[i][l] = __ldg(base + (Offset)relative[i][l]);
+      EACH_ITEM store<LANES, 4>(out + first + own + i * WARP * LANES, values[i]);
     } else {
       _Pragma("unroll 4")
       for (index_t at = first + threadIdx.x % WARP; at < op::minimum(first + CHUNK, count); at += WARP) {

@@ -176,15 +176,19 @@ template <class T> DEVICE T negate(T x) {
   else return subtract<T>(0, x);
 }
 
-// The GPU gives all ones for an integer divided by zero, and stock kernels pass that on.
-template <class T> DEVICE T divide(T a, T b) {
-  if constexpr (is_real<T>) return a / b;
-  else return b == 0 ? (T)-1 : b < 0 && b == (T)-1 ? negate(a) : (T)(a / b);
+// Dividing an integer by 0, or the lowest one by -1, gives whatever the GPU gives a stock kernel. A host would trap.
+template <class T> DEVICE bool traps(T divisor) {
+#ifndef __CUDA_ARCH__
+  if constexpr (!is_real<T>) return divisor == 0 || (divisor < 0 && divisor == (T)-1);
+#endif
+  return false;
 }
+
+template <class T> DEVICE T divide(T a, T b) { return traps(b) ? negate(a) : (T)(a / b); }
 
 template <class T> DEVICE T fmod(T a, T b) {
   if constexpr (is_real<T>) return ::fmod(a, b);
-  else return b == 0 ? (T)-1 : b < 0 && b == (T)-1 ? 0 : (T)(a % b);
+  else return traps(b) ? 0 : (T)(a % b);
 }
 
 template <class T> DEVICE T absolute(T x) {

@@ -48,8 +48,9 @@ MAX_MERGE_DISTANCE = 256
 # Stock kernels that ours replace even when there is nothing to fuse them with. So is a broadcasting operator.
 SLOW_STOCK_KERNELS = frozenset(
     {"Transpose", "Expand", "Concat", "Slice", "Pad", "Trilu", "Where", "Gather", "GatherElements", "GatherND"}
+    | {"Gelu", "BiasGelu", "FastGelu"}
 )
-# A stock norm gives each row a block of threads, which rows shorter than this leave mostly idle.
+# A stock norm or softmax gives each row a block or a warp of threads, which rows shorter than this leave mostly idle.
 SHORT_NORM_ROW = 256
 # Operators whose stock kernel broadcasts at full speed.
 FAST_STOCK_BROADCASTS = frozenset({"BiasGelu", "FastGelu"})

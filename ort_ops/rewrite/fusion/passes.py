@@ -9,6 +9,7 @@ from ort_ops.rewrite.bodies import Bodies
 from ort_ops.rewrite.fusion import regions
 from ort_ops.rewrite.fusion.cleanup import Sweeper
 from ort_ops.rewrite.fusion.groups import Group
+from ort_ops.rewrite.fusion.matmuls import absorb_transposes
 from ort_ops.rewrite.fusion.merging import merge
 from ort_ops.rewrite.fusion.planning import plan
 from ort_ops.rewrite.fusion.simplify import simplify
@@ -36,6 +37,8 @@ def fuse(
     sweeper = Sweeper(model)
     simplify(model, facts, leave, bodies.names)
     sweeper.sweep()
+    if optimised:
+        absorb_transposes(model, facts)
     shapes.refresh(model, facts)
     chosen = [(graph, choose(graph)) for graph in model.graphs()]
     # Inner graphs first: their bodies are copied while the outer values are still the original ones.

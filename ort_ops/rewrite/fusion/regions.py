@@ -67,7 +67,7 @@ def _gains(group: Group, memberships: Counter[Unit], facts: Facts) -> bool:
         count = facts.count(unit.outputs[0])
         if any(1 < facts.count(value) < count for _, value in unit.tensors):
             return True
-    if unit.op_type.endswith("Normalization") and (group.row or 0) < cost.SHORT_NORM_ROW:
+    if unit.op_type.endswith(("Normalization", "Softmax")) and (group.row or 0) < cost.SHORT_NORM_ROW:
         return True
     return unit.op_type in cost.SLOW_STOCK_KERNELS and unit.kind is not Kind.RESHAPE
 

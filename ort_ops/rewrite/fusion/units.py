@@ -157,6 +157,10 @@ def _modernise(node: ir.Node, operands: list[Operand], attributes: dict[str, Any
         operands.append(np.array(attributes.pop("value").numpy()))
     if op_type == "Transpose" and sorted(attributes.get("perm", range(rank))) != list(range(rank)):
         return False
+    if op_type == "Mod" and dtype.kind in "iu":
+        # The stock kernel raises an error for a divisor of zero, which a region cannot do without waiting.
+        divisor = facts[node.inputs[-1]].constant
+        return divisor is not None and bool(divisor.all())
     if op_type in ("Softmax", "LogSoftmax") and opset < 13:
         attributes["axis"] = attribute(node, "axis", 1)
     while operands and operands[-1] is None:

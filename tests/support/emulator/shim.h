@@ -27,6 +27,10 @@ inline long long __double_as_longlong(double x) { return pun<long long>(x); }
 inline double __longlong_as_double(long long x) { return pun<double>(x); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (uint64_t)a * b >> 32; }
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return (unsigned __int128)a * b >> 64; }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) { return ((uint64_t)high << 32 | low) >> by % 32; }
+inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned by) {
+  return ((uint64_t)high << 32 | low) << (by < 32 ? by : 32) >> 32;
+}
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __popcll(uint64_t x) { return __builtin_popcountll(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
