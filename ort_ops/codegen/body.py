@@ -42,7 +42,7 @@ class Body:
         self._emit_all(values)
         return [self._texts[value] for value in values]
 
-    def store(self, buffer: Buffer, index: Index, value: Scalar, when: Scalar) -> None:
+    def store(self, buffer: Buffer, index: Index, value: Scalar, when: Scalar, streaming: bool = False) -> None:
         """Stores each item's lanes, which are consecutive from `index`."""
         text, condition = self.compute([value, when])
         self._emit_all([index])
@@ -53,7 +53,7 @@ class Body:
             f"EACH_ITEM if ({condition}) {{",
             f"  {c_type} lanes[LANES];",
             f"  EACH_LANE lanes[l] = {text};",
-            f"  store<LANES, {_access_bytes(buffer, index, self._lanes)}>({to}, lanes);",
+            f"  store{'_streaming' * streaming}<LANES, {_access_bytes(buffer, index, self._lanes)}>({to}, lanes);",
             "}",
         ]
 

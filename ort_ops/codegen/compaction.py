@@ -8,9 +8,15 @@ from ort_ops.indexmap.lazy import Lazy, Reader
 from ort_ops.indexmap.maps import Compaction, IndexMaps
 from ort_ops.indexmap.nodes import BY_ITEM, reachable
 from ort_ops.indexmap.scalar import Load, Scalar
-from ort_ops.indexmap.sizes import Size, ceiling_divide, maximum, minimum
+from ort_ops.indexmap.sizes import Size, ceiling_divide, maximum, minimum, round_up
 
-_SPAN = THREADS * 64  # As in compact.cuh.
+# As in compact.cuh.
+_SPAN = THREADS * 64
+_GROUP = 64
+
+# A sparse span is so little work that a block takes several, until it has about this many hits.
+_HITS_A_BLOCK = 2048
+_ENOUGH_BLOCKS = 1536
 _SUMS_BYTES = 4 * WARPS
 _LIST_BYTES = 2 * (_SPAN + _SPAN // 32)
 
@@ -20,9 +26,10 @@ def run_compaction(device: Device, compaction: Compaction) -> None:
     mask, rank = compaction.mask, len(compaction.mask.shape)
     count = mask.count
     blocks = maximum(ceiling_divide(count, _SPAN), 1)
-    offsets = device.scratch(8 * (blocks + ceiling_divide(count, 64)))
+    counts_bytes, bits_bytes = round_up(4 * blocks, VECTOR_BYTES), 8 * ceiling_divide(count, 64)
+    scratch = device.scratch(counts_bytes + bits_bytes + 8 * ceiling_divide(blocks, _GROUP))
     total = device.mailbox() if compaction.size is None else device.output(1, dtypes.INT64, ())
-    fields = [offsets + 8 * blocks, offsets, count, blocks, total]
+    fields = [scratch, scratch + counts_bytes, scratch + counts_bytes + bits_bytes, count, blocks, total]
 
     def kernel_with_marks() -> tuple[Kernel, str]:
         kernel = Kernel()
@@ -45,8 +52,9 @@ def run_compaction(device: Device, compaction: Compaction) -> None:
     layout = f"<{rank}, {str(compaction.transposed).lower()}>"
     arguments = f"block, {marks}, {kernel.pointer(address, 'i64')}, {kernel.word(capacity)}"
     extents = kernel.structure("Divisor", [Divisor(maximum(size, 1)) for size in mask.shape[1:]])
-    expanding = blocks * minimum(capacity, 1)
-    kernel.add("compact", expanding, [f"expand{layout}({arguments}, &{extents});"], _SUMS_BYTES + _LIST_BYTES)
+    spans = maximum(minimum(minimum(_HITS_A_BLOCK * blocks // maximum(capacity, 1), blocks // _ENOUGH_BLOCKS), 8), 1)
+    expand = f"expand{layout}({arguments}, {kernel.word(spans)}, &{extents});"
+    kernel.add("compact", ceiling_divide(blocks, spans) * minimum(capacity, 1), [expand], _SUMS_BYTES + _LIST_BYTES)
     if compaction.size is not None:
         fill = kernel.word(compaction.fill)
         kernel.add("compact", ceiling_divide(capacity, _SPAN), [f"pad{layout}({arguments}, {fill});"])

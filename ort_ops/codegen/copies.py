@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ort_ops.codegen.gather import Target, interleaved
 from ort_ops.codegen.kernel import VECTOR_BYTES, WARP, WARPS, Divisor, Kernel, aligned
-from ort_ops.indexmap.lazy import Band, Strided
+from ort_ops.indexmap.lazy import Axes, Band, Strided
 from ort_ops.indexmap.scalar import Buffer
 from ort_ops.indexmap.sizes import Size, ceiling_divide, log2_ceiling, maximum, minimum, power_of_two, round_up, total
 
@@ -20,8 +20,8 @@ _NARROW_PACKED_BAND_BYTES = 32
 # A tile gives each band about this much, so that few warps have a partly filled chunk.
 _DIRECT_SHARE_BYTES = 16384
 _SPLICED_ITEMS = 2
-_PERIODIC_ITEMS = {1: 4, 2: 8, 4: 8}
-_PERIODIC_STEPS = 16
+# Items a thread, and the most steps, by pattern and unit. More steps save set-up, and cost locality in memory.
+_PERIODIC_WORK = {("Shuffled", 1): (1, 16), ("Gathered", 1): (4, 32), ("Gathered", 2): (8, 6), ("Gathered", 4): (8, 4)}
 # A periodic copy leaves its fast path once in this many elements, at the least.
 _STRETCH = 16384
 
@@ -88,12 +88,30 @@ def add_strided(kernel: Kernel, target: Target, form: Strided) -> bool:
         return False
     if step == 0 or not aligned(unit, form.buffer.address):
         unit = itemsize
-    axes = [(extent, stride * itemsize // unit) for extent, stride in outer] + [(run_bytes // unit, step)]
-    _add_periodic(kernel, target, form.buffer, axes, unit)
+    if unit < 4 and aligned(8, form.buffer.address) and (axes := _repeated_short_runs(form.axes, itemsize)):
+        _add_periodic(kernel, target, form.buffer, axes, 1, "Shuffled")
+    elif unit == itemsize == 4 and len(form.axes) <= 3:
+        return False
+    else:
+        axes = [(extent, stride * itemsize // unit) for extent, stride in outer] + [(run_bytes // unit, step)]
+        _add_periodic(kernel, target, form.buffer, axes, unit, "Gathered")
     return True
 
 
-def _add_periodic(kernel: Kernel, target: Target, source: Buffer, axes: list[tuple[Size, Size]], unit: int) -> None:
+def _repeated_short_runs(given: Axes, itemsize: int) -> list[tuple[Size, Size]] | None:
+    """The axes in bytes, if for long stretches the output is consecutive runs of the input, each repeated."""
+    axes = [(extent, stride * itemsize) for extent, stride in given]
+    run: Size = axes.pop()[0] * itemsize if given[-1][1] == 1 else itemsize
+    if not axes or run > VECTOR_BYTES or axes[-1][1] != 0:
+        return None
+    if len(axes) > 1 and (axes[-2][1] != run or (len(axes) > 2 and axes[-2][0] * axes[-1][0] * run < _STRETCH)):
+        return None
+    return [*axes, (run, 1)] if run > 1 else axes
+
+
+def _add_periodic(
+    kernel: Kernel, target: Target, source: Buffer, axes: list[tuple[Size, Size]], unit: int, pattern: str
+) -> None:
     count, inputs = (each.count * source.dtype.itemsize // unit for each in (target.buffer, source))
     period: Size = 1
     stretch: Size = 1
@@ -101,24 +119,23 @@ def _add_periodic(kernel: Kernel, target: Target, source: Buffer, axes: list[tup
         period, stretch = stretch, stretch * extent
         if stretch >= _STRETCH:
             break
-    items = _PERIODIC_ITEMS[unit]
-    chunk = items * WARP * 4 // unit
+    items, most_steps = _PERIODIC_WORK[pattern, unit]
+    chunk = items * WARP * (VECTOR_BYTES if pattern == "Shuffled" else 4 // unit)
     chunks = ceiling_divide(count, chunk)
     warps = round_up(4 * WARPS, period)
     # Small tensors take fewer steps a warp, so that there are still enough warps to fill the GPU.
-    steps = minimum(maximum(chunks // 16384, 1), _PERIODIC_STEPS)
+    steps = minimum(maximum(chunks // 8192, 1), most_steps)
     slabs = ceiling_divide(chunks, warps * steps)
     kernel.covers((slabs + 1) * warps * steps * chunk)
     kernel.covers(inputs)
     block_elements = WARPS * steps * chunk * unit // source.dtype.itemsize
     blocks, lines = interleaved(kernel, target.tensor, ceiling_divide(slabs * warps, WARPS), block_elements)
-    periods = [Divisor(period), Divisor(stretch), Divisor(warps), steps, count, inputs - 1]
+    layout = [field for extent, stride in reversed(axes) for field in (Divisor(extent), stride)]
     arguments = [
         kernel.pointer(target.buffer.address, _UNITS[unit]),
         kernel.pointer(source.address, _UNITS[unit]),
-        kernel.structure(
-            f"Layout<{len(axes)}>", [x for extent, stride in axes[::-1] for x in (Divisor(extent), stride)]
-        ),
-        kernel.structure("Periods", periods),
+        kernel.structure(f"Layout<{len(axes)}>", layout),
+        kernel.structure("Periods", [Divisor(period), Divisor(stretch), Divisor(warps), steps, count, inputs - 1]),
     ]
-    kernel.add("periodic", blocks, [*lines, f"copy_periodic<{items}>(block, {', '.join(arguments)});"])
+    lines.append(f"copy_periodic<{pattern}<{_UNITS[unit]}, {items}>>(block, {', '.join(arguments)});")
+    kernel.add("periodic", blocks, lines)

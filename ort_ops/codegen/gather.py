@@ -11,9 +11,10 @@ from ort_ops.indexmap.nodes import BY_ITEM, reachable
 from ort_ops.indexmap.scalar import Buffer, Load, Scalar, below, both
 from ort_ops.indexmap.sizes import Size, ceiling_divide, log2_ceiling, maximum, minimum, power_of_two, product, round_up
 
-# An input that is repeated after this many output bytes has left the L2 cache by then, unless blocks are interleaved.
+# An input of this size has left the L2 cache by the time that it is repeated, unless blocks are interleaved.
 _FAR_REPEAT_BYTES = 8 << 20
-_ITEMS = 4
+# Vectors a thread. On an H200, two beat four by 1 to 3%, and eight by up to 6%.
+_ITEMS = 2
 # A longer kernel takes seconds to compile, and is bound by its arithmetic however wide its accesses are.
 _MOST_UNROLLED_NODES = 768
 
@@ -61,7 +62,7 @@ def _add_part(kernel: Kernel, targets: Sequence[Target], plane: tuple[Size, Size
     if not flat:
         narrower = [width for width in (lanes, lanes // 2, lanes // 4) if width == lanes or width >= 4]
         lanes = next((width for width in narrower if _can_vectorise(targets, width)), lanes)
-    items = _ITEMS if len(nodes) * lanes <= 128 else 2 if 2 * len(nodes) * lanes <= _MOST_UNROLLED_NODES else 1
+    items = _ITEMS if _ITEMS * len(nodes) * lanes <= _MOST_UNROLLED_NODES else 1
     vectors, tail = count // lanes, count % lanes
     blocks = ceiling_divide(vectors, THREADS * items)
     blocks, reordering = interleaved(kernel, targets[0].tensor, blocks, THREADS * items * lanes)
@@ -93,9 +94,12 @@ def interleaved(kernel: Kernel, tensor: Lazy, blocks: Size, block_elements: Size
     best: tuple[Size, Size] | None = None
     axes = tensor.form.axes if isinstance(tensor.form, Strided) else ()
     for position, (repeats, stride) in enumerate(axes):
-        period = product(extent for extent, _ in axes[position + 1 :])
-        if stride == 0 and period * tensor.dtype.itemsize >= _FAR_REPEAT_BYTES and (best is None or repeats > best[0]):
-            best = repeats, maximum(period // block_elements, 1)
+        if stride != 0:
+            continue
+        inner = axes[position + 1 :]
+        input_bytes = product(extent for extent, step in inner if step != 0) * tensor.dtype.itemsize
+        if input_bytes >= _FAR_REPEAT_BYTES and (best is None or repeats > best[0]):
+            best = repeats, maximum(product(extent for extent, _ in inner) // block_elements, 1)
     if best is None:
         return blocks, []
     repeats, period = best
@@ -139,8 +143,12 @@ def _stores(kernel: Kernel, targets: Sequence[Target], first: Index, live: Scala
     values = _read(targets, first + lane_index(lanes), live)
     body.compute(values)
     for target, value in zip(targets, values, strict=True):
-        body.store(target.buffer, first, value, live)
+        body.store(target.buffer, first, value, live, streaming=_repeats_input(target.tensor))
     return body.lines
+
+
+def _repeats_input(tensor: Lazy) -> bool:
+    return isinstance(tensor.form, Strided) and any(stride == 0 for _, stride in tensor.form.axes)
 
 
 def _read(targets: Sequence[Target], index: Index, when: Scalar | None) -> list[Scalar]:

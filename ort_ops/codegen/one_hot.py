@@ -8,33 +8,37 @@ from ort_ops.indexmap.lazy import Hot, Lazy, Reader
 from ort_ops.indexmap.nodes import BY_ITEM
 from ort_ops.indexmap.sizes import Size, ceiling_divide, log2_ceiling, minimum, power_of_two
 
-_TILE_BYTES = 16384  # As in scatter.cuh.
+# As in scatter.cuh.
+_STRETCH_BYTES = 8192
+_SLOT_BYTES = 2048
+
 _ITEMS = 4
 
 
 def add_one_hot(kernel: Kernel, target: Target, hot: Hot) -> None:
     dtype, count = target.buffer.dtype, target.buffer.count
-    tile = _TILE_BYTES // dtype.itemsize
+    stretch, slot = _STRETCH_BYTES // dtype.itemsize, _SLOT_BYTES // dtype.itemsize
     values = Body(kernel, _ITEMS, 1)
     off, on = values.compute([Reader().read(each, constant_index(0), None) for each in (hot.off, hot.on)])
     indices = Body(kernel, _ITEMS, 1)
     position = axis("at.position(i)", hot.indices.count, BY_ITEM)
     (index,) = indices.compute([Reader().read(hot.indices, position, flag("at.live(i)", BY_ITEM))])
     kernel.covers(count)
-    if hot.inner <= tile // 4:
-        function, blocks = "scatter_stretch", ceiling_divide(count, tile)
+    if hot.inner < slot:
+        function, blocks, shared_bytes = "scatter_stretch", ceiling_divide(count, stretch), _STRETCH_BYTES
         layout = kernel.structure("HotLayout", [Divisor(hot.depth * hot.inner), Divisor(hot.inner), hot.depth, count])
     else:
         # A stretch would hold too little of the output for the indices that it has to read.
         class_bits = minimum(log2_ceiling(hot.depth), log2_ceiling(WARPS))
         classes = power_of_two(class_bits)
-        across, down = ceiling_divide(hot.inner, tile // classes), ceiling_divide(hot.depth, classes)
+        across, down = ceiling_divide(hot.inner, WARPS * slot // classes), ceiling_divide(hot.depth, classes)
         function, blocks = "scatter_classes", hot.indices.count // hot.inner * across * down
+        shared_bytes = WARPS * (_SLOT_BYTES + VECTOR_BYTES)
         layout = kernel.structure("HotGrid", [class_bits, hot.depth, hot.inner, Divisor(down), Divisor(across)])
     out = kernel.pointer(target.buffer.address, C_TYPES[dtype])
     head = f"{function}<ITEMS>(block, {out}, {layout}, {off}, {on}, [&](const Candidates& at, i64* indices)"
     lines = values.lines + block(head, [*indices.lines, f"EACH_ITEM indices[i] = {index};"], ");")
-    kernel.add("scatter", blocks, lines, _TILE_BYTES + WARPS * VECTOR_BYTES)
+    kernel.add("scatter", blocks, lines, shared_bytes)
 
 
 def add_range_check(kernel: Kernel, indices: Lazy, depth: Size, mailbox: Size) -> None:

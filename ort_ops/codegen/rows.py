@@ -20,7 +20,7 @@ class _Layout:
 
     def __init__(self, rows: Size, length: Size, lanes: int, elements: int) -> None:
         self.rows, self.length = rows, length
-        self.lanes = lanes if aligned(lanes, length) else 1
+        self.lanes = next(width for width in (lanes, min(lanes, 4), 1) if aligned(width, length))
         self.items = max(elements // self.lanes, 1)
         self.index = axis("at.row", rows)
         self.first_column = axis("at.vector(i)", length // self.lanes, BY_ITEM) * self.lanes

@@ -11,12 +11,15 @@ from ort_ops.codegen.kernel import Launch
 from ort_ops.cuda import signature
 from ort_ops.cuda.driver import Function
 from ort_ops.dtypes import DType
-from ort_ops.indexmap.sizes import ARITHMETIC, Code, Instruction, Shape, Size, Trace, value_of
+from ort_ops.errors import InvalidInput
+from ort_ops.indexmap.sizes import ARITHMETIC, Code, Instruction, Shape, Size, Trace, product, value_of
 from ort_ops.ops import Op
 
 
 class Machine(Protocol):
     """`codegen.kernel.Device` in plain integers."""
+
+    memory_bytes: int
 
     def output(self, position: int, dtype: DType, shape: tuple[int, ...]) -> int: ...
 
@@ -59,14 +62,29 @@ class Plan:
     def replay(self) -> Callable[[Sequence[int], Machine], bool]:
         """Runs the plan on a signature, and says whether its guards held.
 
-        It is compiled to Python, which is several times faster than a loop over the instructions. Only integers
-        that the trace recorded go into that source.
+        It is compiled to Python, which is several times faster than a loop over the instructions, and what follows
+        from the signature alone is remembered. Only integers that the trace recorded go into that source.
         """
-        lines = ["def replay(words, machine):"]
-        lines += [f"  {_statement(f'r{number}', each)}" for number, each in enumerate(self.instructions)]
+        late: dict[int, Instruction] = {}
+        early: dict[int, Instruction] = {}
+        for number, each in enumerate(self.instructions):
+            (late if each.code >= Code.OUTPUT or not late.keys().isdisjoint(each.registers) else early)[number] = each
+        shared = sorted({register for each in late.values() for register in each.registers} - late.keys())
+        names = "".join(f"r{register:d}, " for register in shared)
+        lines = [
+            "def prepare(*words):",
+            *(f"  {_statement(f'r{number}', each)}" for number, each in early.items()),
+            f"  return ({names})",
+            "def replay(words, machine):",
+            "  if (known := prepare(*words)) is False: return False",
+            f"  ({names}) = known",
+            *(f"  {_statement(f'r{number}', each)}" for number, each in late.items()),
+            "  return True",
+        ]
         scope: dict[str, Any] = {code.name: function for code, function in ARITHMETIC.items()}
         scope.update(functions=self.functions, dtypes=self.output_dtypes)
-        exec("\n".join([*lines, "  return True"]), scope)
+        exec("\n".join(lines), scope)
+        scope["prepare"] = functools.lru_cache(maxsize=8)(scope["prepare"])
         return scope.pop("replay")
 
 
@@ -116,6 +134,11 @@ class _Recorder:
         self.output_dtypes: dict[int, DType] = {}
 
     def output(self, position: int, dtype: DType, shape: Shape) -> Size:
+        # ONNX Runtime's arena would answer a hopeless request by taking all free memory the next time that it grows.
+        if product(shape) > self._machine.memory_bytes // dtype.itemsize:
+            raise InvalidInput(
+                f"output {position} of shape {shape} is too large to allocate on this GPU. Check the sizes asked for."
+            )
         self.output_dtypes[position] = dtype
         address = self._machine.output(position, dtype, tuple(map(value_of, shape)))
         return self.trace.effect(Code.OUTPUT, address, *shape, literal=position)

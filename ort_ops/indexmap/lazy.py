@@ -120,6 +120,8 @@ class Reader:
 
     def _element(self, tensor: Lazy, index: Index, when: Scalar | None) -> Reading:
         rule = tensor.rule
+        if self._row and when is self._row.item_live and not index.varies:
+            when = self._row.row_live  # So that a value for the whole row is computed once.
         if (rule, index, when) not in self._known:
             reading = self._reduced(rule, index, when) if isinstance(rule, Reduction) else rule(index, when)
             self._known[rule, index, when] = reading if isinstance(reading, Scalar) else (yield from reading)

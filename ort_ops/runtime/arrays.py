@@ -48,7 +48,7 @@ def split(x: Array, num_or_sections: Any, axis: Any = 0) -> list[Array]:
 
 def _call(kind: Any, x: Array, **arguments: Any) -> list[Array]:
     try:
-        op = _op(kind, *((name, _plain(name, value)) for name, value in arguments.items()))
+        op = _op(kind, *[(name, _plain(name, value)) for name, value in arguments.items()])
         if isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ())):
             return run_cupy(op, [x])
         return run_numpy(op, [np.asarray(x)])
@@ -67,7 +67,8 @@ def _plain(name: str, value: Any) -> Any:
         return dtypes.ONNX_CODE[dtypes.resolve(value)]
     if name in ("repeats", "sections"):
         entries = value.tolist() if hasattr(value, "tolist") else value
-        return tuple(_integer(name, entry) for entry in (entries if hasattr(entries, "__iter__") else [entries]))
+        listed = entries if hasattr(entries, "__iter__") else [entries]
+        return tuple([entry if type(entry) is int else _integer(name, entry) for entry in listed])
     return value if value is None or type(value) in (int, bool) else _integer(name, value)
 
 

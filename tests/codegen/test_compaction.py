@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ort_ops.codegen import kernel
+from ort_ops.codegen import compaction, kernel
 from ort_ops.ops import WhereIndex
 from tests.support.kernels import Region, assert_matches_twin, on_kernels, schedules
 
@@ -32,6 +32,12 @@ def test_small_and_empty(machine, shape):
 @pytest.mark.parametrize("size", [0, 5000, 20000])
 def test_fixed_size(machine, size, transposed):
     assert_matches_twin(machine, WhereIndex(transposed, size, -7), sparse((200, 170), "bool", 0.3))
+
+
+@on_kernels
+def test_several_groups_of_blocks_with_several_spans_each(machine, monkeypatch):
+    monkeypatch.setattr(compaction, "_ENOUGH_BLOCKS", 20)
+    assert_matches_twin(machine, WhereIndex(fill=3), sparse((1031, 1100), "bool", 0.01))
 
 
 @on_kernels

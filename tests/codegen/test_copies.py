@@ -6,7 +6,7 @@ import pytest
 from ort_ops.codegen import gather, kernel
 from ort_ops.errors import DeviceError
 from ort_ops.ops import Split, Tile
-from tests.support.kernels import assert_matches_twin, on_kernels, random_bits, schedules, sources
+from tests.support.kernels import assert_matches_twin, on_kernels, random_bits, sources
 
 
 @on_kernels
@@ -18,17 +18,22 @@ from tests.support.kernels import assert_matches_twin, on_kernels, random_bits, 
         ("int8", (37, 8), (3, 5), "gather"),
         ("int64", (333, 3), (2, 3), "gather"),
         ("float32", (), (1001,), "gather"),
-        ("float32", (3001, 3), (1, 2), "periodic"),
-        ("int8", (70, 99, 1), (1, 1, 3), "periodic"),
-        ("uint8", (5, 701, 7), (3, 2, 5), "periodic"),
-        ("float16", (20011,), (3,), "periodic"),
-        ("int8", (9, 501, 12), (2, 1, 3), "periodic"),
-        ("bool", (3, 5), (2, 2), "periodic"),
+        ("float32", (3001, 3), (1, 2), "gather"),
+        ("float32", (5, 301, 3), (2, 3, 2), "Gathered<u32"),
+        ("int8", (9, 501, 12), (2, 1, 3), "Gathered<u32"),
+        ("uint8", (5, 701, 7), (3, 2, 2), "Gathered<u8"),
+        ("float16", (20011,), (3,), "Gathered<u16"),
+        ("int8", (70, 99, 1), (1, 1, 3), "Shuffled"),
+        ("uint8", (2, 701, 7), (3, 2, 5), "Shuffled"),
+        ("float16", (2001, 7), (1, 2), "Shuffled"),
+        ("float16", (301, 1), (1, 19), "Shuffled"),
+        ("int8", (90, 15), (1, 1201), "Shuffled"),
+        ("bool", (3,), (1000,), "Shuffled"),
     ],
 )
 def test_tile(machine, dtype, shape, repeats, schedule):
     x, op = random_bits(shape, dtype), Tile(repeats)
-    assert schedules(op, x) == [schedule]
+    assert [schedule in source.partition("__global__")[2] for source in sources(op, x).values()] == [True]
     assert_matches_twin(machine, op, x)
 
 
@@ -36,7 +41,7 @@ def test_tile(machine, dtype, shape, repeats, schedule):
 @pytest.mark.parametrize("shape", [(9000, 4), (9001, 3)])
 def test_interleaved_blocks_cover_the_output(machine, shape, monkeypatch):
     monkeypatch.setattr(gather, "_FAR_REPEAT_BYTES", 1024)
-    x, op = random_bits(shape, "float32"), Tile((3, 1 + shape[1] % 2))
+    x, op = random_bits(shape, "float32" if shape[1] == 4 else "int8"), Tile((3, 1 + shape[1] % 2))
     assert "block = ((const Interleaving&)" in next(iter(sources(op, x).values()))
     assert_matches_twin(machine, op, x)
 

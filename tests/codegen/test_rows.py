@@ -25,7 +25,9 @@ def masked_softmax(length, dtype="float32"):
 
 
 @on_kernels
-@pytest.mark.parametrize(("length", "dtype"), [(7, "float32"), (64, "float16"), (768, "float32"), (4099, "float32")])
+@pytest.mark.parametrize(
+    ("length", "dtype"), [(7, "float32"), (64, "float16"), (100, "float16"), (768, "float32"), (4099, "float32")]
+)
 def test_softmax_with_its_mask_is_one_kernel(machine, length, dtype):
     built = masked_softmax(length, dtype)
     assert schedules(*built) == ["rows"]

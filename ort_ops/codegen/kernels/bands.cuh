@@ -54,27 +54,6 @@ template <class T, u32 ITEMS> DEVICE void copy_bands(u32 block, const Matrix& ma
   EACH_ITEM if (own + i * WARP < share.end) share.out[own + i * WARP] = values[i];
 }
 
-// The 16 bytes at any offset from an aligned address. It reads up to 7 bytes before them and 8 after.
-struct Window {
-  u32 words[4];
-
-  DEVICE Window() {}
-  DEVICE Window(const u8* in, index_t offset, bool when) {
-    u32 raw[6], near[5];
-    load<6, 8>(raw, (const u32*)(in + offset / 8 * 8), when);
-    UNROLL for (u32 n = 0; n < 5; ++n) near[n] = offset & 4 ? raw[n + 1] : raw[n];
-    UNROLL for (u32 n = 0; n < 4; ++n) words[n] = __funnelshift_r(near[n], near[n + 1], 8 * offset);
-  }
-
-  // Keeps the first `kept` bytes, and takes the rest from `other`.
-  DEVICE void continue_with(const Window& other, u32 kept) {
-    UNROLL for (i32 n = 0; n < 4; ++n) {
-      const u32 taken = __funnelshift_lc(0, ~0u, op::maximum(8 * (i32)kept - 32 * n, 0));
-      words[n] = (words[n] & ~taken) | (other.words[n] & taken);
-    }
-  }
-};
-
 // For wide bands at odd byte offsets: each 16-byte store is spliced from a window on each row that it covers.
 template <class T, u32 ITEMS> DEVICE void splice_bands(u32 block, const Matrix& matrix, const Band* bands) {
   const Share<u8, ITEMS * WARP * 16> share(block, matrix, bands);

@@ -1,10 +1,12 @@
 // Compaction in three steps. `mark` reads the input once, and leaves a bit an element and a count a block.
-// `scan` turns the counts into offsets and a total. `expand` turns the bits into coordinates.
+// `scan` gives the total, and an offset for each group of blocks. `expand` turns the bits into coordinates.
 
 constexpr u32 SPAN = THREADS * 64;  // Elements a block.
+constexpr u32 GROUP = 64;           // Blocks a group.
 
 struct Marks {
-  i64 bits, offsets, count, blocks;
+  i64 counts, bits, offsets;  // Addresses.
+  i64 count, blocks;
   i64 total;  // The address, on the host or the device, that receives the number of hits.
 };
 
@@ -70,54 +72,75 @@ DEVICE void mark(u32 block, const Marks& marks, Vectors vectors, Singles singles
   u32 total;
   exclusive_sum(hits, total);
   if (threadIdx.x == 0) {
-    // A lone block needs no scan.
-    pointer<i64>(marks.offsets)[block] = marks.blocks == 1 ? 0 : total;
-    if (marks.blocks == 1) *pointer<i64>(marks.total) = total;
+    pointer<u32>(marks.counts)[block] = total;
+    if (marks.blocks == 1) *pointer<i64>(marks.total) = total;  // A lone block needs no scan.
   }
 }
 
 DEVICE void scan(const Marks& marks) {
-  constexpr u32 ITEMS = 16;
-  i64* offsets = pointer<i64>(marks.offsets);
+  const u32* counts = pointer<u32>(marks.counts);
+  const u32 blocks = marks.blocks;
   i64 carried = 0;
-  for (u32 first = threadIdx.x * ITEMS; first - threadIdx.x * ITEMS < (u32)marks.blocks; first += THREADS * ITEMS) {
-    u32 counts[ITEMS], own = 0, total;
-    EACH_ITEM own += counts[i] = first + i < (u32)marks.blocks ? offsets[first + i] : 0;
-    i64 offset = carried + exclusive_sum(own, total);
-    EACH_ITEM {
-      if (first + i < (u32)marks.blocks) offsets[first + i] = offset;
-      offset += counts[i];
+  for (u32 done = 0; done < blocks; done += THREADS * GROUP) {
+    const u32 first = done + threadIdx.x * GROUP;
+    u32 own = 0, total;
+    if (first + GROUP <= blocks) {
+      u32 values[GROUP];
+      load<GROUP, 16>(values, counts + first, true);
+      UNROLL for (u32 n = 0; n < GROUP; ++n) own += values[n];
+    } else if (first < blocks) {
+      UNROLL for (u32 n = 0; n < GROUP; ++n) own += load_one(counts + first + n, first + n < blocks);
     }
+    const i64 offset = carried + exclusive_sum(own, total);
+    if (first < blocks) pointer<i64>(marks.offsets)[first / GROUP] = offset;
     carried += total;
     __syncthreads();
   }
   if (threadIdx.x == 0) *pointer<i64>(marks.total) = carried;
 }
 
-// Writes the coordinates of those hits that fit in `capacity`. `extents` are the sizes of the axes after the first.
+// The number of hits before a block's span. Each warp works it out for itself.
+DEVICE i64 hits_before(u32 block, const Marks& marks) {
+  const u32 own = block / GROUP * GROUP + threadIdx.x % WARP;
+  const u32* counts = pointer<u32>(marks.counts) + own;
+  const i64 before_group = load_one(pointer<i64>(marks.offsets) + block / GROUP, block >= GROUP);
+  u32 sum = load_one(counts, own < block) + load_one(counts + WARP, own + WARP < block);
+  UNROLL for (u32 distance = 1; distance < WARP; distance *= 2) sum += __shfl_xor_sync(WHOLE_WARP, sum, distance);
+  return before_group + sum;
+}
+
+// Writes the coordinates of those hits that fit in `capacity`, for `spans` spans a block.
+// `extents` are the sizes of the axes after the first.
 template <u32 RANK, bool TRANSPOSED>
-DEVICE void expand(u32 block, const Marks& marks, i64* out, i64 capacity, const Divisor* extents) {
-  // The list of a block's hits is padded, so that the threads of a dense mask write to different banks.
+DEVICE void expand(u32 block, const Marks& marks, i64* out, i64 capacity, u32 spans, const Divisor* extents) {
+  // The list of a span's hits is padded, so that the threads of a dense mask write to different banks.
   const auto listed = [](u32 hit) -> u16& { return ((u16*)shared_memory)[2 * WARPS + hit + hit / 64 * 2]; };
-  const index_t start = (index_t)block * SPAN, own = start + threadIdx.x * 64;
-  const u64 bits = own < (index_t)marks.count ? __ldg(pointer<u64>(marks.bits) + own / 64) : 0;
-  const i64 offset = __ldg(pointer<i64>(marks.offsets) + block);
+  index_t start = (index_t)block * spans * SPAN;
+  const index_t end = op::minimum<index_t>(start + spans * SPAN, marks.count), own = threadIdx.x * 64;
+  const auto bits_from = [&](index_t first) { return load_one(pointer<u64>(marks.bits) + (first + own) / 64, first + own < end); };
+  u64 next = bits_from(start);
+  i64 offset = hits_before(block * spans, marks);
 
-  u32 total, hit = exclusive_sum<u32>(__popcll(bits), total);
-  UNROLL for (u32 half = 0; half < 64; half += 32) {
-    for (u32 rest = bits >> half; rest; rest &= rest - 1) listed(hit++) = threadIdx.x * 64 + half + __ffs(rest) - 1;
-  }
-  __syncthreads();
-
-  const u32 kept = op::maximum<i64>(0, op::minimum<i64>(total, capacity - offset));
-  for (u32 at = threadIdx.x; at < (TRANSPOSED ? kept : kept * RANK); at += THREADS) {
-    index_t rest = start + listed(TRANSPOSED ? at : at / RANK), wanted = 0;
-    UNROLL for (int axis = RANK - 1; axis >= 0; --axis) {
-      const index_t coordinate = axis ? extents[axis - 1].peel(rest) : rest;
-      if (TRANSPOSED) out[axis * capacity + offset + at] = coordinate;
-      else if (at % RANK == axis) wanted = coordinate;
+  for (; start < end; start += SPAN) {
+    const u64 bits = next;
+    next = bits_from(start + SPAN);
+    u32 total, hit = exclusive_sum<u32>(__popcll(bits), total);
+    UNROLL for (u32 half = 0; half < 64; half += 32) {
+      for (u32 rest = bits >> half; rest; rest &= rest - 1) listed(hit++) = own + half + __ffs(rest) - 1;
     }
-    if (!TRANSPOSED) out[offset * RANK + at] = wanted;
+    __syncthreads();
+
+    const u32 kept = op::maximum<i64>(0, op::minimum<i64>(total, capacity - offset));
+    for (u32 at = threadIdx.x; at < (TRANSPOSED ? kept : kept * RANK); at += THREADS) {
+      index_t rest = start + listed(TRANSPOSED ? at : at / RANK), wanted = 0;
+      UNROLL for (int axis = RANK - 1; axis >= 0; --axis) {
+        const index_t coordinate = axis ? extents[axis - 1].peel(rest) : rest;
+        if (TRANSPOSED) out[axis * capacity + offset + at] = coordinate;
+        else if (at % RANK == axis) wanted = coordinate;
+      }
+      if (!TRANSPOSED) out[offset * RANK + at] = wanted;
+    }
+    offset += total;
   }
 }
 

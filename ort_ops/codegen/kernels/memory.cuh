@@ -100,3 +100,31 @@ template <int COUNT, int BYTES, class T> DEVICE void store(T* to, const T* value
   constexpr int EACH = BYTES / sizeof(T);
   UNROLL for (int chunk = 0; chunk < COUNT / EACH; ++chunk) ((Raw*)to)[chunk] = pack<Raw>(values + chunk * EACH);
 }
+
+// For an output that is larger than its input and written once: it should not push that input out of the cache.
+template <int COUNT, int BYTES, class T> DEVICE void store_streaming(T* to, const T* values) {
+  typedef typename Chunk<BYTES>::type Raw;
+  constexpr int EACH = BYTES / sizeof(T);
+  UNROLL for (int chunk = 0; chunk < COUNT / EACH; ++chunk) __stcs((Raw*)to + chunk, pack<Raw>(values + chunk * EACH));
+}
+
+// The 16 bytes at any offset from an aligned address. It reads up to 7 bytes before them and 8 after.
+struct Window {
+  u32 words[4];
+
+  DEVICE Window() {}
+  DEVICE Window(const u8* in, index_t offset, bool when) {
+    u32 raw[6], near[5];
+    load<6, 8>(raw, (const u32*)(in + offset / 8 * 8), when);
+    UNROLL for (u32 n = 0; n < 5; ++n) near[n] = offset & 4 ? raw[n + 1] : raw[n];
+    UNROLL for (u32 n = 0; n < 4; ++n) words[n] = __funnelshift_r(near[n], near[n + 1], 8 * offset);
+  }
+
+  // Keeps the first `kept` bytes, and takes the rest from `other`.
+  DEVICE void continue_with(const Window& other, u32 kept) {
+    UNROLL for (i32 n = 0; n < 4; ++n) {
+      const u32 taken = __funnelshift_lc(0, ~0u, op::maximum(8 * (i32)kept - 32 * n, 0));
+      words[n] = (words[n] & ~taken) | (other.words[n] & taken);
+    }
+  }
+};

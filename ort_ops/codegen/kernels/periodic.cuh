@@ -23,13 +23,65 @@ struct Periods {
 
 template <int BYTES> struct Signed { typedef i32 type; };
 template <> struct Signed<8> { typedef i64 type; };
+typedef typename Signed<sizeof(index_t)>::type Offset;
 
-template <u32 ITEMS, class T, int RANK>
+// A pattern is what a thread knows of its part of each chunk. This one loads the elements of 4-byte stores one by one.
+template <class T, u32 ITEMS> struct Gathered {
+  static constexpr u32 LANES = 4 / sizeof(T), CHUNK = ITEMS * WARP * LANES, READS_AHEAD = 0;
+  Offset relative[ITEMS][LANES];
+
+  template <class Source> DEVICE explicit Gathered(Source source) {
+    EACH_ITEM EACH_LANE relative[i][l] = source((i * WARP + threadIdx.x % WARP) * LANES + l);
+  }
+
+  DEVICE void copy(T* out, const T* in, index_t base) const {
+    T values[ITEMS][LANES];
+    EACH_ITEM EACH_LANE values[i][l] = __ldg(in + base + relative[i][l]);
+    EACH_ITEM store_streaming<LANES, 4>(out + (i * WARP + threadIdx.x % WARP) * LANES, values[i]);
+  }
+};
+
+// For runs of at most 16 bytes that are each repeated: a 16-byte store is a shuffle of 16 consecutive input bytes.
+template <class T, u32 ITEMS> struct Shuffled {
+  static constexpr u32 CHUNK = ITEMS * WARP * 16, READS_AHEAD = CHUNK + 48;
+  Offset lowest[ITEMS];
+  u32 within_half[ITEMS][4] = {}, which_half[ITEMS][4] = {};
+
+  template <class Source> DEVICE explicit Shuffled(Source source) {
+    constexpr u32 LANES = 16;
+    EACH_ITEM {
+      Offset offsets[LANES];
+      EACH_LANE offsets[l] = source((i * WARP + threadIdx.x % WARP) * LANES + l);
+      lowest[i] = offsets[0];
+      EACH_LANE lowest[i] = op::minimum(lowest[i], offsets[l]);
+      EACH_LANE {
+        const u32 byte = offsets[l] - lowest[i];
+        within_half[i][l / 4] |= byte % 8 << l % 4 * 4;
+        which_half[i][l / 4] |= (byte / 8 * 4 + l % 4) << l % 4 * 4;
+      }
+    }
+  }
+
+  DEVICE void copy(T* out, const T* in, index_t base) const {
+    Window windows[ITEMS];
+    EACH_ITEM windows[i] = Window(in, base + lowest[i], true);
+    EACH_ITEM {
+      const u32* from = windows[i].words;
+      u32 words[4];
+      UNROLL for (u32 n = 0; n < 4; ++n) {
+        const u32 choice = within_half[i][n];
+        words[n] = __byte_perm(__byte_perm(from[0], from[1], choice), __byte_perm(from[2], from[3], choice), which_half[i][n]);
+      }
+      store_streaming<4, 16>((u32*)out + (i * WARP + threadIdx.x % WARP) * 4, words);
+    }
+  }
+};
+
+template <class Pattern, class T, int RANK>
 DEVICE void copy_periodic(u32 block, T* out, const T* in, const Layout<RANK>& layout, const Periods& periods) {
-  constexpr u32 LANES = 4 / sizeof(T), CHUNK = ITEMS * WARP * LANES;
-  typedef typename Signed<sizeof(index_t)>::type Offset;
-  const u32 own = threadIdx.x % WARP * LANES;
-  const index_t count = periods.count, stride = periods.warps.size() * CHUNK;
+  constexpr u32 CHUNK = Pattern::CHUNK;
+  const u32 lane = threadIdx.x % WARP;
+  const index_t count = periods.count, last_input = periods.last_input, stride = periods.warps.size() * CHUNK;
   index_t slab = (index_t)block * WARPS + threadIdx.x / WARP;
   const index_t place = periods.warps.peel(slab);
   index_t first = slab * stride * (index_t)periods.steps + place * CHUNK;
@@ -37,23 +89,20 @@ DEVICE void copy_periodic(u32 block, T* out, const T* in, const Layout<RANK>& la
   const index_t end = op::minimum(first + stride * (index_t)periods.steps, count);
 
   const index_t phase = periods.period.remainder(first), origin = layout.offset(phase);
-  index_t relative[ITEMS][LANES];
-  EACH_ITEM EACH_LANE relative[i][l] = layout.offset(phase + i * WARP * LANES + own + l) - origin;
+  const Pattern pattern([&](u32 position) -> Offset { return layout.offset(phase + position) - origin; });
 
   index_t next = layout.offset(first);
   _Pragma("unroll 1")
   for (; first < end; first += stride) {
-    const T* base = in + next;
+    const index_t base = next;
     next = layout.offset(first + stride);
     // A step is too short to hide the wait for its own input.
-    if (first + stride < end) prefetch(in + op::minimum<index_t>(next + own * ITEMS, periods.last_input));
-    if (periods.stretch.remainder(first) + CHUNK <= periods.stretch.size()) {
-      T values[ITEMS][LANES];
-      EACH_ITEM EACH_LANE values[i][l] = __ldg(base + (Offset)relative[i][l]);
-      EACH_ITEM store<LANES, 4>(out + first + own + i * WARP * LANES, values[i]);
+    if (first + stride < end) prefetch(in + op::minimum<index_t>(next + lane * (CHUNK / WARP), last_input));
+    if (periods.stretch.remainder(first) + CHUNK <= periods.stretch.size() && base + Pattern::READS_AHEAD <= last_input) {
+      pattern.copy(out + first, in, base);
     } else {
       _Pragma("unroll 4")
-      for (index_t at = first + threadIdx.x % WARP; at < op::minimum(first + CHUNK, count); at += WARP) {
+      for (index_t at = first + lane; at < op::minimum(first + CHUNK, count); at += WARP) {
         out[at] = __ldg(in + layout.offset(at));
       }
     }

@@ -1,7 +1,7 @@
 // One-hot in a single pass: a block fills a tile in shared memory with `off`, sets the few elements that are `on`,
 // and writes the tile out with 16-byte stores. The output is [outer, depth, inner].
 
-constexpr u32 HOT_TILE_BYTES = 16384;
+constexpr u32 STRETCH_BYTES = 8192, SLOT_BYTES = 2048;
 
 struct HotLayout {
   Divisor plane, inner;  // depth * inner, and inner.
@@ -39,13 +39,13 @@ DEVICE void build_tile(u32 bytes, T off, index_t first, index_t end, Indices rea
 // For a short inner axis: a tile is a stretch of the output.
 template <u32 ITEMS, class T, class Indices>
 DEVICE void scatter_stretch(u32 block, T* out, const HotLayout& layout, T off, T on, Indices read) {
-  constexpr u32 LANES = 16 / sizeof(T), TILE = HOT_TILE_BYTES / sizeof(T);
+  constexpr u32 LANES = 16 / sizeof(T), TILE = STRETCH_BYTES / sizeof(T);
   T* tile = (T*)shared_memory;
   const index_t start = (index_t)block * TILE, inner = layout.inner.size();
   const u32 size = op::minimum<index_t>(TILE, (index_t)layout.count - start);
   const index_t first = layout.plane.quotient(start) * inner, end = (layout.plane.quotient(start + size - 1) + 1) * inner;
 
-  build_tile<ITEMS>(HOT_TILE_BYTES, off, first, end, read, [&](index_t outer, i64 index) {
+  build_tile<ITEMS>(STRETCH_BYTES, off, first, end, read, [&](index_t outer, i64 index) {
     const index_t within = layout.inner.peel(outer);
     const index_t hot = outer * layout.plane.size() + (index_t)index * inner + within - start;
     if (op::inside(index, layout.depth) && hot < size) tile[hot] = on;
@@ -67,7 +67,7 @@ struct HotGrid {
 // A slot is shifted as far off alignment as its place in the output is.
 template <u32 ITEMS, class T, class Indices>
 DEVICE void scatter_classes(u32 block, T* out, const HotGrid& grid, T off, T on, Indices read) {
-  constexpr u32 LANES = 16 / sizeof(T), SLOT = HOT_TILE_BYTES / WARPS / sizeof(T), PITCH = SLOT + LANES;
+  constexpr u32 LANES = 16 / sizeof(T), SLOT = SLOT_BYTES / sizeof(T), PITCH = SLOT + LANES;
   T* tile = (T*)shared_memory;
   const u32 bits = grid.class_bits, columns = SLOT * WARPS >> bits;
   const index_t depth = grid.depth, inner = grid.inner;

@@ -52,6 +52,8 @@ SLOW_STOCK_KERNELS = frozenset(
 )
 # A stock norm or softmax gives each row a block or a warp of threads, which rows shorter than this leave mostly idle.
 SHORT_NORM_ROW = 256
+# A longer row does not fit in the registers of one block, and stock kernels spread it over many.
+LONGEST_ROW = 16384
 # Operators whose stock kernel broadcasts at full speed.
 FAST_STOCK_BROADCASTS = frozenset({"BiasGelu", "FastGelu"})
 

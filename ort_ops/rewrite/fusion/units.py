@@ -168,6 +168,8 @@ def _modernise(node: ir.Node, operands: list[Operand], attributes: dict[str, Any
 
     if STEPS[op_type].kind is not Kind.REDUCTION:
         return True
+    if rank and (facts.guess(node.inputs[0]) or (0,))[-1] > cost.LONGEST_ROW:
+        return False
     axes = [attributes.get("axis", -1)]
     if op_type in REDUCTIONS:
         given = operands[1] if len(operands) > 1 else None

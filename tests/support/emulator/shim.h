@@ -34,6 +34,12 @@ inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned by) {
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __popcll(uint64_t x) { return __builtin_popcountll(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
+template <class T> void __stcs(T* to, T value) { *to = value; }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
+  unsigned result = 0;
+  for (int n = 0; n < 4; ++n) result |= (((uint64_t)high << 32 | low) >> 8 * (choice >> 4 * n & 7) & 0xff) << 8 * n;
+  return result;
+}
 template <class T> T __ldg(const T* from) { return *from; }
 
 template <class T> T from_lane(T own, unsigned lane) {
