@@ -60,6 +60,17 @@ def standard(workload: Workload) -> onnx.ModelProto:
     return assemble(nodes, tensor_info("x", workload.dtype, len(workload.shape)), outputs, constants)
 
 
+def side_by_side(model: onnx.ModelProto, copies: int) -> onnx.ModelProto:
+    """Copies of a model without constants on its one input. The first keeps its output's name."""
+    result = onnx.ModelProto()
+    result.CopyFrom(model)
+    for number in range(1, copies):
+        graph = onnx.compose.add_prefix_graph(model.graph, f"copy{number}_", rename_inputs=False)
+        result.graph.node.extend(graph.node)
+        result.graph.output.extend(graph.output)
+    return result
+
+
 def register(options: ort.SessionOptions) -> None:
     """Raises without the C bridge: our nodes would run as their bodies, and stock ORT's time would pass for ours."""
     if reason := native.why_unavailable():

@@ -41,6 +41,10 @@ def run(workload: Workload, names: Sequence[str], rounds: int) -> dict[str, Any]
     if rounds:
         quick = {name: peer.call for name, peer in peers.items() if peer and results[name].get("us", SLOW_US) < SLOW_US}
         results |= device_time.measure(quick, rounds, waits=workload.op == "where_index")
+    for name, peer in peers.items():
+        for key in ("us", "host_us"):
+            if peer and key in results[name]:
+                results[name][key] /= peer.copies
     # Destroying a session aborts while stock Split has a host callback pending.
     torch.cuda.synchronize()
     return {"bytes": x.nbytes + sum(y.nbytes for y in expected), "peers": results}

@@ -14,21 +14,25 @@ from tools.benchmark import node_models, tensors
 from tools.benchmark.sessions import DEVICE, open_session, quiet_options
 from tools.benchmark.workloads import Workload
 
+# A node that waits for the device cannot hide the fixed cost of a session's run, so this many share it.
+_WAITING_COPIES = 8
+
 
 @dataclasses.dataclass(frozen=True)
 class Peer:
     call: Callable[[], Any]
     as_tensors: Callable[[Any], list[torch.Tensor]] = list  # views of what `call` returned
+    copies: int = 1  # how many times `call` does the work
 
 
 def ours(workload: Workload, x: torch.Tensor) -> Peer:
     options = quiet_options()
     node_models.register(options)
-    return _through_session(workload, x, node_models.rewritten(node_models.standard(workload)), options)
+    return _through_session(workload, x, node_models.rewritten(_model(workload)), options)
 
 
 def stock(workload: Workload, x: torch.Tensor) -> Peer:
-    return _through_session(workload, x, node_models.standard(workload), quiet_options())
+    return _through_session(workload, x, _model(workload), quiet_options())
 
 
 def torch_eager(workload: Workload, x: torch.Tensor) -> Peer:
@@ -98,7 +102,14 @@ def _torch_function(workload: Workload) -> Callable[[torch.Tensor], list[torch.T
     return functions[workload.op]
 
 
+def _model(workload: Workload) -> onnx.ModelProto:
+    model = node_models.standard(workload)
+    return node_models.side_by_side(model, _WAITING_COPIES) if workload.op == "where_index" else model
+
+
 def _through_session(workload: Workload, x: torch.Tensor, model: onnx.ModelProto, options: ort.SessionOptions) -> Peer:
+    if workload.op == "where_index":
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL  # It would merge the copies.
     stream = str(torch.cuda.current_stream().cuda_stream)
     session = open_session(model.SerializeToString(), options, {"user_compute_stream": stream})
     no_wait = ort.RunOptions()
@@ -107,16 +118,19 @@ def _through_session(workload: Workload, x: torch.Tensor, model: onnx.ModelProto
     binding.bind_input("x", DEVICE, 0, node_models.element_type(workload.dtype), workload.shape, x.data_ptr())
 
     if workload.op == "where_index":
+        names = [output.name for output in model.graph.output]
 
         def allocate_and_run() -> None:
             # ORT would keep the last output bound, which a caller who does not know the count cannot rely on.
-            binding.bind_output("y0", DEVICE)
+            binding.clear_binding_outputs()
+            for name in names:
+                binding.bind_output(name, DEVICE)
             session.run_with_iobinding(binding, no_wait)
 
         def allocated(_: None) -> list[torch.Tensor]:
-            return [tensors.borrow(y.data_ptr(), tuple(y.shape()), "int64") for y in binding.get_outputs()]
+            return [tensors.borrow(y.data_ptr(), tuple(y.shape()), "int64") for y in binding.get_outputs()[:1]]
 
-        return Peer(allocate_and_run, allocated)
+        return Peer(allocate_and_run, allocated, len(names))
 
     dtype = workload.output_dtype
     outputs = [
