@@ -80,7 +80,9 @@ class Gpu:
         self._call("cuDevicePrimaryCtxRetain", byref(context), device)
         for value, attribute in zip((major, minor), _COMPUTE_CAPABILITY, strict=True):
             self._call("cuDeviceGetAttribute", byref(value), attribute, device)
-        self.context = context.value
+        memory_bytes = c_size_t()
+        self._call("cuDeviceTotalMem_v2", byref(memory_bytes), device)
+        self.context, self.memory_bytes = context.value, memory_bytes.value
         self.architecture = 10 * major.value + minor.value
         if self.architecture < _OLDEST_ARCHITECTURE:
             raise Unavailable(f"GPU {ordinal} is sm_{self.architecture}. Kernels need sm_75 or later; run on the CPU.")

@@ -23,7 +23,7 @@ class StreamRun:
     """Implements `Machine` for one call, whose GPU must be the current one. A subclass says where memory comes from."""
 
     def __init__(self, gpu: Gpu, stream: int) -> None:
-        self.gpu, self.stream = gpu, stream
+        self.gpu, self.stream, self.memory_bytes = gpu, stream, gpu.memory_bytes
         self._mailbox = 0
 
     def run(self, op: Op, words: Sequence[int]) -> Plan:

@@ -65,6 +65,8 @@ def _signature(inputs: Inputs) -> list[int]:
 class _DryRun:
     """A `Machine` that only collects sources."""
 
+    memory_bytes = 1 << 62
+
     def __init__(self) -> None:
         self.sources: dict[str, str] = {}
 

@@ -1,10 +1,11 @@
-"""Runs generated CUDA on the host, with every access checked. One thread at a time."""
+"""Runs generated CUDA on the host, with every access checked. Threads take turns, and only one may use the arena."""
 
 import ctypes
 import functools
 import hashlib
 import os
 import subprocess
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ CHECKED = [
     "--param=asan-stack=0",
     "--param=asan-globals=0",
 ]
+_building = threading.Lock()
 
 
 def _built(source, flags):
@@ -48,9 +50,14 @@ def gpu():
     return Gpu(library, 0)
 
 
-@functools.cache
 def function(_gpu, name, source):
     """In place of `compiler.function`. NVRTC must accept the source too."""
+    with _building:
+        return _function(name, source)
+
+
+@functools.cache
+def _function(name, source):
     compiler.cubin(source, 90)
     text = f'#include "shim.h"\n{source}\nextern "C" {{ size_t argument_bytes = sizeof(Arguments); }}\n'
     return gpu().load(_built(text, ["-O0", *CHECKED, _driver_path()]).encode(), name)

@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <iterator>
 #include <map>
+#include <mutex>
 
 #include "shim.h"
 
@@ -37,6 +38,7 @@ Barrier block_barrier, warp_barriers[THREADS / 32];
 uint64_t exchanged[THREADS];
 unsigned long progress;
 int fault;
+std::mutex launching;
 
 void yield() { swapcontext(&threads[threadIdx.x], &scheduler); }
 
@@ -121,6 +123,7 @@ void emulator_free_all() {
 int cuLaunchKernel(void** function, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned,
                    unsigned shared_bytes, void*, void** parameters, void**) {
   if (!blocks || threads != THREADS || shared_bytes > 48 << 10) return INVALID_VALUE;
+  const std::lock_guard alone(launching);
   kernel = (void (*)(Arguments))function[0];
   memcpy(&arguments, parameters[0], (size_t)function[1]);
   shared_memory = (uint4*)(arena + RED_ZONE);
@@ -142,6 +145,7 @@ int cuModuleGetFunction(void*** function, void* module, const char* name) {
 int cuMemHostAlloc(void** address, size_t size, unsigned) { return !(*address = calloc(size, 1)); }
 int cuMemcpyAsync(void* to, void* from, size_t size, void*) { return memcpy(to, from, size), SUCCESS; }
 int cuDeviceGetAttribute(int* value, int attribute, int) { return *value = attribute == 75 ? 9 : 0, SUCCESS; }
+int cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = ARENA_BYTES / 2, SUCCESS; }
 int cuGetErrorString(int status, const char** text) {
   *text = status == ILLEGAL_ADDRESS ? "illegal address" : status == MISALIGNED_ADDRESS ? "misaligned address"
           : status == DEADLOCK      ? "deadlock"        : "invalid value";
