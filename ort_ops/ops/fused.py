@@ -21,6 +21,7 @@ HOST_SLOTS = 8
 MAX_DEVICE_INPUTS = 128
 MAX_REGION_OUTPUTS = 128
 MAX_STEPS = 512
+MAX_STEP_OPERANDS = 8192  # The inputs and outputs of all steps together.
 MAX_PROGRAM_CHARACTERS = 1 << 20
 # The most elements of a host input or constant that a step can use as data: each becomes a kernel argument.
 MAX_INLINE_ELEMENTS = 16
@@ -72,6 +73,7 @@ class Program:
             ("host inputs", self.host_inputs, 0, HOST_SLOTS),
             ("device inputs", self.device_inputs, 0, MAX_DEVICE_INPUTS),
             ("steps", len(self.steps), 0, MAX_STEPS),
+            ("operands", sum(len(step.inputs) + step.output_count for step in self.steps), 0, MAX_STEP_OPERANDS),
             ("outputs", len(self.outputs), 1, MAX_REGION_OUTPUTS),
         ]:
             if not low <= count <= high:
