@@ -215,7 +215,14 @@ static OrtStatus* create_node(const OrtCustomOp* interface, const void* api, con
   Node* node = calloc(1, sizeof(Node));
   if (!node) return ort.CreateStatus(ORT_FAIL, "ort_ops is out of memory.");
   node->operator = (const Operator*)interface;
-  pthread_rwlock_init(&node->lock, NULL);
+  pthread_rwlockattr_t preference;
+  pthread_rwlockattr_init(&preference);
+#ifdef __GLIBC__
+  // By default, threads that keep replaying would lock out for good the one that has a plan to add.
+  pthread_rwlockattr_setkind_np(&preference, PTHREAD_RWLOCK_PREFER_WRITER_NONRECURSIVE_NP);
+#endif
+  pthread_rwlock_init(&node->lock, &preference);
+  pthread_rwlockattr_destroy(&preference);
   int device = 0;
   OrtStatus* status = ort.KernelInfoGetAllocator(info, ORT_MEMORY_DEFAULT, &node->allocator);
   if (!status) status = ort.MemoryInfoGetId(node->allocator->Info(node->allocator), &device);
