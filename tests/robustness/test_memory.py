@@ -1,0 +1,87 @@
+"""Memory stays flat, input past a limit takes little of it, and a process with live sessions exits cleanly."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from tools.soak import memory
+
+ROOT = Path(__file__).parents[2]
+
+
+def run_script(text, *arguments):
+    done = subprocess.run([sys.executable, "-c", text, *arguments], cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "done\n"), done.stderr
+    assert "Exception ignored" not in done.stderr
+
+
+def test_runs_leave_nothing_behind():
+    memory.check_runs(3000, "cpu")
+
+
+def test_sessions_leave_nothing_behind():
+    memory.check_sessions(120, "cpu")
+
+
+def test_the_interpreter_exits_with_sessions_alive(device):
+    script = """
+import atexit, ctypes, sys
+from tests.support.nodes import feeds_of
+from tools.soak import workload
+
+device, kept = sys.argv[1], []
+for route in ("native", "extensions"):
+    calls = workload.good(5, route)[0]
+    model, options, feeds = workload.model_bytes(calls, route), workload.options_for(device), feeds_of(calls)
+    global_one, in_a_cycle, leaked = (workload.open_session(model, options, device) for _ in range(3))
+    in_a_cycle.itself = in_a_cycle
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(leaked))
+    kept += [(session, session.run(None, feeds)) for session in (global_one, in_a_cycle, leaked)]
+    atexit.register(global_one.run, None, feeds)
+print("done")
+"""
+    run_script(script, device)
+
+
+def test_input_far_past_the_limits_is_refused_under_a_cap():
+    script = """
+import json, resource
+import numpy as np, pytest
+import ort_ops
+from ort_ops import ops
+from ort_ops.cuda import warm
+from ort_ops.errors import OrtOpsError
+
+def region(steps, constants=(), outputs=None):
+    stored = {"host_inputs": 0, "device_inputs": 1, "constants": constants, "steps": steps}
+    return ops.Fused(json.dumps({**stored, "outputs": outputs or [len(steps)]}, separators=(",", ":")))
+
+def plan(op):
+    warm.sources(op, [*[None] * 8, warm.TensorSpec(np.dtype("float32"), (3, 3))])
+
+# Each step reads the one before at two indices, which doubles the kernel.
+doubling = [["Concat", [n, n], {"axis": 0}, 1] for n in range(500)]
+pages = int(open("/proc/self/statm").read().split()[0])
+resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + (256 << 20),) * 2)
+resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
+for refused in [
+    lambda: ort_ops.split(np.zeros(4), 10**12),
+    lambda: ort_ops.tile(np.zeros(4), [1] * 10**5),
+    lambda: ort_ops.tile(np.zeros(4), [2**30]),
+    lambda: region([["Neg", [0], {}, 1]] * 20_000),
+    lambda: region([["Neg", [0], {}, 1]] * 10**5),
+    lambda: region([["Split", [0], {}, 10**12]]),
+    lambda: region([], [[7, [2**20, 2**20], []]]),
+    lambda: ops.Fused("[" * 10**5),
+    lambda: plan(region(doubling[:25])),
+    lambda: plan(region(doubling)),
+    lambda: plan(region([["Concat", [0] * 400_000, {"axis": 0}, 1]])),
+    lambda: plan(region([["Sum", [0] * 400_000, {}, 1]])),
+    lambda: plan(region([["Concat", [0] * 8000, {"axis": 0}, 1]])),
+    lambda: plan(region([["Split", [0, 1], {}, 4096]] * 500, [[7, [4096], [3] + [0] * 4095]])),
+]:
+    with pytest.raises(OrtOpsError):
+        refused()
+print("done")
+"""
+    run_script(script)

@@ -1,0 +1,51 @@
+"""Runs soak checks, and prints a line for each. From the repository's root: python -m tools.soak CHECK..."""
+
+import argparse
+import sys
+import time
+import traceback
+
+from ort_ops.cuda.driver import why_unusable
+from tools.soak import large, memory, plans, sanitizers, threads
+
+# Each check's default size, what that counts, and how it is called.
+CHECKS = {
+    "threads": (2000, "runs on each route", threads.check),
+    "runs": (100_000, "runs", memory.check_runs),
+    "sessions": (1000, "sessions", memory.check_sessions),
+    "large": (4_400_000_000, "elements", large.check),
+    "plans": (300, "random regions, on the emulator", lambda size, device: plans.check(size)),
+    "compute-sanitizer": (None, "memcheck and racecheck", lambda size, device: sanitizers.check_kernels()),
+    "asan": (None, "ASan and UBSan, on the CPU", lambda size, device: sanitizers.check_bridge()),
+}
+
+
+def main():
+    listed = "\n".join(f"  {name:18} {f'{size:,} ' if size else ''}{unit}" for name, (size, unit, _) in CHECKS.items())
+    parser = argparse.ArgumentParser(
+        "python -m tools.soak",
+        description=__doc__,
+        epilog=f"checks, with their default sizes:\n{listed}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("checks", nargs="+", choices=CHECKS, metavar="CHECK")
+    parser.add_argument("--size", type=int, help="in place of each check's default")
+    parser.add_argument("--device", choices=["cuda", "cpu", "emulator"], default="cuda", help="default: cuda")
+    arguments = parser.parse_args()
+    if arguments.device == "cuda" and set(arguments.checks) - {"plans", "asan"} and (reason := why_unusable()):
+        parser.error(f"{reason} For the CPU, give --device cpu.")
+
+    failed = False
+    for name in arguments.checks:
+        size, _, check = CHECKS[name]
+        start = time.perf_counter()
+        try:
+            outcome = f"ok: {check(arguments.size or size, arguments.device)}"
+        except Exception:
+            failed, outcome = True, f"FAILED\n{traceback.format_exc(-4)}"
+        print(f"{name} ({time.perf_counter() - start:.1f} s) {outcome}", flush=True)
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,67 @@
+"""Runs the kernels under compute-sanitizer, and the bridge under the address and undefined-behaviour sanitizers."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tools.soak import schedules
+
+ROOT = Path(__file__).parents[2]
+_TOOLS = ("memcheck", "racecheck")
+_BRIDGE_TESTS = [
+    "tests/runtime/test_native.py",
+    "tests/runtime/custom",
+    "tests/robustness/test_limits.py",
+    "tests/robustness/test_malformed_nodes.py",
+    "tests/robustness/test_threads.py",
+]
+
+
+def check_kernels():
+    program = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
+    assert program, "compute-sanitizer was not found. Put the CUDA toolkit's bin folder on PATH."
+    ours = [word for name in schedules.NAMES for word in ("--kernel-name", f"kns={name}_")]
+
+    def run(tool):
+        # CUDA's Python bindings probe the driver for functions, which would count as API errors.
+        command = [program, "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no", *ours]
+        output = _output([*command, sys.executable, "-m", schedules.__name__], ROOT)
+        return output.splitlines()[-1].strip("= ")
+
+    with ThreadPoolExecutor() as pool:
+        summaries = "; ".join(pool.map(run, _TOOLS))
+    return f"{' and '.join(_TOOLS)} ran {len(schedules.calls())} calls that reach every schedule: {summaries}"
+
+
+def check_bridge():
+    """Works on a copy of the tree, whose bridge is the instrumented one."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("ort_ops", "tests", "tools"):
+            shutil.copytree(ROOT / name, Path(folder, name), ignore=shutil.ignore_patterns("_bridge.*", "__pycache__"))
+        shutil.copy(ROOT / "pyproject.toml", folder)
+        runtime = Path(folder, "ort_ops", "runtime")
+        flags = ["-std=gnu11", "-O1", "-g", "-shared", "-fPIC", "-fsanitize=address,undefined", "-fno-sanitize-recover"]
+        _output(["gcc", *flags, *runtime.glob("bridge/*.c"), "-o", runtime / "_bridge.so"], folder)
+        # The C++ library must be loaded from the start, or the sanitizer cannot pass ONNX Runtime's exceptions on.
+        libraries = [_output(["gcc", f"-print-file-name={name}"], folder) for name in ("libasan.so", "libstdc++.so")]
+        environment = {
+            "LD_PRELOAD": " ".join(libraries),
+            # Python frees little at exit, so leaks are left to the memory checks.
+            "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:alloc_dealloc_mismatch=0",
+            "PYTHONPATH": folder,
+        }
+        command = [sys.executable, "-m", "pytest", "-q", "--capture=sys", "-m", "not gpu", *_BRIDGE_TESTS]
+        return f"the bridge is clean under ASan and UBSan: {_output(command, folder, environment).splitlines()[-1]}"
+
+
+def _output(command, folder, environment=()):
+    done = subprocess.run(
+        command, cwd=folder, env={**os.environ, **dict(environment)}, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
+    output = done.stdout.decode(errors="replace").strip()
+    assert done.returncode == 0, f"{Path(command[0]).name} exited with {done.returncode}:\n{output[-4000:]}"
+    return output

@@ -1,0 +1,51 @@
+"""A compact set of calls that reaches every schedule. Run as a module, it checks each on the GPU."""
+
+import numpy as np
+
+from ort_ops import ops
+from ort_ops.cuda.views import cupy
+from ort_ops.runtime.execute import run_numpy, run_through_gpu
+from tests.support.kernels import Region, random_bits, schedules
+
+NAMES = ("bands", "compact", "gather", "periodic", "rows", "scatter", "tiles")
+
+
+def calls():
+    """Each is an operator followed by its inputs. Sizes are odd, so that every kernel has a tail."""
+    random = np.random.default_rng(0)
+    mask, numbers = random.random((190, 201)) < 0.3, random.integers(-9, 9, (3, 20001)).astype(np.float32)
+
+    def region(output):
+        return (r := Region()).build(output(r))
+
+    return [
+        (ops.Cast(10), numbers),
+        (ops.Tile((3, 5)), random_bits((37, 8), "int8")),
+        (ops.Tile((3, 2, 5)), random_bits((5, 701, 7), "uint8")),
+        (ops.Split(3, 1, (1, 499, 501)), random_bits((70, 1001), "int8")),
+        (ops.Split(3, 2, (4, 1, 80)), random_bits((3, 211, 85), "int32")),
+        (ops.Split(2, 1, (1, 2)), random_bits((20001, 3), "uint8")),
+        (ops.OneHot(21), random.integers(0, 21, (3, 701))),
+        (ops.OneHot(5, axis=0, allow_out_of_range=True), random.integers(-1, 6, 1501)),
+        (ops.WhereIndex(), mask),
+        (ops.WhereIndex(True, 20000), mask),
+        region(lambda r: r.Transpose(random_bits((2, 37, 41), "int8"), perm=(0, 2, 1))),
+        region(lambda r: r.Pad(r.Gather(random_bits((11, 9), "int16"), np.array([3, -11, 10])), [1, 2, 0, -3])),
+        region(lambda r: r.Sub(rows := numbers[:, :4099].copy(), r.ReduceMax(rows, [-1]))),
+        region(lambda r: r.ReduceSum(numbers, [-1])),
+    ]
+
+
+def main():
+    # The pool would hide an access just past an array.
+    cupy().cuda.set_allocator(None)
+    reached = set()
+    for op, *inputs in calls():
+        reached.update(name for kernel in schedules(op, *inputs) for name in kernel.split("_"))
+        for got, wanted in zip(run_through_gpu(op, inputs), run_numpy(op, inputs), strict=True):
+            np.testing.assert_array_equal(got, wanted, strict=True)
+    assert reached == set(NAMES), reached
+
+
+if __name__ == "__main__":
+    main()
