@@ -6,7 +6,7 @@ import time
 import traceback
 
 from ort_ops.cuda.driver import why_unusable
-from tools.soak import large, memory, plans, sanitizers, threads
+from tools.soak import architectures, large, malformed, memory, plans, sanitizers, threads
 
 # Each check's default size, what that counts, and how it is called.
 CHECKS = {
@@ -15,9 +15,12 @@ CHECKS = {
     "sessions": (1000, "sessions", memory.check_sessions),
     "large": (4_400_000_000, "elements", large.check),
     "plans": (300, "random regions, on the emulator", lambda size, device: plans.check(size)),
+    "malformed": (50_000, "random nodes, on the CPU", lambda size, device: malformed.check(size)),
+    "architectures": (None, "NVRTC only", lambda size, device: architectures.check()),
     "compute-sanitizer": (None, "memcheck and racecheck", lambda size, device: sanitizers.check_kernels()),
     "asan": (None, "ASan and UBSan, on the CPU", lambda size, device: sanitizers.check_bridge()),
 }
+ON_A_DEVICE = {"threads", "runs", "sessions", "large", "compute-sanitizer"}
 
 
 def main():
@@ -32,7 +35,7 @@ def main():
     parser.add_argument("--size", type=int, help="in place of each check's default")
     parser.add_argument("--device", choices=["cuda", "cpu", "emulator"], default="cuda", help="default: cuda")
     arguments = parser.parse_args()
-    if arguments.device == "cuda" and set(arguments.checks) - {"plans", "asan"} and (reason := why_unusable()):
+    if arguments.device == "cuda" and set(arguments.checks) & ON_A_DEVICE and (reason := why_unusable()):
         parser.error(f"{reason} For the CPU, give --device cpu.")
 
     failed = False

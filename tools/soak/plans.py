@@ -24,7 +24,7 @@ def check(size, first_seed=0):
     return f"{size} random regions gave the twin's results in {replays} replays on other shapes"
 
 
-class _Shapes(warm._DryRun):
+class Shapes(warm._DryRun):
     """Launches nothing, so it shows what a plan accepts without compiling it."""
 
     def __init__(self):
@@ -44,7 +44,7 @@ def check_region(seed):
             op, inputs = random_call(seed, variant)
         except (TooLarge, InvalidInput):
             continue
-        words, machine = _words(op, inputs), _Shapes()
+        words, machine = words_of(op, inputs), Shapes()
         plan = next((plan for plan in groups if plan.replay(words, machine)), None) or record(op, words, machine)
         groups.setdefault(plan, []).append(inputs)
         _check_damaged_sizes(op, inputs, plan, np.random.default_rng([seed, variant]))
@@ -53,7 +53,7 @@ def check_region(seed):
     return sum(_check_replays(op, group[: 1 + _REPLAYS]) for group in sorted(filled, key=len)[-2:])
 
 
-def _words(op, inputs):
+def words_of(op, inputs):
     specs = [x if x is None or n in op.host_inputs else warm.TensorSpec(x.dtype, x.shape) for n, x in enumerate(inputs)]
     return warm._signature(specs)
 
@@ -68,8 +68,8 @@ def _check_damaged_sizes(op, inputs, plan, random):
         shape = list(x.shape)
         shape[random.integers(x.ndim)] = random.choice([0, 1, 2, 4, 5])
         x = np.zeros(shape, x.dtype)
-    damaged, machine = [*inputs[:position], x, *inputs[position + 1 :]], _Shapes()
-    if not plan.replay(_words(op, damaged), machine):
+    damaged, machine = [*inputs[:position], x, *inputs[position + 1 :]], Shapes()
+    if not plan.replay(words_of(op, damaged), machine):
         return
     try:
         expected = run_numpy(op, damaged)

@@ -28,7 +28,7 @@ def random_call(seed, variant):
     return _Builder(np.random.default_rng(seed), np.random.default_rng([seed, variant])).build()
 
 
-def _pick(random, choices):
+def pick(random, choices):
     return choices[random.integers(len(choices))]
 
 
@@ -36,17 +36,17 @@ class _Builder:
     """A value is its array. Each step is run as it is added, to learn its shape."""
 
     def __init__(self, form, sizes):
-        self.form, self.sizes, self.extents = form, sizes, _pick(sizes, _SIZES)
+        self.form, self.sizes, self.extents = form, sizes, pick(sizes, _SIZES)
         self.hosts, self.devices, self.constants, self.steps, self.results = [], [], [], [], []
 
     def build(self):
-        dtype = _pick(self.form, ["float32", "float32", "float16", "int8", "int64"])
+        dtype = pick(self.form, ["float32", "float32", "float16", "int8", "int64"])
         values = [self.data(dtype, [self.extent() for _ in range(self.form.integers(1, 5))])]
         rules = [rule for name, rule in vars(_Builder).items() if name.startswith("add_")]
         for _ in range(self.form.integers(1, 6)):
             if len(self.hosts) <= HOST_SLOTS - 3:
-                x = values[-1] if self.form.random() < 0.8 else _pick(self.form, values)
-                values += _pick(self.form, rules)(self, x)
+                x = values[-1] if self.form.random() < 0.8 else pick(self.form, values)
+                values += pick(self.form, rules)(self, x)
         outputs = [x for x in values[1:-1] if self.form.random() < 0.25] + values[-1:]
         if self.form.random() < 0.1:
             outputs = self.step("WhereIndex", values[-1], transposed=int(self.form.integers(2)))
@@ -72,7 +72,7 @@ class _Builder:
         return results
 
     def extent(self):
-        return _pick(self.sizes, self.extents)
+        return pick(self.sizes, self.extents)
 
     def axis(self, x):
         return int(self.form.integers(x.ndim))
@@ -94,8 +94,8 @@ class _Builder:
 
     def amount(self, choices):
         """One of the choices, which for some regions changes with the sizes."""
-        fixed, varies = _pick(self.form, choices), self.form.random() < 0.5
-        return _pick(self.sizes, choices) if varies else fixed
+        fixed, varies = pick(self.form, choices), self.form.random() < 0.5
+        return pick(self.sizes, choices) if varies else fixed
 
     def add_transpose(self, x):
         return self.step("Transpose", x, perm=tuple(self.form.permutation(x.ndim).tolist()))
@@ -103,7 +103,7 @@ class _Builder:
     def add_reshape(self, x):
         shape, rest = [], x.size
         for _ in range(self.form.integers(4)):
-            shape.append(_pick(self.sizes, [n for n in range(2, 50) if rest % n == 0][:4] or [1]))
+            shape.append(pick(self.sizes, [n for n in range(2, 50) if rest % n == 0][:4] or [1]))
             rest //= shape[-1]
         return self.step("Reshape", x, self.host(self.sizes.permutation([*shape, rest])), allowzero=1)
 
@@ -122,16 +122,16 @@ class _Builder:
     def add_split(self, x):
         axis, count = self.axis(x), int(self.form.integers(2, 4))
         cuts = np.sort(self.sizes.integers(0, x.shape[axis] + 1, count - 1))
-        cuts = _pick(self.sizes, [cuts, np.arange(1, count) * x.shape[axis] // count])
+        cuts = pick(self.sizes, [cuts, np.arange(1, count) * x.shape[axis] // count])
         return self.step("Split", x, self.host(np.diff([0, *cuts, x.shape[axis]])), outputs=count, axis=axis)
 
     def add_concat(self, x):
         axis = self.axis(x)
         other = self.data(x.dtype, (*x.shape[:axis], self.extent(), *x.shape[axis + 1 :]))
-        return self.step("Concat", *_pick(self.form, [(x, other), (other, x), (x, other, x)]), axis=axis)
+        return self.step("Concat", *pick(self.form, [(x, other), (other, x), (x, other, x)]), axis=axis)
 
     def add_pad(self, x):
-        mode = _pick(self.form, ["constant", "constant", "edge", "reflect", "wrap"])
+        mode = pick(self.form, ["constant", "constant", "edge", "reflect", "wrap"])
         pads = [min(self.amount([0, 0, 1, 4]), max(size - 1, 0)) for size in x.shape * 2]
         return self.step("Pad", x, self.host(pads), mode=mode)
 
@@ -160,14 +160,14 @@ class _Builder:
     def add_reduction(self, x):
         if x.dtype.kind != "f":
             return []
-        (folded,) = self.step(_pick(self.form, ["ReduceMax", "ReduceMin"]), x, self.constant([-1]))
+        (folded,) = self.step(pick(self.form, ["ReduceMax", "ReduceMin"]), x, self.constant([-1]))
         return [folded, *self.step("Sub", x, folded)][: self.form.integers(1, 3)]
 
     def add_one_hot(self, x):
         if x.ndim > 3:
             return []
-        attributes = {"axis": _pick(self.form, [-1, self.axis(x)]), "allow_out_of_range": 1, "cast_indices": 1}
+        attributes = {"axis": pick(self.form, [-1, self.axis(x)]), "allow_out_of_range": 1, "cast_indices": 1}
         return self.step("OneHot", x, self.host(self.extent()), **attributes)
 
     def add_cast(self, x):
-        return self.step("Cast", x, to=dtypes.ONNX_CODE[np.dtype(_pick(self.form, ["float32", "int16", "float64"]))])
+        return self.step("Cast", x, to=dtypes.ONNX_CODE[np.dtype(pick(self.form, ["float32", "int16", "float64"]))])

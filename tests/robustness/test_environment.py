@@ -1,0 +1,86 @@
+"""Other GPUs, and machines that lack a piece of CUDA."""
+
+import ctypes
+import importlib.util
+import sys
+import types
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import ort_ops
+from ort_ops import ops
+from ort_ops.cuda import compiler, driver, views
+from ort_ops.errors import Unavailable
+from ort_ops.runtime.execute import run_through_gpu
+from tests.support.kernels import sources
+from tools.soak import architectures, schedules
+
+
+def test_the_compact_set_reaches_every_schedule():
+    names = {name for call in schedules.calls() for kernel in sources(*call) for name in kernel.split("_")[:-1]}
+    assert names == set(schedules.NAMES)
+
+
+@pytest.mark.parametrize("architecture", [architectures.ALL[0], architectures.ALL[-1]])
+def test_every_schedule_compiles_for_the_oldest_and_the_newest_gpu(architecture):
+    for source in architectures.one_of_each():
+        assert compiler.cubin(source, architecture).startswith(b"\x7fELF")
+
+
+def a_driver(status=0, gpus=1, version=13000):
+    def giving(value):
+        return lambda place: setattr(place._obj, "value", value)
+
+    entries = {"cuInit": lambda _: status, "cuDeviceGetCount": giving(gpus), "cuDriverGetVersion": giving(version)}
+    return lambda name: types.SimpleNamespace(**entries)
+
+
+def no_driver(name):
+    raise OSError(f"{name}: cannot open shared object file")
+
+
+@pytest.fixture
+def uncached(monkeypatch):
+    for module, name in [(driver, "_library"), (views, "cupy"), (compiler, "_nvrtc_version")]:
+        monkeypatch.setattr(module, name, getattr(module, name).__wrapped__)
+    monkeypatch.setattr("ort_ops.runtime.execute.cupy", views.cupy)
+
+
+@pytest.mark.parametrize(
+    ("load", "missing", "message"),
+    [
+        (no_driver, None, "no NVIDIA driver was found .* Install one"),
+        (a_driver(status=100, gpus=0), None, "finds no GPU .* Check nvidia-smi"),
+        (a_driver(version=12080), None, "supports CUDA 12 only. Upgrade it"),
+        (a_driver(), "cupy", "cupy is missing. Install the cuda extra"),
+        (a_driver(), "cuda.core", "cuda.core is missing. Install the cuda extra"),
+    ],
+)
+def test_a_missing_piece_is_named_with_its_remedy(load, missing, message, uncached, monkeypatch):
+    monkeypatch.setattr(ctypes, "CDLL", load)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == missing else name)
+    monkeypatch.setattr("ort_ops.runtime.cuda_libraries.load", lambda: None)
+    with pytest.raises(Unavailable, match=message):
+        run_through_gpu(ops.Cast(1), [np.zeros(1)])
+    with pytest.raises(Unavailable, match=message):
+        ort_ops.register(onnxruntime.SessionOptions(), "cuda")
+
+
+def test_a_cupy_that_cannot_be_imported_is_named(uncached, monkeypatch):
+    monkeypatch.setattr(views, "why_unusable", lambda: None)
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(Unavailable, match=r"CuPy cannot be imported .* Install the cuda extra"):
+        views.cupy()
+
+
+def test_a_missing_nvrtc_is_named(uncached, monkeypatch):
+    from cuda.pathfinder import DynamicLibNotFoundError
+
+    def missing():
+        raise DynamicLibNotFoundError('Failure finding "libnvrtc.so"')
+
+    monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcVersion", missing)
+    with pytest.raises(Unavailable, match=r"NVRTC cannot be loaded .*libnvrtc.* Install the cuda extra"):
+        compiler.cubin("", 90)
