@@ -149,7 +149,7 @@ def _unpack(context: int) -> None:
             continue
         if output.dtype != result.dtype:
             raise InvalidInput(f"output {index} is declared as {output.dtype}, but the operator gave {result.dtype}.")
-        packing.bytes_of(output)[...] = packing.bytes_of(result)
+        packing.copy_bytes(packing.bytes_of(output), packing.bytes_of(result))
 
 
 def _create_kernel(op: int, api: int, info: int, kernel: Any) -> None:

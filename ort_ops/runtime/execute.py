@@ -18,6 +18,8 @@ from ort_ops.ops.twin import NumpyAlgebra
 
 # A strided input needs code for each part, so for more than these it is made contiguous first.
 _MAX_STRIDED_PARTS = 8
+# Results of these sizes come back through CuPy's pool of pinned memory, which saves faulting in new pages.
+_PINNED_BYTES = range(1 << 20, 1 << 29)
 
 
 def numpy_views(op: Op, inputs: Sequence[np.ndarray | None]) -> list[np.ndarray]:
@@ -92,9 +94,15 @@ def run_through_gpu(op: Op, inputs: Sequence[np.ndarray | None]) -> list[np.ndar
     def uploaded(array: np.ndarray) -> Any:
         return cp.asarray(array.view(dtypes.bits_of(dtypes.resolve(array.dtype))), order="C").view(array.dtype)
 
+    def downloaded(array: Any) -> np.ndarray:
+        bits, host = array.view(dtypes.bits_of(array.dtype)), None
+        if array.nbytes in _PINNED_BYTES:
+            host = np.frombuffer(cp.cuda.alloc_pinned_memory(array.nbytes), bits.dtype, array.size).reshape(array.shape)
+        return bits.get(out=host).view(array.dtype)
+
     try:
         on_device = [each if each is None or n in op.host_inputs else uploaded(each) for n, each in enumerate(inputs)]
-        return [each.view(dtypes.bits_of(each.dtype)).get().view(each.dtype) for each in run_cupy(op, on_device)]
+        return [downloaded(each) for each in run_cupy(op, on_device)]
     except MemoryError as error:
         raise _too_large(error) from None
 

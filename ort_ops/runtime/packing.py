@@ -7,6 +7,7 @@ the message in UTF-8.
 
 import math
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -17,6 +18,8 @@ Packed = tuple[np.ndarray, np.ndarray]
 
 _ALIGNMENT_BYTES = 16
 _FAILED = -1
+_SHARED_COPY_BYTES = 16 << 20
+_COPY_THREADS = 4
 
 
 class RelayedFailure(OrtOpsError):
@@ -30,6 +33,15 @@ def _padded(size_bytes: int) -> int:
 def bytes_of(array: np.ndarray) -> np.ndarray:
     """The elements of `array` as flat uint8; a view if `array` is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def copy_bytes(to: np.ndarray, source: np.ndarray) -> None:
+    """One core copies at a fraction of the memory's speed, so a large copy is shared out."""
+    if to.size < _SHARED_COPY_BYTES:
+        to[...] = source
+        return
+    with ThreadPoolExecutor(_COPY_THREADS) as pool:
+        list(pool.map(np.copyto, np.array_split(to, _COPY_THREADS), np.array_split(source, _COPY_THREADS)))
 
 
 def layout_of(arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -47,7 +59,7 @@ def pack_into(data: np.ndarray, arrays: Sequence[np.ndarray]) -> None:
     """Fill `data`, which has `packed_size_bytes(arrays)` elements."""
     offset = 0
     for array in arrays:
-        data[offset : offset + array.nbytes] = bytes_of(array)
+        copy_bytes(data[offset : offset + array.nbytes], bytes_of(array))
         offset += _padded(array.nbytes)
 
 

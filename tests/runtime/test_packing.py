@@ -18,6 +18,13 @@ def test_scalars_empty_and_strided_tensors_come_back():
             assert (result.dtype, result.shape, result.tobytes()) == (array.dtype, array.shape, array.tobytes())
 
 
+def test_a_copy_that_is_shared_out_is_whole():
+    source = np.random.default_rng(0).integers(1, 256, packing._SHARED_COPY_BYTES + 3, np.uint8)
+    to = np.zeros_like(source)
+    packing.copy_bytes(to, source)
+    assert np.array_equal(to, source)
+
+
 def test_a_failure_carries_its_message():
     with pytest.raises(packing.RelayedFailure, match="nœud"):
         packing.unpack(*packing.pack_failure("nœud"))
