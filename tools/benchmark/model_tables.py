@@ -76,14 +76,14 @@ def startup(rows: Sequence[Row], report: Report) -> None:
         "Stock": ("stock", "seconds", ".1f"),
         "Cold cache": ("cold", "seconds", ".1f"),
         "Warm cache": ("warm", "seconds", ".1f"),
-        "Of that, imports": ("warm", "import_s", ".1f"),
+        "Import, besides": ("warm", "import_s", ".1f"),
         "Cold compiles": ("cold", "compiles", "d"),
         "Warm compiles": ("warm", "compiles", "d"),
         "New lengths": ("cold", "lengths", "d"),
         "Their compiles": ("cold", "later_compiles", "d"),
     }
     report.table(
-        "Seconds to import, load and run once in a fresh process, and the compiles that new lengths then cause.",
+        "Seconds to load and run once in a fresh process, and the compiles that new lengths then cause.",
         ["Model", *columns],
         (
             [row["name"], *(cell(_get(row, "startup", stage, key), spec) for stage, key, spec in columns.values())]
