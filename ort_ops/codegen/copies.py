@@ -11,6 +11,7 @@ from ort_ops.indexmap.sizes import Size, ceiling_divide, log2_ceiling, maximum, 
 MAX_BANDS = 512  # In one kernel, whose arguments hold their table.
 
 _UNITS = {16: "uint4", 8: "u64", 4: "u32", 2: "u16", 1: "u8"}
+_FEW_BANDS = 32
 _STAGE_BYTES = 16384
 _LONGEST_STAGED_ROW_BYTES = 8192
 # Bands narrower than this on average waste too much of each sector when they are read directly.
@@ -18,10 +19,10 @@ _NARROW_BAND_BYTES = 128
 # Staging costs more for each byte when it has to pack them, so it is kept for narrower bands then.
 _NARROW_PACKED_BAND_BYTES = 32
 # A tile gives each band about this much, so that few warps have a partly filled chunk.
-_DIRECT_SHARE_BYTES = 16384
+_DIRECT_SHARE_BYTES = 4096
 _SPLICED_ITEMS = 2
 # Items a thread, and the most steps, by pattern and unit. More steps save set-up, and cost locality in memory.
-_PERIODIC_WORK = {("Shuffled", 1): (1, 16), ("Gathered", 1): (4, 32), ("Gathered", 2): (8, 6), ("Gathered", 4): (8, 4)}
+_PERIODIC_WORK = {("Shuffled", 1): (1, 8), ("Gathered", 1): (4, 32), ("Gathered", 2): (8, 6), ("Gathered", 4): (8, 4)}
 # A periodic copy leaves its fast path once in this many elements, at the least.
 _STRETCH = 16384
 
@@ -32,7 +33,8 @@ def add_bands(kernel: Kernel, bands: Sequence[tuple[Band, Size]]) -> None:
     addresses = [matrix.buffer.address, *(address for _, address in bands)]
     offsets = [size * itemsize for band, _ in bands for size in (band.start, band.width)]
     row_bytes, copied_bytes = matrix.stride * itemsize, total(band.width for band, _ in bands) * itemsize
-    unit = next(size for size in _UNITS if size == itemsize or aligned(size, row_bytes, *offsets, *addresses))
+    units = (VECTOR_BYTES, max(itemsize, 4), itemsize)  # Each is a kernel to compile, and 8 gains little over 4.
+    unit = next(size for size in units if size == itemsize or aligned(size, row_bytes, *offsets, *addresses))
     wide = aligned(VECTOR_BYTES, *addresses)
     narrow = copied_bytes < (_NARROW_BAND_BYTES if unit >= 4 else _NARROW_PACKED_BAND_BYTES) * len(bands)
     staged = wide and narrow and row_bytes <= minimum(2 * copied_bytes, _LONGEST_STAGED_ROW_BYTES)
@@ -58,7 +60,9 @@ def add_bands(kernel: Kernel, bands: Sequence[tuple[Band, Size]]) -> None:
     # The table's length is rounded up, so that similar Splits share a kernel.
     table += [0] * 6 * (max(4, 1 << (len(bands) - 1).bit_length()) - len(bands))
     fields = [matrix.buffer.address, matrix.rows, row_bytes // unit, tile_rows, len(bands), Divisor(chunks)]
-    arguments = f"block, {kernel.structure('Matrix', fields)}, &{kernel.structure('Band', table)}"
+    first_band = f"&{kernel.structure('Band', table)}"
+    first_band = f"through_data_cache({first_band})" if len(bands) > _FEW_BANDS else first_band
+    arguments = f"block, {kernel.structure('Matrix', fields)}, {first_band}"
     lines = [f"{function}<{_UNITS[unit]}, {each}>({arguments});"]
     tiles = ceiling_divide(matrix.rows, tile_rows)
     kernel.covers(matrix.rows * row_bytes // unit)

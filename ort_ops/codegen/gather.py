@@ -15,6 +15,8 @@ from ort_ops.indexmap.sizes import Size, ceiling_divide, log2_ceiling, maximum, 
 _FAR_REPEAT_BYTES = 8 << 20
 # Vectors a thread. On an H200, two beat four by 1 to 3%, and eight by up to 6%.
 _ITEMS = 2
+# Below this many elements, narrower vectors gain too little to pay for compiling them.
+_WORTH_ANOTHER_KERNEL = 1 << 20
 # A longer kernel takes seconds to compile, and is bound by its arithmetic however wide its accesses are.
 _MOST_UNROLLED_NODES = 768
 
@@ -57,18 +59,18 @@ def _add_part(kernel: Kernel, targets: Sequence[Target], plane: tuple[Size, Size
         return
     while lanes > 1 and len(nodes) * lanes > _MOST_UNROLLED_NODES:
         lanes //= 2
-    # Flat expressions always get a part for their tail, so that a new length needs no new kernel.
-    flat = not any(isinstance(node, Digit) for node in nodes)
-    if not flat:
-        narrower = [width for width in (lanes, lanes // 2, lanes // 4) if width == lanes or width >= 4]
-        lanes = next((width for width in narrower if _can_vectorise(targets, width)), lanes)
+    vectorised = _can_vectorise(targets, lanes)
+    if not vectorised and count >= _WORTH_ANOTHER_KERNEL:
+        narrower = next((width for width in (8, 4) if width < lanes and _can_vectorise(targets, width)), None)
+        vectorised, lanes = narrower is not None, narrower or lanes
     items = _ITEMS if _ITEMS * len(nodes) * lanes <= _MOST_UNROLLED_NODES else 1
     vectors, tail = count // lanes, count % lanes
     blocks = ceiling_divide(vectors, THREADS * items)
     blocks, reordering = interleaved(kernel, targets[0].tensor, blocks, THREADS * items * lanes)
     first = axis("at.vector(i)", maximum(vectors, 1), BY_ITEM) * lanes
     kernel.add("gather", blocks, reordering + _vectors(kernel, targets, first, vectors, items, lanes))
-    if lanes > 1 and (flat or tail):
+    # Unless the inner axis rules a tail out, there is a part for it, so that a new length needs no new kernel.
+    if lanes > 1 and (not vectorised or not any(isinstance(node, Digit) for node in nodes) or tail):
         first = axis("at.vector(i)", lanes, BY_ITEM) + (count - tail)
         kernel.add("gather", minimum(tail, 1), _vectors(kernel, targets, first, tail, 1, 1))
 

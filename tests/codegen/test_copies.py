@@ -51,7 +51,7 @@ def test_interleaved_blocks_cover_the_output(machine, shape, monkeypatch):
     ("dtype", "shape", "axis", "sections", "template"),
     [
         ("float16", (2, 70, 768), 2, (512, 128, 128), "copy_bands<uint4"),
-        ("float32", (3, 14, 301), 1, (6, 0, 8), "copy_bands<u64"),
+        ("float32", (3, 14, 301), 1, (6, 0, 8), "copy_bands<u32"),
         ("int8", (70, 1001), 1, (1, 499, 501), "splice_bands"),
         ("int8", (41, 5151), 1, tuple(range(1, 102)), "splice_bands"),
         ("float16", (30011,), 0, (7, 30003, 1), "splice_bands"),

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from ort_ops.codegen import gather
 from tests.support.kernels import (
     Region,
     assert_matches_twin,
@@ -52,6 +53,15 @@ def test_rotary_embedding_uses_wide_loads_only(machine):
     built = r.build(*outputs)
     assert "load_one" not in body(built)
     assert body(built).count("load<8, 16>") == body(built).count("load<") == 7
+    assert_matches_twin(machine, *built)
+
+
+@on_kernels
+def test_narrower_vectors_where_the_widest_do_not_fit(machine, monkeypatch):
+    monkeypatch.setattr(gather, "_WORTH_ANOTHER_KERNEL", 0)
+    r = Region()
+    built = r.build(r.Transpose(random_bits((5, 7, 12), "float16"), perm=(1, 0, 2)))
+    assert "load<4, 8>" in body(built)
     assert_matches_twin(machine, *built)
 
 

@@ -11,6 +11,15 @@ struct Matrix {
   Divisor chunks;  // In a tile.
 };
 
+// A long table overflows the small cache that kernel arguments are read through. Hiding where it lies makes the
+// compiler read it like any other memory.
+DEVICE const Band* through_data_cache(const Band* bands) {
+#ifdef __CUDA_ARCH__
+  asm volatile("" : "+l"(bands));
+#endif
+  return bands;
+}
+
 DEVICE u32 band_of(const Band* bands, u32 count, index_t chunk) {
   u32 low = 0;
   while (count > 1) {

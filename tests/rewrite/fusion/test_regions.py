@@ -37,6 +37,28 @@ def test_a_stock_node_between_two_regions_makes_no_cycle(regions_of):
     assert (regions, rest) == (["Neg Exp", "Relu Add"], ["MatMul"])
 
 
+def test_a_matrix_product_takes_over_the_transpose_of_its_scaled_keys(regions_of):
+    regions, rest = regions_of("""g (float[b,4,s,8] q, float[b,s,4,8] k) => (y) <float scale = {0.5}> {
+        t = Transpose<perm=[0,2,3,1]>(k)  scaled = Mul(t, scale)  y = MatMul(q, scaled)
+    }""")
+    assert (regions, rest) == (["Transpose Mul"], ["FusedMatMul"])
+
+
+def test_a_transpose_that_others_read_is_left_whole(regions_of):
+    _, rest = regions_of("""g (float[b,4,s,8] q, float[b,s,4,8] k) => (y, t) {
+        t = Transpose<perm=[0,2,3,1]>(k)  y = MatMul(q, t)
+    }""")
+    assert rest == ["MatMul"]
+
+
+def test_an_integer_mod_fuses_only_if_it_cannot_divide_by_zero():
+    model = parse("""g (int32[b,s] x, int32[b,s] d) => (y, z) <int32 three = {3}> {
+        n = Neg(x)  a = Abs(n)  y = Mod(a, three)  z = Mod(y, d)
+    }""")
+    result, (region,) = fused(model)
+    assert (region.op_types, stock_nodes(result)) == (("Neg", "Abs", "Mod"), ["Mod"])
+
+
 def test_the_parts_of_a_split_are_read_in_place_by_one_launch(regions_of):
     regions, rest = regions_of("""g (float[b,s,4,48] x) => (q, k, v) {
         a, c, d = Split<axis=3, num_outputs=3>(x)
