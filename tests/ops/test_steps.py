@@ -1,5 +1,7 @@
 """Each pointwise step beside its stock kernel on the same provider, on the values where kernels tend to differ."""
 
+import math
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -7,6 +9,7 @@ from onnx import helper
 
 from ort_ops.runtime.execute import run_numpy
 from tests.support import models
+from tests.support.fusing import fused
 from tests.support.kernels import Region, run_kernels
 
 FLOATS = [0, -0.0, 1, -1, 2, 0.5, 2.5, -3.5, 0.01, 7, -20, 90, -1000, 60000, np.inf, -np.inf, np.nan]
@@ -75,3 +78,30 @@ def test_integer_division(device, providers, name, attributes, dtype):
 def test_an_index_out_of_range_on_cuda(name):
     data, indices = np.arange(1, 6, dtype=np.float32), np.array([0, -5, 5, -6, 1000])
     assert differences("cuda", ["CUDAExecutionProvider"], name, data, indices) == []
+
+
+@pytest.mark.parametrize("dtype", ["float", "float16"])
+@pytest.mark.parametrize(
+    ("text", "reference"),
+    [
+        ("m = Mul(x, w) y = Softmax(m)", lambda x, w: np.exp(x * w) / np.exp(x * w).sum(-1, keepdims=True)),
+        (
+            "a = Add(x, w) y = LayerNormalization(a, w)",
+            lambda x, w: (x + w - (x + w).mean(-1, keepdims=True)) / np.sqrt((x + w).var(-1, keepdims=True) + 1e-5) * w,
+        ),
+        ("a = Add(x, w) y = Gelu(a)", lambda x, w: (x + w) * (1 + np.vectorize(math.erf)((x + w) / 2**0.5)) / 2),
+        ("s = Sigmoid(x) t = Tanh(w) y = Div(t, s)", lambda x, w: np.tanh(w) * (1 + np.exp(-x))),
+    ],
+    ids=["softmax", "norm", "gelu", "chain"],
+)
+def test_a_region_is_as_close_to_float64_as_stock(device, providers, text, reference, dtype):
+    model = models.parse(f"g ({dtype}[N,768] x, {dtype}[768] w) => ({dtype}[N,768] y) {{ {text} }}", opset=20)
+    random, kind = np.random.default_rng(0), np.float16 if dtype == "float16" else np.float32
+    feeds = {"x": random.standard_normal((64, 768)).astype(kind), "w": random.standard_normal(768).astype(kind)}
+    exact = reference(*(each.astype(np.float64) for each in feeds.values()))
+    rewritten, regions = fused(model)
+    assert len(regions) == 1
+    (ours,) = models.Library(device).run(rewritten, feeds)
+    (stock,) = onnxruntime.InferenceSession(model.SerializeToString(), None, providers).run(None, feeds)
+    our_error, stock_error = (np.linalg.norm(each - exact) / np.linalg.norm(exact) for each in (ours, stock))
+    assert our_error <= 1.5 * stock_error + np.finfo(kind).eps
