@@ -170,6 +170,15 @@ EXPORT int64_t bridge_attribute(const OrtKernelInfo* info, const char* name, int
   return -1;
 }
 
+EXPORT bool bridge_attribute_is_tensor(const OrtKernelInfo* info, const char* name) {
+  OrtAllocator* on_host = NULL;
+  OrtValue* tensor = NULL;
+  if (!ok(ort.GetAllocatorWithDefaultOptions(&on_host))) return false;
+  if (!ok(ort.KernelInfoGetAttribute_tensor(info, name, on_host, &tensor))) return false;
+  ort.ReleaseValue(tensor);
+  return true;
+}
+
 // The ONNX type that the model gives an output: 0 if it gives none, and -1 past the last output.
 EXPORT int bridge_output_type(const OrtKernelInfo* info, size_t position) {
   size_t count = 0;

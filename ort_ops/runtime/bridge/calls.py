@@ -33,7 +33,9 @@ class NodeInfo:
         self.output_types: list[int] = list(itertools.takewhile(lambda code: code >= 0, types))
 
     def attribute(self, name: str) -> int | float | str | tuple[Any, ...] | None:
-        """None if the node has no such attribute. A tensor, a graph or a list of strings reads as an empty list."""
+        """None if the node has no such attribute. A graph or a list of strings reads as an empty list."""
+        if library().bridge_attribute_is_tensor(self._info, name.encode()):
+            raise InvalidInput(f"the attribute {name!r} is a tensor. Give a number, text or a list of numbers.")
         for kind, element in enumerate(_ATTRIBUTE_ELEMENTS):
             found = self._read(name.encode(), kind, element)
             # ORT gives an attribute of any other type as an empty list of ints, so floats are tried too.

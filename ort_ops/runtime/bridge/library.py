@@ -16,6 +16,7 @@ _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "scratch": (c_int64, [c_void_p, c_size_t]),
     "add_plan": (c_bool, [c_void_p, c_char_p, c_size_t, c_size_t]),
     "attribute": (c_int64, [c_void_p, c_char_p, c_int, c_void_p, c_size_t]),
+    "attribute_is_tensor": (c_bool, [c_void_p, c_char_p]),
     "output_type": (c_int, [c_void_p, c_size_t]),
     "adopt": (None, [c_void_p, c_int64, c_void_p]),
     "collect": (c_int64, []),

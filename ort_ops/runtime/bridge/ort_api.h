@@ -72,6 +72,7 @@ struct OrtCustomOp {
   ENTRY(62, OrtStatus*, GetDimensions, (const OrtShape*, int64_t*, size_t))                                       \
   ENTRY(65, OrtStatus*, GetTensorTypeAndShape, (const OrtValue*, OrtShape**))                                     \
   ENTRY(72, OrtStatus*, MemoryInfoGetId, (const void*, int*))                                                     \
+  ENTRY(78, OrtStatus*, GetAllocatorWithDefaultOptions, (OrtAllocator**))                                         \
   ENTRY(85, OrtStatus*, KernelInfoGetAttribute_float, (const OrtKernelInfo*, const char*, float*))                \
   ENTRY(86, OrtStatus*, KernelInfoGetAttribute_int64, (const OrtKernelInfo*, const char*, int64_t*))              \
   ENTRY(87, OrtStatus*, KernelInfoGetAttribute_string, (const OrtKernelInfo*, const char*, char*, size_t*))       \
@@ -79,6 +80,7 @@ struct OrtCustomOp {
   ENTRY(90, OrtStatus*, KernelContext_GetInput, (const OrtKernelContext*, size_t, const OrtValue**))              \
   ENTRY(91, OrtStatus*, KernelContext_GetOutput, (OrtKernelContext*, size_t, const int64_t*, size_t, OrtValue**)) \
   ENTRY(93, void, ReleaseStatus, (OrtStatus*))                                                                    \
+  ENTRY(96, void, ReleaseValue, (OrtValue*))                                                                      \
   ENTRY(98, void, ReleaseTypeInfo, (void*))                                                                       \
   ENTRY(99, void, ReleaseTensorTypeAndShapeInfo, (OrtShape*))                                                     \
   ENTRY(132, void, ReleaseAllocator, (OrtAllocator*))                                                             \
@@ -87,6 +89,7 @@ struct OrtCustomOp {
   ENTRY(193, OrtStatus*, KernelContext_GetGPUComputeStream, (const OrtKernelContext*, void**))                    \
   ENTRY(231, OrtStatus*, KernelInfo_GetOutputCount, (const OrtKernelInfo*, size_t*))                              \
   ENTRY(235, OrtStatus*, KernelInfo_GetOutputTypeInfo, (const OrtKernelInfo*, size_t, void**))                    \
+  ENTRY(236, OrtStatus*, KernelInfoGetAttribute_tensor, (const OrtKernelInfo*, const char*, OrtAllocator*, OrtValue**)) \
   ENTRY(244, OrtStatus*, KernelInfo_GetNodeName, (const OrtKernelInfo*, char*, size_t*))                          \
   ENTRY(277, OrtStatus*, KernelContext_GetScratchBuffer, (const OrtKernelContext*, const void*, size_t, void**))  \
   ENTRY(278, OrtStatus*, KernelInfoGetAllocator, (const OrtKernelInfo*, int, OrtAllocator**))
