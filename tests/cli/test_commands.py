@@ -55,7 +55,7 @@ def test_rewrite_verify_and_restore(model, route, device):
     assert "Taken: 2 nodes" in rewrite.out and "'tile'" in rewrite.out and "sortie é.onnx" in rewrite.out
     assert "float32[3, 4]" in verify.out and f"agree on {device}: 2 outputs" in verify.out
     assert any(node.domain.startswith("ort_ops") for node in onnx.load(out).graph.node)
-    restored, original = ([onnx.printer.to_text(node) for node in onnx.load(p).graph.node] for p in (back, model))
+    restored, original = ([onnx.helper.printable_node(node) for node in onnx.load(p).graph.node] for p in (back, model))
     assert restored == original
 
 

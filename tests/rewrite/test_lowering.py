@@ -51,7 +51,10 @@ def test_onnxs_node_tests_pass(op_type, route, device):
 def edge_case(case):
     feeds = {name: models.tensor(record) for name, record in case["inputs"].items()}
     expected = None if "error" in case["expected"] else [models.tensor(each) for each in case["expected"].values()]
-    return onnx.parser.parse_model(case["model"]), feeds, expected
+    model = onnx.parser.parse_model(case["model"])
+    if model.ir_version > onnx.IR_VERSION:
+        pytest.skip("the model is newer than the installed onnx")
+    return model, feeds, expected
 
 
 @pytest.mark.parametrize("case", EDGE_CASES, ids=lambda case: case["name"])
@@ -138,4 +141,4 @@ def test_non_zero_takes_its_transpose_if_nothing_else_needs_it(outputs, transpos
     assert [node.op_type for node in rewritten.graph.node] == expected
     models.assert_same(models.Library("cpu").run(rewritten, feeds), models.run(models.plain_session(model), feeds))
     restored = ort_ops.restore(rewritten).graph.node
-    assert list(map(onnx.printer.to_text, restored)) == list(map(onnx.printer.to_text, model.graph.node))
+    assert list(map(onnx.helper.printable_node, restored)) == list(map(onnx.helper.printable_node, model.graph.node))
