@@ -52,7 +52,7 @@ def check(size, device):
             expect("Tile", copy, x)
 
     def split():
-        for width, cut in [(48, 5), (_ROW, 512)]:
+        for width, cut in [(48, 5), (_ROW, 512), (_ROW, 513)]:
             rows = x.reshape(-1, width)
             head, tail = run(ops.Split(2, 1, (cut, -1)), [rows])
             expect("Split", head, rows[:, :cut])
@@ -62,6 +62,9 @@ def check(size, device):
         (y,) = run(ops.OneHot(2, _code(bool), allow_out_of_range=True, cast_indices=True), [x])
         classes = xp.asarray(np.arange(2, dtype=np.uint8))
         expect("OneHot", y, x[:, None], lambda piece: piece == classes)
+        del y
+        (y,) = run(ops.OneHot(2, _code(bool), axis=0, allow_out_of_range=True, cast_indices=True), [x])
+        expect("OneHot", y.T, x[:, None], lambda piece: piece == classes)
 
     def where_index():
         mask = xp.empty(count, bool)

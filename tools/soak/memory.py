@@ -8,6 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
+
 import ort_ops
 from ort_ops.cuda.views import cupy
 from tests.support import models
@@ -23,7 +25,7 @@ _FUSIBLE = "g (int8[N, 4] x) => (int8[4, M] y) { r = Constant<value_ints = [2, 1
 
 
 def check_runs(size, device):
-    """Each run is of one node. The extensions route, which is slower, gets a twentieth as many."""
+    """Each run is of one node, and one in fifty fails. The extensions route, which is slower, gets a twentieth as many."""
     lines = []
     with workload.machine(device):
         options = workload.options_for(device)
@@ -34,12 +36,14 @@ def check_runs(size, device):
             # The largest shapes come first, so that ONNX Runtime's arena has its full size before it is measured.
             cases = []
             for turn in reversed(range(min(_SHAPES, runs // 2))):
-                calls = (workload.bad if turn % 100 == 13 else workload.good)(turn, route)[0]
-                cases.append((sessions[turn % len(nodes)], feeds_of([calls[turn % len(nodes)]]), turn % 100 == 13))
+                fails = turn % 50 == 13
+                node = workload.refusing_node(turn) if fails else turn % len(nodes)
+                call = (workload.bad if fails else workload.good)(turn, route)[0][node]
+                cases.append((sessions[node], feeds_of([call]), fails))
 
             def run(turn, cases=cases):
-                session, feeds, may_fail = cases[turn % len(cases)]
-                with contextlib.suppress(*[Exception] * may_fail):
+                session, feeds, fails = cases[turn % len(cases)]
+                with pytest.raises(Exception, match="node 'call/0'") if fails else contextlib.nullcontext():
                     session.run(None, feeds)
 
             growth = _flat(run, runs, len(cases), device)

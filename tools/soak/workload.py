@@ -71,16 +71,18 @@ def good(number, route):
     return calls, [each for _, _, outputs in cases for each in outputs]
 
 
+def refusing_node(number):
+    """Which call of `bad` is refused: Tile, Split or OneHot."""
+    return 1 + number % 3
+
+
 def bad(number, route):
     """Calls of which one must be refused, and a part of the message that no other case has."""
-    calls, mark = good(number, route)[0], 1_000_000 + number
-    _, tile, split, one_hot, *_ = calls
-    match number % 3:
-        case 0:
-            tile.inputs[1][0] = -mark
-            return calls, f"Tile node 'call/1': repeats (-{mark},"
-        case 1:
-            split.inputs[1][0] = mark
-            return calls, f"Split node 'call/2': sections ({mark},"
-    one_hot.inputs[0][-1] = mark
-    return calls, f"OneHot node 'call/3': index {mark} is"
+    calls, mark, node = good(number, route)[0], 1_000_000 + number, refusing_node(number)
+    position, value, cause = {
+        1: (1, -mark, f"repeats (-{mark},"),
+        2: (1, mark, f"sections ({mark},"),
+        3: (0, mark, f"index {mark} is"),
+    }[node]
+    calls[node].inputs[position][0] = value
+    return calls, f"{calls[node].op.op_type} node 'call/{node}': {cause}"
