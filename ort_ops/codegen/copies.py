@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ort_ops.codegen.gather import Target, interleaved
+from ort_ops.codegen.gather import Target, interleaving
 from ort_ops.codegen.kernel import VECTOR_BYTES, WARP, WARPS, Divisor, Kernel, aligned
 from ort_ops.indexmap.lazy import Axes, Band, Strided
 from ort_ops.indexmap.scalar import Buffer
@@ -11,8 +11,9 @@ from ort_ops.indexmap.sizes import Size, ceiling_divide, log2_ceiling, maximum, 
 MAX_BANDS = 512  # In one kernel, whose arguments hold their table.
 
 _UNITS = {16: "uint4", 8: "u64", 4: "u32", 2: "u16", 1: "u8"}
-_FEW_BANDS = 32
-_STAGE_BYTES = 16384
+_FEW_BANDS = 64
+# Each band costs its set-up once a tile, so more bands get a larger one.
+_STAGE_BYTES, _LARGE_STAGE_BYTES = 16384, 41984
 _LONGEST_STAGED_ROW_BYTES = 8192
 # Bands narrower than this on average waste too much of each sector when they are read directly.
 _NARROW_BAND_BYTES = 128
@@ -21,8 +22,9 @@ _NARROW_PACKED_BAND_BYTES = 32
 # A tile gives each band about this much, so that few warps have a partly filled chunk.
 _DIRECT_SHARE_BYTES = 4096
 _SPLICED_ITEMS = 2
-# Items a thread, and the most steps, by pattern and unit. More steps save set-up, and cost locality in memory.
-_PERIODIC_WORK = {("Shuffled", 1): (1, 8), ("Gathered", 1): (4, 32), ("Gathered", 2): (8, 6), ("Gathered", 4): (8, 4)}
+# Items a thread, and the most steps for three axes, by pattern and unit. More steps cost locality in memory, and save
+# set-up, of which more axes need more.
+_PERIODIC_WORK = {("Shuffled", 1): (1, 8), ("Gathered", 1): (4, 24), ("Gathered", 2): (8, 6), ("Gathered", 4): (8, 4)}
 # A periodic copy leaves its fast path once in this many elements, at the least.
 _STRETCH = 16384
 
@@ -36,7 +38,8 @@ def add_bands(kernel: Kernel, bands: Sequence[tuple[Band, Size]]) -> None:
     units = (VECTOR_BYTES, max(itemsize, 4), itemsize)  # Each is a kernel to compile, and 8 gains little over 4.
     unit = next(size for size in units if size == itemsize or aligned(size, row_bytes, *offsets, *addresses))
     wide = aligned(VECTOR_BYTES, *addresses)
-    narrow = copied_bytes < (_NARROW_BAND_BYTES if unit >= 4 else _NARROW_PACKED_BAND_BYTES) * len(bands)
+    limit = _NARROW_BAND_BYTES if unit >= 4 else _NARROW_PACKED_BAND_BYTES
+    narrow = copied_bytes < (limit if len(bands) <= 2 * _FEW_BANDS else VECTOR_BYTES) * len(bands)
     staged = wide and narrow and row_bytes <= minimum(2 * copied_bytes, _LONGEST_STAGED_ROW_BYTES)
 
     tile_rows = round_up(ceiling_divide(_DIRECT_SHARE_BYTES * len(bands), copied_bytes), WARP)
@@ -75,9 +78,9 @@ def add_bands(kernel: Kernel, bands: Sequence[tuple[Band, Size]]) -> None:
 
 def _staged_rows(row_bytes: Size, bands: int, lanes: int) -> Size:
     """As many as fit, in a round number, so that each band's share of a tile starts on a sector."""
-    fitting = _STAGE_BYTES * (2 if bands > 16 else 1) // row_bytes
-    multiple = minimum(power_of_two(log2_ceiling(fitting + 1) - 1), WARP * lanes)
-    return round_up(fitting - fitting % multiple, lanes)
+    fitting = (_STAGE_BYTES if bands <= 16 else _LARGE_STAGE_BYTES) // row_bytes
+    multiple = minimum(power_of_two(maximum(log2_ceiling(fitting + 1) - 3, 0)), WARP * lanes)
+    return fitting - fitting % maximum(multiple, lanes)
 
 
 def add_strided(kernel: Kernel, target: Target, form: Strided) -> bool:
@@ -126,14 +129,19 @@ def _add_periodic(
     items, most_steps = _PERIODIC_WORK[pattern, unit]
     chunk = items * WARP * (VECTOR_BYTES if pattern == "Shuffled" else 4 // unit)
     chunks = ceiling_divide(count, chunk)
-    warps = round_up(4 * WARPS, period)
+    # Together the warps step by whole periods, to which a chunk, being a power of two, lends its factors.
+    multiple = period
+    for _ in range(chunk.bit_length() - 1):
+        multiple = multiple // (2 - multiple % 2)
+    warps = round_up(4 * WARPS, multiple)
     # Small tensors take fewer steps a warp, so that there are still enough warps to fill the GPU.
-    steps = minimum(maximum(chunks // 8192, 1), most_steps)
+    steps = minimum(maximum(chunks // 8192, 1), most_steps * max(len(axes) - 2, 1))
     slabs = ceiling_divide(chunks, warps * steps)
     kernel.covers((slabs + 1) * warps * steps * chunk)
     kernel.covers(inputs)
     block_elements = WARPS * steps * chunk * unit // source.dtype.itemsize
-    blocks, lines = interleaved(kernel, target.tensor, ceiling_divide(slabs * warps, WARPS), block_elements)
+    blocks = ceiling_divide(slabs * warps, WARPS)
+    lines = interleaving(kernel, target.tensor, blocks, block_elements)
     layout = [field for extent, stride in reversed(axes) for field in (Divisor(extent), stride)]
     arguments = [
         kernel.pointer(target.buffer.address, _UNITS[unit]),

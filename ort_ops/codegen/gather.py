@@ -9,7 +9,7 @@ from ort_ops.indexmap.index import Digit, Index, axis, bounded, unrolled_axis, w
 from ort_ops.indexmap.lazy import Lazy, Reader, Strided
 from ort_ops.indexmap.nodes import BY_ITEM, reachable
 from ort_ops.indexmap.scalar import Buffer, Load, Scalar, below, both
-from ort_ops.indexmap.sizes import Size, ceiling_divide, log2_ceiling, maximum, minimum, power_of_two, product, round_up
+from ort_ops.indexmap.sizes import Size, ceiling_divide, log2_ceiling, maximum, minimum, power_of_two, product
 
 # An input of this size has left the L2 cache by the time that it is repeated, unless blocks are interleaved.
 _FAR_REPEAT_BYTES = 8 << 20
@@ -30,7 +30,7 @@ class Target:
 
 
 def add_pointwise(kernel: Kernel, targets: Sequence[Target]) -> None:
-    """Writes any tensors. Those with the same number of elements share a part, and the work that they have in common."""
+    """Writes any tensors. Those with as many elements share a part, and the work that they have in common."""
     by_count: list[list[Target]] = []
     for target in targets:
         group = next((each for each in by_count if each[0].buffer.count == target.buffer.count), None)
@@ -66,7 +66,7 @@ def _add_part(kernel: Kernel, targets: Sequence[Target], plane: tuple[Size, Size
     items = _ITEMS if _ITEMS * len(nodes) * lanes <= _MOST_UNROLLED_NODES else 1
     vectors, tail = count // lanes, count % lanes
     blocks = ceiling_divide(vectors, THREADS * items)
-    blocks, reordering = interleaved(kernel, targets[0].tensor, blocks, THREADS * items * lanes)
+    reordering = interleaving(kernel, targets[0].tensor, blocks, THREADS * items * lanes)
     first = axis("at.vector(i)", maximum(vectors, 1), BY_ITEM) * lanes
     kernel.add("gather", blocks, reordering + _vectors(kernel, targets, first, vectors, items, lanes))
     # Unless the inner axis rules a tail out, there is a part for it, so that a new length needs no new kernel.
@@ -91,8 +91,8 @@ def widest_lanes(targets: Sequence[Target], loads: Sequence[Load]) -> int:
     return VECTOR_BYTES // max((buffer.dtype.itemsize for buffer in streamed), default=4)
 
 
-def interleaved(kernel: Kernel, tensor: Lazy, blocks: Size, block_elements: Size) -> tuple[Size, list[str]]:
-    """The number of blocks, and the lines that reorder them, if `tensor` repeats a large input."""
+def interleaving(kernel: Kernel, tensor: Lazy, blocks: Size, block_elements: Size) -> list[str]:
+    """The lines that reorder the blocks, if `tensor` repeats a large input."""
     best: tuple[Size, Size] | None = None
     axes = tensor.form.axes if isinstance(tensor.form, Strided) else ()
     for position, (repeats, stride) in enumerate(axes):
@@ -103,12 +103,11 @@ def interleaved(kernel: Kernel, tensor: Lazy, blocks: Size, block_elements: Size
         if input_bytes >= _FAR_REPEAT_BYTES and (best is None or repeats > best[0]):
             best = repeats, maximum(product(extent for extent, _ in inner) // block_elements, 1)
     if best is None:
-        return blocks, []
+        return []
     repeats, period = best
-    order = kernel.structure("Interleaving", [Divisor(repeats * period), Divisor(repeats), period])
-    blocks = round_up(blocks, repeats * period)
-    kernel.covers(blocks * block_elements)
-    return blocks, [f"block = {order}(block);"]
+    group = repeats * period
+    order = kernel.structure("Interleaving", [Divisor(group), Divisor(repeats), period, blocks - blocks % group])
+    return [f"block = {order}(block);"]
 
 
 def _add_tiles(kernel: Kernel, targets: Sequence[Target], rows: Size, columns: Size, lanes: int) -> None:

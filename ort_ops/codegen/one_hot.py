@@ -13,6 +13,7 @@ _STRETCH_BYTES = 8192
 _SLOT_BYTES = 2048
 
 _ITEMS = 4
+_NEAR_TILES = 64
 
 
 def add_one_hot(kernel: Kernel, target: Target, hot: Hot) -> None:
@@ -32,9 +33,11 @@ def add_one_hot(kernel: Kernel, target: Target, hot: Hot) -> None:
         class_bits = minimum(log2_ceiling(hot.depth), log2_ceiling(WARPS))
         classes = power_of_two(class_bits)
         across, down = ceiling_divide(hot.inner, WARPS * slot // classes), ceiling_divide(hot.depth, classes)
-        function, blocks = "scatter_classes", hot.indices.count // hot.inner * across * down
+        far = ceiling_divide(across, _NEAR_TILES)
+        near = ceiling_divide(across, far)
+        function, blocks = "scatter_classes", hot.indices.count // hot.inner * near * down * far
         shared_bytes = WARPS * (_SLOT_BYTES + VECTOR_BYTES)
-        layout = kernel.structure("HotGrid", [class_bits, hot.depth, hot.inner, Divisor(down), Divisor(across)])
+        layout = kernel.structure("HotGrid", [class_bits, hot.depth, hot.inner, *map(Divisor, (near, down, far))])
     out = kernel.pointer(target.buffer.address, C_TYPES[dtype])
     head = f"{function}<ITEMS>(block, {out}, {layout}, {off}, {on}, [&](const Candidates& at, i64* indices)"
     lines = values.lines + block(head, [*indices.lines, f"EACH_ITEM indices[i] = {index};"], ");")

@@ -19,6 +19,7 @@ from tests.support.kernels import assert_matches_twin, on_kernels, random_bits, 
         ("float16", (2, 4096), 11, 1, "scatter_classes"),
         ("float32", (1501,), 16, 0, "scatter_classes"),
         ("uint8", (2, 8195), 3, 1, "scatter_classes"),
+        ("int64", (16700,), 9, 0, "scatter_classes"),
         ("int64", (513,), 1, 0, "scatter_classes"),
     ],
 )

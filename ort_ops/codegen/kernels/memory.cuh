@@ -43,9 +43,10 @@ struct Divisor {
 // Reorders blocks so that those which repeat the same input run together, while it is still in the L2 cache.
 struct Interleaving {
   Divisor group, repeats;
-  i64 period;
+  i64 period, blocks;  // Blocks from this one on do not fill a group, and keep their places.
 
   DEVICE u32 operator()(u32 block) const {
+    if (block >= (u32)blocks) return block;
     index_t within = group.remainder(block);
     const index_t first = block - within, repeat = repeats.peel(within);
     return first + repeat * (index_t)period + within;

@@ -17,7 +17,7 @@ template <int RANK> struct Layout {
 struct Periods {
   Divisor period;  // The pattern repeats after this many elements,
   Divisor stretch; // until a multiple of this many, where an outer axis moves on.
-  Divisor warps;   // How many step side by side: a multiple of the period.
+  Divisor warps;   // How many step side by side. Their chunks add up to a multiple of the period.
   i64 steps, count, last_input;
 };
 

@@ -60,7 +60,9 @@ DEVICE void scatter_stretch(u32 block, T* out, const HotLayout& layout, T off, T
 
 struct HotGrid {
   i64 class_bits, depth, inner;  // A tile has 2^class_bits classes.
-  Divisor class_tiles, column_tiles;
+  // Tiles run in this order. Neighbours along the columns complete each other's sectors before those leave the cache,
+  // and the classes then find the same indices there.
+  Divisor near_columns, class_tiles, far_columns;
 };
 
 // For a long inner axis: a tile is the same columns of several classes, with a slot for each warp to write out.
@@ -72,7 +74,9 @@ DEVICE void scatter_classes(u32 block, T* out, const HotGrid& grid, T off, T on,
   const u32 bits = grid.class_bits, columns = SLOT * WARPS >> bits;
   const index_t depth = grid.depth, inner = grid.inner;
   index_t outer = block;
-  const index_t first_class = grid.class_tiles.peel(outer) << bits, first_column = grid.column_tiles.peel(outer) * columns;
+  const index_t near = grid.near_columns.peel(outer), first_class = grid.class_tiles.peel(outer) << bits;
+  const index_t first_column = (grid.far_columns.peel(outer) * grid.near_columns.size() + near) * columns;
+  if (first_column >= inner) return;
   const u32 classes = op::minimum<index_t>(1 << bits, depth - first_class);
   const u32 width = op::minimum<index_t>(columns, inner - first_column);
   const index_t corner = (outer * depth + first_class) * inner + first_column, first = outer * inner + first_column;
