@@ -25,7 +25,7 @@ _FUSIBLE = "g (int8[N, 4] x) => (int8[4, M] y) { r = Constant<value_ints = [2, 1
 
 
 def check_runs(size, device):
-    """Each run is of one node, and one in fifty fails. The extensions route, which is slower, gets a twentieth as many."""
+    """Each run is of one node, and one in fifty fails. The slower extensions route gets a twentieth as many."""
     lines = []
     with workload.machine(device):
         options = workload.options_for(device)
