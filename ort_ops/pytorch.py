@@ -13,6 +13,7 @@ from onnxscript.function_libs.torch_lib.ops import core as stock
 
 from ort_ops import dtypes, ops
 from ort_ops.errors import InvalidInput
+from ort_ops.rewrite import cast_chains
 from ort_ops.rewrite.bodies import make_attributes
 from ort_ops.rewrite.builder import attach_bodies
 from ort_ops.runtime.custom import tracing
@@ -39,6 +40,7 @@ def export(
     table = translation_table(operators) | (options.pop("custom_translation_table", None) or {})
     program = torch.onnx.export(module, args, dynamo=True, custom_translation_table=table, **options)
     attach_bodies(program.model)
+    cast_chains.protect(program.model)
     if path is not None:
         saving = {name: options[name] for name in ("external_data", "keep_initializers_as_inputs") if name in options}
         program.save(path, **saving)

@@ -1,5 +1,6 @@
 """`InferenceSession` stands in for ONNX Runtime's own."""
 
+import contextlib
 import json
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ import pytest
 import ort_ops
 from ort_ops.cuda import driver, warm
 from ort_ops.errors import DeviceError, FileError
-from ort_ops.rewrite import ort_optimiser, session_options
+from ort_ops.rewrite import loading, ort_optimiser, session_options
 from ort_ops.runtime import native
 from tests.support import models, stored_weights
 
@@ -49,7 +50,7 @@ def setting(request):
 def providers(setting, monkeypatch):
     """Without a GPU, the steps for CUDA are still run: the CPU provider stands in, and nothing is compiled."""
     if setting == "cuda's steps on the cpu":
-        monkeypatch.setattr("ort_ops.session._CUDA", models.CPU[0])
+        monkeypatch.setattr(loading, "CUDA", models.CPU[0])
         monkeypatch.setattr(driver, "why_unusable", lambda: None)
         monkeypatch.setattr(warm, "precompile", lambda jobs, device_id: [None for _ in jobs])
     return CUDA if setting == "cuda" else models.CPU
@@ -146,7 +147,7 @@ def test_set_providers_starts_again_from_the_original(source, providers, monkeyp
     models.assert_same(session.run(None, {"x": X}), expected())
 
 
-def test_the_callers_own_library_still_runs(providers):
+def test_the_callers_own_library_still_runs(providers, setting):
     model = models.parse(
         """g (string[1] s, int32[1] i) => (string[1] u, int32[1,2] y) <int32 d = {2}, int32[2] v = {0, 1}> {
             u = ai.onnx.contrib.StringUpper(s) y = OneHot(i, d, v)
@@ -156,7 +157,8 @@ def test_the_callers_own_library_still_runs(providers):
     options = models.quiet_options()
     options.register_custom_ops_library(onnxruntime_extensions.get_library_path())
     for _ in range(2):
-        session = ort_ops.InferenceSession(model.SerializeToString(), options, providers)
+        with contextlib.nullcontext() if setting == "cpu" else pytest.warns(RuntimeWarning, match="may fuse less"):
+            session = ort_ops.InferenceSession(model.SerializeToString(), options, providers)
         u, y = session.run(None, {"s": np.array(["a"]), "i": np.array([1], np.int32)})
         assert (u.tolist(), y.tolist()) == (["A"], [[0, 1]])
 
@@ -176,6 +178,17 @@ def test_weights_that_the_options_supply_are_used(tmp_path, providers):
 def test_a_rewritten_file_loads(source, providers, arguments):
     rewritten = ort_ops.rewrite(source, **arguments).model.SerializeToString()
     models.assert_same(ort_ops.InferenceSession(rewritten, providers=providers).run(None, {"x": X}), expected())
+
+
+def test_a_rules_node_in_extensions_form_runs_as_the_users_operator(providers):
+    @ort_ops.custom_op("test::Marked", outputs=lambda x: [(x.shape, x.dtype)])
+    def marked(x, out):
+        out[...] = 7  # Not what the pattern gives, which tells the operator from the body.
+
+    model = models.parse("g (float[2] x) => (float[2] y) { y = Neg(x) }")
+    stored = ort_ops.rewrite(model, "extensions", rules=[ort_ops.Rule(lambda g, x: g.op("Neg", x), marked)]).model
+    session = ort_ops.InferenceSession(stored.SerializeToString(), providers=providers)
+    assert (session.run(None, {"x": X[0, :2]})[0].tolist(), session.report.notes) == ([7, 7], [])
 
 
 def test_on_the_cpu_a_fused_node_runs_as_its_body(source, tmp_path):

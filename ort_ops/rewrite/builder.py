@@ -13,7 +13,7 @@ import onnx_ir as ir
 from ort_ops import dtypes, ops
 from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput, OrtOpsError
-from ort_ops.rewrite import editing, extensions, schemas
+from ort_ops.rewrite import cast_chains, editing, extensions, schemas
 from ort_ops.rewrite.bodies import Bodies, make_attributes
 from ort_ops.rewrite.standard import standard_body
 from ort_ops.runtime.custom import tracing
@@ -137,6 +137,8 @@ class GraphBuilder:
         attach_bodies(model)
         if target == "extensions":
             extensions.to_extensions(model)
+        else:
+            cast_chains.protect(model)
         return ir.serde.serialize_model(model)
 
     def _ours(self, op_type: str, inputs: list[Any], count: int = 1, **attributes: Any) -> list[Value]:

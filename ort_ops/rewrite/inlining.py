@@ -107,7 +107,7 @@ def inline_functions(model: ir.Model, keys: Set[ir.OperatorIdentifier]) -> dict[
 def inline_bodies(model: ir.Model, wanted: Callable[[ir.Node], bool]) -> None:
     """Replaces the `wanted` native nodes by their bodies. The domain's import goes with the last of them."""
     _inline_where(model, lambda node: node.domain == ops.DOMAIN and wanted(node))
-    _drop_unused_functions(model, [key for key in model.functions if key[0] == ops.DOMAIN])
+    drop_unused_functions(model, [key for key in model.functions if key[0] == ops.DOMAIN])
     graphs = (model.graph, *(function.graph for function in model.functions.values()))
     if not any(node.domain == ops.DOMAIN for graph in graphs for node in graph.all_nodes()):
         model.opset_imports.pop(ops.DOMAIN, None)
@@ -141,7 +141,7 @@ def _inline_where(model: ir.Model, wanted: Callable[[ir.Node], bool]) -> dict[ir
                     visit(graph, owner, depth + 1)
 
     visit(model.graph, [], 0)
-    _drop_unused_functions(model, members)
+    drop_unused_functions(model, members)
     return members
 
 
@@ -172,7 +172,7 @@ def _expanded_sizes(model: ir.Model) -> dict[ir.OperatorIdentifier, int]:
     return sizes
 
 
-def _drop_unused_functions(model: ir.Model, candidates: Iterable[ir.OperatorIdentifier]) -> None:
+def drop_unused_functions(model: ir.Model, candidates: Iterable[ir.OperatorIdentifier]) -> None:
     """Removes those of `candidates` that neither the main graph nor a function that stays calls."""
     unused = set(candidates)
     pending = [model.graph, *(function.graph for key, function in model.functions.items() if key not in unused)]

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_ops import ops
-from ort_ops.rewrite import editing, extensions, fusion, inlining, lowering, rules, shapes, user_nodes
+from ort_ops.rewrite import cast_chains, editing, extensions, fusion, inlining, lowering, rules, shapes, user_nodes
 from ort_ops.rewrite.bodies import ORIGIN_KEY, Bodies, make_node
 from ort_ops.rewrite.lowering import Declined, Lowered
 from ort_ops.rewrite.report import Decision, FusedRegion, Report
@@ -103,6 +103,8 @@ class _Rewrite:
                 self.declined[node] = Decision(editing.label(node), node.op_type, verdict.reason)
         if self.settings.target == "extensions":
             extensions.to_extensions(self.model)
+        else:
+            cast_chains.protect(self.model, self.facts.dtype)
 
         self.report.taken, self.report.declined = list(self.taken.values()), list(self.declined.values())
         self.report.regions = [FusedRegion(r.name, r.node_names, r.op_types, r.bytes_saved) for r in regions]

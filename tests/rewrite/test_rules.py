@@ -46,8 +46,7 @@ def test_a_pattern_becomes_one_node_that_runs_with_and_without_the_library(route
     for session in (library.session(result.model), ours):
         calls.clear()
         models.assert_same(session.run(None, FEEDS), expected)
-        # On CUDA, our session starts from ONNX Runtime's optimised graph, where extensions nodes are their bodies.
-        assert calls == [0.5, np.float32(0.01)] or (session, route, device) == (ours, "extensions", "cuda")
+        assert calls == [0.5, np.float32(0.01)]
     assert types(ort_ops.restore(result.model)) == types(model)
 
 
