@@ -4,6 +4,7 @@ import functools
 import re
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,6 +25,14 @@ Outputs = Callable[..., Sequence[tuple[Sequence[int | None], Any]]]
 
 _NAME = re.compile(r"([A-Za-z_][\w.-]*)::([A-Za-z_]\w*)", re.ASCII)
 _TAKEN_DOMAINS = re.compile(r"(ai\.onnx|com\.microsoft|com\.ms|ort_ops)(\..*)?")
+# ONNX Runtime 1.32 knows these by name alone, in any domain. Its optimiser reads this many inputs of such a node
+# without a check, which aborts the process. It cannot load a "Constant" at all.
+_MISTAKEN_NAMES = {
+    **dict.fromkeys(["Cast", "Identity", "Shape"], 1),
+    **dict.fromkeys(["Add", "Sub", "Mul", "Div", "Conv", "ConvTranspose", "Gemm", "Gather", "Expand"], 2),
+    "DequantizeLinear": 2,
+    "Where": 3,
+}
 
 _lock = threading.Lock()
 _defined: dict[tuple[str, str], "CustomOp"] = {}
@@ -45,6 +54,7 @@ class CustomOp:
             self.signature = Signature(body, outputs, host_inputs)
         except InvalidInput as error:
             raise InvalidInput(f"{name}: {error}") from None
+        _check_not_mistaken(name, self.op_type, self.signature)
         self.output_types = tracing.output_types(self.signature)
 
     def __repr__(self) -> str:
@@ -121,6 +131,15 @@ def _define(name: str, body: Body, outputs: Outputs, host_inputs: Sequence[str])
             create = functools.partial(_create, op.domain, op.op_type)
             operators.define(Definition(op.domain, op.op_type, inputs, create, types))
     return op
+
+
+def _check_not_mistaken(name: str, op_type: str, signature: Signature) -> None:
+    message = f"{name}: ONNX Runtime takes any node named {op_type} for the standard one"
+    has_too_few = not signature.variadic and len(signature.input_names) < _MISTAKEN_NAMES.get(op_type, 0)
+    if op_type == "Constant" or has_too_few:
+        raise InvalidInput(f"{message}, and would fail on this. Choose another name.")
+    if op_type in _MISTAKEN_NAMES:
+        warnings.warn(f"{message}, and may drop or fold it. Choose another name.", RuntimeWarning, stacklevel=5)
 
 
 def _create(domain: str, op_type: str, node: NodeInfo) -> UserNode:

@@ -25,6 +25,8 @@ def like(x):
         ("a::b\0", {}, None, "not an operator's name"),
         ("ort_ops::Tile", {}, None, "belongs to another library"),
         ("ai.onnx.contrib::X", {}, None, "belongs to another library"),
+        ("test::Where", {}, None, "takes any node named Where for the standard one"),
+        ("test::Constant", {}, None, "Choose another name"),
         ("test::Bad", {"outputs": [((1,), "float32")]}, None, "test::Bad: .* must be functions"),
         ("test::Bad", {"outputs": lambda: []}, None, "takes no input"),
         ("test::Bad", {"outputs": lambda x, k=2: []}, None, "put it after `\\*`"),
@@ -36,6 +38,12 @@ def like(x):
 def test_a_wrong_definition_is_refused(name, arguments, body, message):
     with pytest.raises(InvalidInput, match=message):
         ort_ops.custom_op(name, **{"outputs": like, **arguments})(body or (lambda x, out: None))
+
+
+def test_a_name_that_onnx_runtime_may_optimise_away_gets_a_warning():
+    with pytest.warns(RuntimeWarning, match="may drop or fold it") as heard:
+        ort_ops.custom_op("test::Identity", outputs=like)(lambda x, out: None)
+    assert heard[0].filename == __file__
 
 
 def test_an_operator_can_be_called_on_arrays(device):
