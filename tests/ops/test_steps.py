@@ -55,6 +55,10 @@ def test_special_floats(device, providers, name, dtype):
     assert [case for case in found if not is_stock_quirk(device, name, dtype, *case[:-2])] == []
 
 
+def test_clip_without_a_bound_makes_an_infinity_finite(device, providers):
+    assert differences(device, providers, "Clip", np.array(FLOATS, "float32"), np.array(-1, "float32")) == []
+
+
 def is_stock_quirk(device, name, dtype, x, *others):
     """The differences that docs/fusion.md lists."""
     if (device, name) == ("cpu", "PRelu"):

@@ -3,6 +3,8 @@
 import functools
 import math
 
+import ml_dtypes
+
 from ort_ops import dtypes
 from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput
@@ -114,12 +116,14 @@ def where(t: Algebra, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 @step("Clip", Kind.POINTWISE, 4, NUMBERS)
 def clip(t: Algebra, x: Tensor, low: Tensor = None, high: Tensor = None) -> Tensor:
-    def bound(given: Tensor) -> Term | None:
-        if given is not None and product(given.shape) != 1:
+    def bound(given: Tensor, sign: int) -> Term | float | None:
+        if given is None:  # The default is the largest finite number, so an infinity is clipped too.
+            return sign * float(ml_dtypes.finfo(x.dtype).max) if x.dtype in dtypes.FLOATS else None
+        if product(given.shape) != 1:
             raise InvalidInput(f"a bound of Clip has shape {given.shape}. Give one number.")
-        return None if given is None else terms(t, x, t.reshape(given, ()))[1]
+        return terms(t, x, t.reshape(given, ()))[1]
 
-    return term(t, x).clipped(bound(low), bound(high)).to(x.dtype)
+    return term(t, x).clipped(bound(low, -1), bound(high, 1)).to(x.dtype)
 
 
 @step("IsNaN", Kind.POINTWISE, 1, REALS)
