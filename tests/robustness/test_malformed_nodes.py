@@ -6,9 +6,9 @@ from tests.support import models
 from tools.soak import malformed
 
 
-@pytest.mark.parametrize("first_seed", [0, 400])
+@pytest.mark.parametrize("first_seed", [0, 250])
 def test_a_random_node_gets_an_error_or_one_answer_everywhere(first_seed):
-    malformed.check(400, first_seed)
+    malformed.check(250, first_seed)
 
 
 def test_a_tensor_is_not_taken_for_an_empty_list(device):

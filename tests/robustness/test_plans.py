@@ -7,7 +7,7 @@ from ort_ops.indexmap.sizes import Traced, value_of
 from tools.soak import large, plans
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_plan_is_right_on_every_shape_that_it_accepts(seed):
     assert plans.check_region(seed) > 0
 

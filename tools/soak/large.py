@@ -26,45 +26,42 @@ def check(size, device):
     def note(flags):
         differing[: flags.size] |= flags.ravel()
 
-    def expect(name, y, source, rule=lambda piece: piece):
+    def expect(y, source, rule=lambda piece: piece):
         """`y` is `rule` of `source`, row by row."""
-        assert len(y) == len(source), name
+        assert len(y) == len(source)
         rows = _PIECE // y[0].size
         for start in range(0, len(y), rows):
             note(y[start : start + rows] != rule(source[start : start + rows]))
-        finish(name)
-
-    def finish(name):
-        assert not (differing if xp is np else differing.get()).any(), f"{name} is wrong on {count} elements"
 
     def region(source, *steps, constants=()):
         program = Program(0, 1, constants, steps, (len(constants) + len(steps),))
         return run(ops.Fused(program.encode()), [*[None] * HOST_SLOTS, source])[0]
 
     def cast():
-        expect("Cast", run(ops.Cast(_code(np.int8)), [x])[0].view(np.uint8), x)
+        expect(run(ops.Cast(_code(np.int8)), [x])[0].view(np.uint8), x)
 
     def tile():
         for width in (48, 3):
             rows = x.reshape(-1, width)
-            expect("Tile", run(ops.Tile((1, 2)), [rows])[0].reshape(-1, 2, width), rows[:, None])
+            expect(run(ops.Tile((1, 2)), [rows])[0].reshape(-1, 2, width), rows[:, None])
         for copy in run(ops.Tile((2,)), [x])[0].reshape(2, -1):
-            expect("Tile", copy, x)
+            expect(copy, x)
 
     def split():
         for width, cut in [(48, 5), (_ROW, 512), (_ROW, 513)]:
             rows = x.reshape(-1, width)
             head, tail = run(ops.Split(2, 1, (cut, -1)), [rows])
-            expect("Split", head, rows[:, :cut])
-            expect("Split", tail, rows[:, cut:])
+            expect(head, rows[:, :cut])
+            expect(tail, rows[:, cut:])
 
     def one_hot():
         (y,) = run(ops.OneHot(2, _code(bool), allow_out_of_range=True, cast_indices=True), [x])
         classes = xp.asarray(np.arange(2, dtype=np.uint8))
-        expect("OneHot", y, x[:, None], lambda piece: piece == classes)
+        expect(y, x[:, None], lambda piece: piece == classes)
         del y
         (y,) = run(ops.OneHot(2, _code(bool), axis=0, allow_out_of_range=True, cast_indices=True), [x])
-        expect("OneHot", y.T, x[:, None], lambda piece: piece == classes)
+        for number, plane in enumerate(y):
+            expect(plane, x, lambda piece, number=number: piece == number)
 
     def where_index():
         mask = xp.empty(count, bool)
@@ -80,17 +77,18 @@ def check(size, device):
             positions = first[: len(piece)] + lap * _PERIOD
             note(piece[:, 0] != positions // 48)
             note(piece[:, 1] != positions % 48)
-        finish("WhereIndex")
 
     def fused():
         rows = x.reshape(-1, 48)
-        expect("Fused", region(rows, Step("Add", (0, 0)), Step("Transpose", (1,))).T, rows, lambda piece: piece + piece)
+        for column, y in enumerate(region(rows, Step("Add", (0, 0)), Step("Transpose", (1,)))):
+            expect(y, rows[:, column], lambda piece: piece + piece)
         steps = Step("Cast", (0,), {"to": _code(np.float16)}), Step("ReduceSum", (2, 1))
         sums = region(x.reshape(-1, 2), *steps, Step("Cast", (3,), {"to": _code(np.uint8)}), constants=(np.array([1]),))
-        expect("Fused", sums, x.reshape(-1, 2), lambda piece: piece[:, :1] + piece[:, 1:])
+        expect(sums, x.reshape(-1, 2), lambda piece: piece[:, :1] + piece[:, 1:])
 
     for each in (cast, tile, split, one_hot, where_index, fused):
         each()
+        assert not (differing if xp is np else differing.get()).any(), f"{each.__name__} is wrong on {count} elements"
         if xp is not np:
             xp.get_default_memory_pool().free_all_blocks()
     return f"Cast, Tile, Split, OneHot, WhereIndex and Fused are right on {count} elements on {device}"
