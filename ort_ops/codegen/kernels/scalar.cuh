@@ -91,19 +91,21 @@ template <class T> DEVICE f32 widen(T x) {
 
 // Rounds to nearest even. Only the 8-bit types saturate.
 template <class T, bool SATURATE> DEVICE T narrow(f32 x) {
-#ifdef __CUDA_ARCH__
+#if __CUDA_ARCH__ >= 800
+  // The two-value instructions, with a zero for the other value. Given the one-value ones, ptxas 13.0 pairs them up
+  // by itself, and in a long kernel was seen to mix up two lanes as it did so.
+  if constexpr (sizeof(T) == 2) {
+    u32 pair;
+    if constexpr (same<T, f16>) asm("cvt.rn.f16x2.f32 %0, 0f00000000, %1;" : "=r"(pair) : "f"(x));
+    else asm("cvt.rn.bf16x2.f32 %0, 0f00000000, %1;" : "=r"(pair) : "f"(x));
+    return from_bits<T>(pair);
+  }
+#elif defined(__CUDA_ARCH__)
   if constexpr (same<T, f16>) {
     u16 result;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result) : "f"(x));
     return {result};
   }
-#if __CUDA_ARCH__ >= 800
-  if constexpr (same<T, bf16>) {
-    u16 result;
-    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result) : "f"(x));
-    return {result};
-  }
-#endif
 #endif
   constexpr int DROPPED = 23 - T::MANTISSA;
   const u32 magnitude = to_bits(x) & 0x7fffffff;
