@@ -45,7 +45,6 @@ def run(workload: Workload, names: Sequence[str], rounds: int) -> dict[str, Any]
         for key in ("us", "host_us"):
             if peer and key in results[name]:
                 results[name][key] /= peer.copies
-    # Destroying a session aborts while stock Split has a host callback pending.
     torch.cuda.synchronize()
     return {"bytes": x.nbytes + sum(y.nbytes for y in expected), "peers": results}
 

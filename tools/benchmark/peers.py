@@ -17,6 +17,9 @@ from tools.benchmark.workloads import Workload
 # A node that waits for the device cannot hide the fixed cost of a session's run, so this many share it.
 _WAITING_COPIES = 8
 
+# Destroying a session aborts the process if stock Split has run in it with synchronisation disabled.
+_never_destroyed: list[ort.InferenceSession] = []
+
 
 @dataclasses.dataclass(frozen=True)
 class Peer:
@@ -114,6 +117,8 @@ def _through_session(workload: Workload, x: torch.Tensor, model: onnx.ModelProto
     session = open_session(model.SerializeToString(), options, {"user_compute_stream": stream})
     no_wait = ort.RunOptions()
     no_wait.add_run_config_entry("disable_synchronize_execution_providers", "1")
+    if any(node.op_type == "Split" and not node.domain for node in model.graph.node):
+        _never_destroyed.append(session)
     binding = session.io_binding()
     binding.bind_input("x", DEVICE, 0, node_models.element_type(workload.dtype), workload.shape, x.data_ptr())
 
