@@ -89,11 +89,6 @@ def check_version(proto: onnx.ModelProto) -> None:
             )
 
 
-def load(model: ModelLike) -> ir.Model:
-    """`read`, then `to_ir`. A given proto is never changed."""
-    return to_ir(read(model), source_path(model))
-
-
 def source_path(model: ModelLike) -> Path | None:
     return Path(model).absolute() if isinstance(model, str | os.PathLike) else None
 

@@ -58,23 +58,33 @@ def lower(node: ir.Node, facts: Facts, opset: int, repair: bool = False) -> Lowe
 
 def _misfit(node: ir.Node, facts: Facts, opset: int) -> str | None:
     """What keeps the node from its schema, or from our element types. An invalid node is left to fail as before."""
-    schema = _schema(node.op_type, opset)
-    inputs = _inputs(node)
-    if not (schema.min_input <= len(inputs) <= schema.max_input and 1 <= len(node.outputs) <= schema.max_output):
-        return "it is invalid: it has the wrong number of inputs or outputs"
+    if fault := schema_fault(node, opset):
+        return f"it is invalid: {fault}"
     if not all(value.name for value in node.outputs):
         return "one of its outputs has no name"
-    declared = schema.attributes
-    for name, attribute in node.attributes.items():
-        if name not in declared or attribute.is_ref() or declared[name].type != _ATTRIBUTE_TYPE(attribute.type):
-            return f"it is invalid: attribute {name!r} does not fit opset {opset}"
-    for value, parameter in zip(inputs, schema.inputs, strict=False):
+    for value, parameter in zip(_inputs(node), _schema(node.op_type, opset).inputs, strict=False):
         if value is None:
             return "it is invalid: an input is missing"
         if reason := _type_misfit(facts.dtype(value), parameter, opset):
             return reason
         if (facts.rank(value) or 0) >= MAX_RANK:
             return f"an input has {MAX_RANK} axes or more"
+    return None
+
+
+def schema_fault(node: ir.Node, opset: int) -> str | None:
+    """How the arity or the attributes of any standard node depart from its schema."""
+    schema = _schema(node.op_type, opset)
+    inputs = _inputs(node)
+    if not (schema.min_input <= len(inputs) <= schema.max_input and 1 <= len(node.outputs) <= schema.max_output):
+        return "it has the wrong number of inputs or outputs"
+    declared = schema.attributes
+    for name, attribute in node.attributes.items():
+        if name not in declared or attribute.is_ref() or declared[name].type != _ATTRIBUTE_TYPE(attribute.type):
+            return f"attribute {name!r} does not fit opset {opset}"
+    for name, wanted in declared.items():
+        if wanted.required and name not in node.attributes:
+            return f"attribute {name!r} is missing"
     return None
 
 

@@ -4,9 +4,11 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from ort_ops import ops
+from ort_ops.errors import InvalidModel, OrtOpsError
 from ort_ops.rewrite import cast_chains, editing, extensions, fusion, inlining, lowering, rules, shapes, user_nodes
 from ort_ops.rewrite.bodies import ORIGIN_KEY, Bodies, make_node
 from ort_ops.rewrite.lowering import Declined, Lowered
@@ -35,9 +37,28 @@ class Outcome:
 
 @editing.collector_paused()
 def run(load: Callable[[], ir.Model], settings: Settings) -> Outcome:
-    """Rewrites the model that `load` makes afresh on each call.
+    """Rewrites the model that `load` makes afresh on each call."""
+    try:
+        return _run(load, settings)
+    except (AttributeError, IndexError, TypeError, ValueError) as error:
+        # The passes trust a standard node to fit its schema. Looking only now costs a sound model nothing.
+        if not isinstance(error, OrtOpsError):
+            _refuse_invalid_node(load())
+        raise
 
-    Custom nodes do not load inside functions, so a function that holds one must be inlined, and the others must stay.
+
+def _refuse_invalid_node(model: ir.Model) -> None:
+    inlining.inline_functions(model, set(model.functions))
+    opset = model.opset_imports.get("", 0)
+    for node in model.graph.all_nodes():
+        if not node.domain and onnx.defs.has(node.op_type, opset) and (fault := lowering.schema_fault(node, opset)):
+            subject = f"{node.op_type} node {editing.label(node)!r}"
+            raise InvalidModel(f"{subject} is invalid: {fault}. Check the model with onnx.checker.") from None
+
+
+def _run(load: Callable[[], ir.Model], settings: Settings) -> Outcome:
+    """Custom nodes do not load inside functions, so a function that holds one must be inlined, and the others stay.
+
     Only the inlined calls show the types that decide it: a model with functions is rewritten once as a trial.
     """
     model = load()

@@ -128,3 +128,13 @@ def test_restore_survives_a_damaged_record_of_names(record):
     (entry,) = (entry for entry in rewritten.graph.node[0].metadata_props if entry.key == "ort_ops.origin")
     entry.value = record
     assert [node.op_type for node in ort_ops.restore(rewritten).graph.node] == ["Tile", "Cast", "Cast"]
+
+
+@pytest.mark.parametrize(
+    ("node", "fault"),
+    [("Transpose<perm = 1.5>(x)", "attribute 'perm'"), ("Shape()", "it has the wrong number of inputs")],
+)
+def test_an_invalid_node_that_stops_the_rewrite_is_named(node, fault):
+    model = models.parse(f"g (float[2,2] x) => (float[2,2] y) {{ [odd] a = {node} b = Neg(a) y = Cast<to = 1>(b) }}")
+    with pytest.raises(InvalidModel, match=f"node 'odd' is invalid: {fault}"):
+        ort_ops.rewrite(model)

@@ -140,8 +140,9 @@ def _plain(value: Any) -> Any:
 
 def _modernise(node: ir.Node, operands: list[Operand], attributes: dict[str, Any], facts: Facts, opset: int) -> bool:
     """Edits `operands` and `attributes` into the newest form. Returns whether a step has that meaning."""
-    first = facts[node.inputs[0] if node.inputs else None]
-    if first.dtype not in dtypes.BY_ONNX_CODE or first.dims is None:
+    source = node.inputs[0] if node.inputs else None
+    first = facts[source]
+    if source is None or first.dtype not in dtypes.BY_ONNX_CODE or first.dims is None:
         return False
     op_type, rank, dtype = node.op_type, len(first.dims), dtypes.from_onnx(first.dtype or 0)
     for name in _FORMER_ATTRIBUTES.get(op_type, ()):
@@ -168,7 +169,7 @@ def _modernise(node: ir.Node, operands: list[Operand], attributes: dict[str, Any
 
     if STEPS[op_type].kind is not Kind.REDUCTION:
         return True
-    if rank and (facts.guess(node.inputs[0]) or (0,))[-1] > cost.LONGEST_ROW:
+    if rank and (facts.guess(source) or (0,))[-1] > cost.LONGEST_ROW:
         return False
     axes = [attributes.get("axis", -1)]
     if op_type in REDUCTIONS:

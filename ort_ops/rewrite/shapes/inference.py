@@ -12,11 +12,12 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_ops.errors import OrtOpsError
+from ort_ops.rewrite.editing import subgraphs
 from ort_ops.rewrite.shapes import compute, movement, schemas, user_operators
 from ort_ops.rewrite.shapes.contents import output_contents
 from ort_ops.rewrite.shapes.dims import Dim, Dims, guess
 from ort_ops.rewrite.shapes.facts import Fact, Facts, tensor_dtype
-from ort_ops.rewrite.shapes.site import TYPICAL_SIZE, Site, Unknown, host_inputs, subgraphs
+from ort_ops.rewrite.shapes.site import TYPICAL_SIZE, Site, Unknown, host_inputs
 from ort_ops.runtime.custom import definition
 
 TYPICAL_BATCH = 8

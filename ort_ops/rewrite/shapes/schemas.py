@@ -7,10 +7,11 @@ import functools
 import onnx
 import onnx_ir as ir
 
+from ort_ops.rewrite.editing import subgraphs
 from ort_ops.rewrite.shapes import compute, movement
 from ort_ops.rewrite.shapes.dims import Dim, guess
 from ort_ops.rewrite.shapes.facts import Fact
-from ort_ops.rewrite.shapes.site import CONTRIB, TYPICAL_SIZE, Site, subgraphs
+from ort_ops.rewrite.shapes.site import CONTRIB, TYPICAL_SIZE, Site
 
 _INDICES = frozenset(["Shape", "Size", "NonZero", "ArgMax", "ArgMin"])
 # The input whose type the first output has, where that is not the first.
@@ -25,7 +26,7 @@ def output_dtype(site: Site, position: int) -> ir.DataType | None:
     if site.op in compute.PREDICATES:
         return ir.DataType.BOOL
     if site.op == "Cast":
-        return ir.DataType(site.attribute("to"))
+        return ir.DataType(site.attribute("to")) or None
     if site.op == "ConstantOfShape":
         value = site.attribute("value")
         return ir.DataType.FLOAT if value is None else value.dtype
@@ -72,7 +73,7 @@ def infer_with_onnx(site: Site) -> list[Fact]:
         found = onnx.shape_inference.infer_node_outputs(
             schema, ir.serde.serialize_node(node), types, data, None, opsets
         )
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         return []
 
     def size(dim: onnx.TensorShapeProto.Dimension, axis: int, rank: int) -> Dim:

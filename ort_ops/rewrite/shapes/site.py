@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -53,14 +52,6 @@ def host_inputs(node: ir.Node) -> tuple[int, ...]:
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     found = node.attributes.get(name)
     return default if found is None else found.value
-
-
-def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
-    for found in node.attributes.values():
-        if found.type == ir.AttributeType.GRAPH and not found.is_ref():
-            yield found.value
-        elif found.type == ir.AttributeType.GRAPHS and not found.is_ref():
-            yield from found.value
 
 
 def normal_axis(axis: int, rank: int) -> int:
