@@ -81,6 +81,8 @@ def _compare_arrays(name: str, a: np.ndarray, b: np.ndarray, tolerance: Toleranc
         wrong, max_abs_error, vacuous = _compare_floats(a.reshape(-1), b.reshape(-1), tolerance)
     else:
         wrong, max_abs_error, vacuous = a.reshape(-1) != b.reshape(-1), 0.0, a.size == 0
+        if a.dtype.kind in "biu" and wrong.any():
+            max_abs_error = max(1.0, float(np.abs(a.astype(np.float64) - b.astype(np.float64)).max()))
     if not wrong.any():
         return Outcome(name, None, max_abs_error, vacuous)
     first = int(wrong.argmax())

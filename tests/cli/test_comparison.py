@@ -76,3 +76,8 @@ def test_an_output_with_nothing_finite_is_flagged():
     outputs = {"empty": np.zeros(0, int), "nan": f32([np.nan]), "real": f32([0])}
 
     assert [outcome.vacuous for outcome in compare(outputs, outputs, Tolerance())] == [True, True, False]
+
+
+def test_integers_that_differ_have_a_largest_error():
+    (outcome,) = compare({"y": np.uint8([1, 7])}, {"y": np.uint8([4, 7])}, Tolerance())
+    assert outcome.max_abs_error == 3
