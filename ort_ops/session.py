@@ -43,6 +43,8 @@ class InferenceSession(onnxruntime.InferenceSession):
     ) -> None:
         if not isinstance(path_or_bytes, str | os.PathLike | bytes):
             raise TypeError(f"Unable to load from {type(path_or_bytes).__name__}. Give a path, or a model's bytes.")
+        if not isinstance(sess_options, onnxruntime.SessionOptions | None):
+            raise TypeError(f"sess_options is a {type(sess_options).__name__}. Give providers by keyword.")
         self._source = path_or_bytes if isinstance(path_or_bytes, bytes) else os.path.abspath(path_or_bytes)
         self._callers_options = sess_options
         self._settings = pipeline.Settings(api.goal_of(select), repair=repair, example_inputs=example_inputs)

@@ -80,12 +80,14 @@ def restore(model: files.ModelLike) -> onnx.ModelProto:
 
 
 def goal_of(select: str) -> Goal:
-    if select not in _GOALS:
+    if not isinstance(select, str) or select not in _GOALS:
         raise InvalidInput(f"select {select!r} is not known. Use 'profitable' or 'all'.")
     return _GOALS[select]
 
 
 def check_input_names(model: onnx.ModelProto, example_inputs: Mapping[str, np.ndarray] | None) -> None:
+    if not isinstance(example_inputs, Mapping | None):
+        raise InvalidInput(f"example_inputs is a {type(example_inputs).__name__}. Give a dict of arrays by input name.")
     names = [value.name for value in model.graph.input]
     for name in example_inputs or ():
         if name not in names:

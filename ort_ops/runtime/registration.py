@@ -13,6 +13,8 @@ def register(options: onnxruntime.SessionOptions, device: str | None = None) -> 
     It may be called any number of times, on any options. `device` is where the extensions ops compute, for the whole
     process: "cuda", "cpu", or by default CUDA if it is usable. Without the C bridge, native nodes run as their bodies.
     """
+    if not isinstance(options, onnxruntime.SessionOptions):
+        raise TypeError(f"register takes an onnxruntime.SessionOptions, not {type(options).__name__}.")
     cuda_libraries.load()
     extensions.register(options, device)
     if reason := native.why_unavailable():

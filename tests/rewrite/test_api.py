@@ -138,3 +138,17 @@ def test_an_invalid_node_that_stops_the_rewrite_is_named(node, fault):
     model = models.parse(f"g (float[2,2] x) => (float[2,2] y) {{ [odd] a = {node} b = Neg(a) y = Cast<to = 1>(b) }}")
     with pytest.raises(InvalidModel, match=f"node 'odd' is invalid: {fault}"):
         ort_ops.rewrite(model)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda model: ort_ops.rewrite(model, example_inputs=[np.ones(2)]), "a dict of arrays"),
+        (lambda model: ort_ops.rewrite(model, select=["all"]), "Use 'profitable' or 'all'"),
+        (lambda model: ort_ops.InferenceSession(model, models.CPU), "providers by keyword"),
+        (ort_ops.register, "takes an onnxruntime.SessionOptions"),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_named(call, message):
+    with pytest.raises((InvalidInput, TypeError), match=message):
+        call(models.parse("g (float[2] x) => (float[2] y) { y = Neg(x) }").SerializeToString())
