@@ -70,3 +70,13 @@ def test_errors_cross_the_extensions_route(device):
     with pytest.raises(Exception, match="test::Picky: the body raised AssertionError: two rows, please"):
         session.run(None, {"x": x[:1]})
     models.assert_same(session.run(None, {"x": x}), [x])
+
+
+def test_a_rank_that_depends_on_a_size_is_not_written_down():
+    @ort_ops.custom_op("test::Drop", outputs=lambda x: [([size for size in x.shape if size != 1], x.dtype)])
+    def drop(x, out):
+        out[...] = x.squeeze()
+
+    model = model_of("g (float[n, 3] x) => (int64 y) { a = test.Drop (x)  s = Shape (a)  y = Size (s) }")
+    session = ort_ops.InferenceSession(model.SerializeToString(), providers=models.CPU)
+    assert [session.run(None, {"x": x})[0] for x in (X, X[:1])] == [2, 1]

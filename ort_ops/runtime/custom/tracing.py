@@ -114,9 +114,24 @@ def static_outputs(
     try:
         stand_ins = [Unknown() if position in hidden else _symbolic(each) for position, each in enumerate(inputs)]
         shapes: list[Any] = [tuple(map(_size, shape)) for shape, _ in signature.declared(stand_ins, attributes)]
-    except Exception:  # It branches on a size. Only a host input's value is likely to change a rank.
-        shapes = [None if hidden else (None,) * output.ndim for output in outputs]
+    except Exception:  # It branches on a size, or on a host input's value.
+        fixed_ranks = not hidden and _keeps_ranks(signature, inputs, attributes, outputs)
+        shapes = [(None,) * output.ndim if fixed_ranks else None for output in outputs]
     return [(shape, output.dtype) for shape, output in zip(shapes, outputs, strict=True)]
+
+
+def _keeps_ranks(
+    signature: Signature, inputs: Sequence[Any], attributes: Mapping[str, Any], outputs: Sequence[Spec]
+) -> bool:
+    """Whether the ranks stay as in `outputs` for the sizes that a squeeze or a special case would look for."""
+    for size in (0, 1):
+        try:
+            others = signature.outputs([_example(each, 0, size, False) for each in inputs], attributes)
+        except Exception:  # It refuses that size.
+            continue
+        if [other.ndim for other in others] != [output.ndim for output in outputs]:
+            return False
+    return True
 
 
 def is_exact(signature: Signature, inputs: Sequence[Spec | np.ndarray | None]) -> bool:
