@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import onnxruntime
 import pytest
 
 import ort_ops
@@ -70,19 +71,32 @@ def check_sessions(size, device):
                 model, feeds = cases[-1 if turn % 10 == 0 else 0]
                 workload.open_session(model, options, device).run(None, feeds)
 
-        return f"on {device}, {size} sessions made and dropped: {_flat(run, size, max(size // 10, 3), device)}"
+        def run_stock(turn):
+            onnxruntime.InferenceSession(original, models.quiet_options(), providers).run(None, {"x": x})
+
+        # ONNX Runtime's CUDA provider keeps some host memory for every session, with or without our nodes.
+        warm_up = max(size // 10, 3)
+        stock_bytes = max(_growth(run_stock, size, warm_up, device)[0], 0) if device == "cuda" else 0
+        growth = _flat(run, size, warm_up, device, stock_bytes)
+        control = f" (stock alone: host {stock_bytes / _MIB:+.1f} MiB)" * (device == "cuda")
+        return f"on {device}, {size} sessions made and dropped: {growth}{control}"
 
 
-def _flat(action, repeats, warm_up, device):
+def _growth(action, repeats, warm_up, device):
     for turn in range(warm_up):
         action(turn)
     before = _in_use(device)
     for turn in range(warm_up, repeats):
         action(turn)
-    host, gpu, objects = (now - then for now, then in zip(_in_use(device), before, strict=True))
+    return [now - then for now, then in zip(_in_use(device), before, strict=True)]
+
+
+def _flat(action, repeats, warm_up, device, stock_bytes=0):
+    host, gpu, objects = _growth(action, repeats, warm_up, device)
     growth = f"host {host / _MIB:+.1f} MiB, " + f"GPU {gpu / _MIB:+.1f} MiB, " * (device == "cuda")
     growth += f"{objects:+d} Python objects"
-    assert max(host, gpu) < _SLACK_BYTES and objects < max(_SLACK_OBJECTS, (repeats - warm_up) // 2), growth
+    assert max(host - stock_bytes, gpu) < _SLACK_BYTES, growth
+    assert objects < max(_SLACK_OBJECTS, (repeats - warm_up) // 2), growth
     return growth
 
 
