@@ -152,3 +152,10 @@ def test_an_invalid_node_that_stops_the_rewrite_is_named(node, fault):
 def test_an_argument_of_the_wrong_type_is_named(call, message):
     with pytest.raises((InvalidInput, TypeError), match=message):
         call(models.parse("g (float[2] x) => (float[2] y) { y = Neg(x) }").SerializeToString())
+
+
+def test_a_size_past_int64_is_left_to_fail_at_run_time():
+    text = f"g (float[4] x) => (float[] y) <int64[1] r = {{{2**62}}}> {{ t = Tile(x, r) y = Neg(t) }}"
+    model = ort_ops.rewrite(models.parse(text), select="all").model
+    with pytest.raises(Exception, match=r"Tile node .* too large"):
+        models.Library("cpu").run(model, {"x": np.ones(4, np.float32)})

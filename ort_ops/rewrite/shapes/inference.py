@@ -148,6 +148,8 @@ class _Inference:
         if site.op in _RULES:
             with contextlib.suppress(*_NO_ANSWER):
                 shapes = [tuple(map(self.symbols.bounded, dims)) for dims in _RULES[site.op](site)]
+            if any(isinstance(dim, int) and dim >= 2**63 for dims in shapes for dim in dims):
+                shapes = []  # The node will fail, and no file can hold such a size.
         outputs = []
         for position in range(len(site.node.outputs)):
             dtype = None
