@@ -28,6 +28,8 @@ C_TYPES: dict[DType, str] = {
     **{dtype: dtype.name.removeprefix("float8_") for dtype in dtypes.FLOAT8S},
     dtypes.BFLOAT16: "bf16",
 }
+# What a plain copy moves, by size in bytes, widest first.
+UNIT_TYPES = {16: "uint4", 8: "u64", 4: "u32", 2: "u16", 1: "u8"}
 
 
 @dataclass(frozen=True)

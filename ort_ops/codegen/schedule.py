@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+from ort_ops.codegen.bands import MAX_BANDS, add_bands
 from ort_ops.codegen.compaction import run_compaction
-from ort_ops.codegen.copies import MAX_BANDS, add_bands, add_strided
 from ort_ops.codegen.gather import Target, add_pointwise
 from ort_ops.codegen.kernel import VECTOR_BYTES, Device, Kernel, aligned
 from ort_ops.codegen.one_hot import add_one_hot, add_range_check
+from ort_ops.codegen.periodic import add_strided
 from ort_ops.codegen.rows import add_rows, store_reductions
 from ort_ops.indexmap.algebra import out_of_depth
 from ort_ops.indexmap.lazy import Band, Hot, Lazy, NotInRegisters, Strided
