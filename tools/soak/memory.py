@@ -102,11 +102,11 @@ def _flat(action, repeats, warm_up, device, stock_bytes=0):
 
 def _in_use(device):
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    host = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
     gpu = 0
-    if device == "cuda":
+    if device == "cuda":  # First, so that importing CuPy does not count as growth on the host.
         cupy().get_default_memory_pool().free_all_blocks()
         free, total = cupy().cuda.runtime.memGetInfo()
         gpu = total - free
+    ctypes.CDLL(None).malloc_trim(0)
+    host = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
     return host, gpu, sys.getallocatedblocks()
