@@ -7,7 +7,6 @@ they need no compiler, and join extensions' library through its `AddExternalCust
 """
 
 import ctypes
-import math
 from collections.abc import Callable, Sequence
 from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from typing import Any
@@ -17,6 +16,7 @@ import numpy as np
 from ort_ops import dtypes
 from ort_ops.errors import InvalidInput, OrtOpsError
 from ort_ops.runtime import packing
+from ort_ops.runtime.host_memory import host_view
 
 DOMAIN = "ai.onnx.contrib"
 PACK = "OrtOpsPack"  # (tensors...) -> (data, layout)
@@ -99,18 +99,7 @@ def _view(value: int) -> np.ndarray:
         _call("GetDimensions", info, shape, len(shape))
     finally:
         _api["ReleaseTensorTypeAndShapeInfo"](info)
-    size_bytes = math.prod(shape) * dtype.itemsize
-    if size_bytes == 0:
-        return np.empty(tuple(shape), dtype)
-    memory = {"data": (_get("GetTensorMutableData", c_void_p, value), False), "shape": (size_bytes,), "typestr": "|u1"}
-    return np.asarray(_Memory(memory)).view(dtype).reshape(tuple(shape))
-
-
-class _Memory:
-    """Lends NumPy an address. A ctypes array would do, but ctypes keeps a class for every length that it has seen."""
-
-    def __init__(self, interface: dict[str, Any]) -> None:
-        self.__array_interface__ = interface
+    return host_view(_get("GetTensorMutableData", c_void_p, value), dtype, tuple(shape))[0]
 
 
 def _input(context: int, index: int) -> np.ndarray:

@@ -16,6 +16,7 @@ from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput
 from ort_ops.ops.base import HostValue
 from ort_ops.runtime.bridge.library import library
+from ort_ops.runtime.host_memory import host_view
 
 # By the attribute kinds of bridge.c.
 _ATTRIBUTE_ELEMENTS: list[Any] = [ctypes.c_int64, ctypes.c_float, ctypes.c_char, ctypes.c_int64, ctypes.c_float]
@@ -62,20 +63,9 @@ class Borrowed(NamedTuple):
     address: int
     on_host: bool
 
-    @property
-    def size_bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
     def numpy(self) -> np.ndarray:
         """A view of a tensor that lies in host memory."""
-        if not self.size_bytes:
-            return np.empty(self.shape, self.dtype)
-        return np.asarray(_Memory(self.address, self.size_bytes)).view(self.dtype).reshape(self.shape)
-
-
-class _Memory:
-    def __init__(self, address: int, size_bytes: int) -> None:
-        self.__array_interface__ = {"data": (address, False), "shape": (size_bytes,), "typestr": "|u1", "version": 3}
+        return host_view(self.address, self.dtype, self.shape)[0]
 
 
 class Call:

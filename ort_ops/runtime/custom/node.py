@@ -17,6 +17,7 @@ from ort_ops.runtime.bridge.calls import Call, NodeInfo
 from ort_ops.runtime.custom import streams
 from ort_ops.runtime.custom.invocation import invoke
 from ort_ops.runtime.custom.signature import OperatorFailed, Signature, Spec
+from ort_ops.runtime.host_memory import host_view
 
 # From an address, a dtype, a shape and whether it is an input, to an array and the object that every view of it holds.
 View = Callable[[int, DType, tuple[int, ...], bool], tuple[Any, Any]]
@@ -42,7 +43,7 @@ class UserNode:
         self._wanted = frozenset(position for position, code in enumerate(node.output_types) if code)
         self.gpu = native.gpu_for(node)
         self._arrays = np if self.gpu is None else cupy()
-        self._view = _host_view if self.gpu is None else _device_view(self.gpu.ordinal)
+        self._view = host_view if self.gpu is None else _device_view(self.gpu.ordinal)
         self._layout: _Layout | None = None  # The last one. Threads may race to replace it, so each reads it once.
         self._captured: list[Any] = []
 
@@ -101,7 +102,7 @@ class UserNode:
                 place += 1
                 continue
             place += 3 + len(tensor.shape)
-            inputs.append((_host_view if tensor.on_host else self._view, place, tensor.dtype, tensor.shape))
+            inputs.append((host_view if tensor.on_host else self._view, place, tensor.dtype, tensor.shape))
             on_host = position in self._signature.host_inputs
             described.append(tensor.numpy().copy() if on_host else Spec(tensor.shape, tensor.dtype))
             place += 1 + tensor.on_host * math.prod(tensor.shape)
@@ -116,20 +117,6 @@ class UserNode:
         read_key = operator.itemgetter(*(place for place in range(len(call.words)) if place not in addresses))
         has_late_output = any(spec and None in spec.shape for spec in outputs)
         return _Layout(len(call.words), read_key, read_key(call.words), inputs, outputs, has_late_output)
-
-
-class _HostMemory:
-    __slots__ = ("__array_interface__",)
-    __array_interface__: dict[str, Any]
-
-
-def _host_view(address: int, dtype: DType, shape: tuple[int, ...], read_only: bool) -> tuple[Any, Any]:
-    memory = _HostMemory()
-    if 0 in shape:
-        return np.empty(shape, dtype), memory
-    # An array interface cannot name the types of ml_dtypes.
-    memory.__array_interface__ = {"data": (address, read_only), "shape": shape, "typestr": f"<u{dtype.itemsize}"}
-    return np.asarray(memory).view(dtype), memory
 
 
 def _device_view(device_id: int) -> View:
