@@ -27,7 +27,7 @@ class Layout(IntEnum):
 
 
 def device_words(dtype: DType, shape: Sequence[int], address: int, strides: Sequence[int] | None = None) -> list[int]:
-    layout = 1 if strides is None else 3  # Plain numbers, because this is on the path of every call.
+    layout = Layout.CONTIGUOUS if strides is None else Layout.STRIDED
     return [layout, dtypes.ONNX_CODE[dtype], len(shape), *shape, address, *(strides or ())]
 
 
