@@ -93,6 +93,8 @@ class Gpu:
         first = mailboxes.value or 0
         self.free_mailboxes = [first + number * MAILBOX_BYTES for number in range(MAILBOXES)]
         self.bridge_mailboxes = first + MAILBOXES * MAILBOX_BYTES
+        # A CUDA graph does not keep its kernels loaded, and may be launched at any later time.
+        self.captured: set[Function] = set()
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:

@@ -31,13 +31,20 @@ class StreamRun:
         try:
             for plan in tuple(plans):
                 if plan.replay(words, self):
-                    return plan
-            plan = record(op, words, self)
-            plans.appendleft(plan)
-            return plan
+                    break
+            else:
+                plan = record(op, words, self)
+                plans.appendleft(plan)
+        except BaseException:
+            if self._mailbox:  # A queued kernel may yet write to it.
+                self.gpu.synchronise(self.stream)
+            raise
         finally:
             if self._mailbox:
                 self.gpu.free_mailboxes.append(self._mailbox)
+        if self.stream and self.gpu.is_capturing(self.stream):  # The default stream is never captured.
+            self.gpu.captured.update(plan.functions)
+        return plan
 
     def output(self, position: int, dtype: DType, shape: tuple[int, ...]) -> int:
         raise NotImplementedError

@@ -1,11 +1,13 @@
 """CUDA graphs, a user's stream, and a second device."""
 
+import gc
+
 import numpy as np
 import pytest
 
 import ort_ops
 from ort_ops import ops
-from ort_ops.cuda import compiler
+from ort_ops.cuda import compiler, driver, launch
 from ort_ops.cuda.views import cupy
 from ort_ops.runtime.execute import run_numpy
 from tests.support import models
@@ -72,6 +74,37 @@ def test_a_session_that_rewrites_its_model_is_captured():
     assert session.report.changed
     arrays = np.random.default_rng(0).random((5, 64, 32), np.float32)
     assert_bound_runs_are_right(session, stream, [({"x": x}, [-np.tile(x, (2, 1)).T]) for x in arrays])
+    del session
+
+
+def forget_kernels():
+    """As happens when a long-lived process has used enough others."""
+    compiler.function.cache_clear()
+    launch._plans.cache_clear()
+    gc.collect()
+
+
+def test_a_captured_array_function_outlives_the_caches():
+    cp, x = cupy(), np.arange(3 * 5 * 7, dtype=np.int16).reshape(3, 5, 7)
+    with cp.cuda.Stream(non_blocking=True) as stream, cp.cuda.using_allocator(cp.cuda.MemoryPool().malloc):
+        on_device = cp.asarray(x)
+        ort_ops.tile(on_device, [2, 3, 2])  # Leaves the output's memory in the pool: a capture cannot allocate.
+        stream.begin_capture()
+        y = ort_ops.tile(on_device, [2, 3, 2])
+        graph = stream.end_capture()
+        forget_kernels()
+        on_device.set(-x)
+        graph.launch()
+        models.assert_same([y.get()], [np.tile(-x, (2, 3, 2))])
+
+
+def test_a_captured_node_outlives_its_plan(monkeypatch):
+    monkeypatch.setattr(gpu := driver.gpu(0), "captured", set())
+    calls, expected = calls_that_never_wait(0)
+    model, stream = workload.model_bytes(calls, "native"), cupy().cuda.Stream(non_blocking=True)
+    session = workload.open_session(model, workload.options_for("cuda"), "cuda", **provider_options(stream))
+    assert_bound_runs_are_right(session, stream, [(feeds_of(calls), expected)] * 4)
+    assert len(gpu.captured) >= len(calls)
     del session
 
 

@@ -40,11 +40,9 @@ static inline bool compute(int64_t code, int64_t a, int64_t b, int64_t* result) 
 
 static volatile int64_t* mailbox_at(const Gpu* gpu, int slot) { return (int64_t*)(gpu->mailboxes + slot * MAILBOX_BYTES); }
 
-// Returns the mailbox's address, or -1. A stream that is being captured cannot be waited for.
+// Returns the mailbox's address, or -1.
 static int64_t open_mailbox(const Call* call, int* slot) {
   Gpu* gpu = call->node->gpu;
-  int capturing = 0;
-  if (gpu->is_capturing(call->stream, &capturing) || capturing) return -1;
   for (int candidate = 0; *slot < 0; ++candidate) {
     if (candidate == MAILBOXES) return -1;
     if (!atomic_flag_test_and_set(&gpu->mailbox_taken[candidate])) *slot = candidate;
@@ -91,8 +89,10 @@ static bool replay(const Plan* plan, Call* call, int* slot) {
 
 bool replay_any(Call* call) {
   Node* node = call->node;
-  int slot = -1;
+  int slot = -1, capturing = 0;
   bool done = false;
+  // A capture is left to Python, which keeps the graph's kernels loaded and refuses a node that must wait.
+  if (node->gpu->is_capturing(call->stream, &capturing) || capturing) return false;
   pthread_rwlock_rdlock(&node->lock);
   const size_t count = node->plans_added < MAX_PLANS ? node->plans_added : MAX_PLANS;
   const size_t first = atomic_load_explicit(&node->last_fit, memory_order_relaxed);
@@ -102,6 +102,7 @@ bool replay_any(Call* call) {
     if (done && tried) atomic_store_explicit(&node->last_fit, number, memory_order_relaxed);
   }
   pthread_rwlock_unlock(&node->lock);
+  if (slot >= 0 && !done) node->gpu->synchronise(call->stream);  // A queued kernel may yet write to the mailbox.
   if (slot >= 0) atomic_flag_clear(&node->gpu->mailbox_taken[slot]);
   return done;
 }
