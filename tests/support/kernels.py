@@ -18,7 +18,7 @@ def to_cupy(array, skew=0):
     """A copy with the same strides, `skew` elements off alignment."""
     cp = cupy()
     low, high = np.lib.array_utils.byte_bounds(array) if array.size else (array.ctypes.data,) * 2
-    memory = cp.cuda.alloc(high - low + 16 * array.itemsize) + skew * array.itemsize
+    memory = cp.cuda.alloc(high - low + skew * array.itemsize) + skew * array.itemsize
     if array.size:
         memory.copy_from_host(low, high - low)
     return cp.ndarray(array.shape, array.dtype, memory + (array.ctypes.data - low), array.strides)

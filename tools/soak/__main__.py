@@ -17,21 +17,24 @@ CHECKS = {
     "plans": (300, "random regions, on the emulator", lambda size, device: plans.check(size)),
     "malformed": (50_000, "random nodes, on the CPU", lambda size, device: malformed.check(size)),
     "architectures": (None, "NVRTC only", lambda size, device: architectures.check()),
-    "compute-sanitizer": (None, "memcheck and racecheck", lambda size, device: sanitizers.check_kernels()),
+    "memcheck": (None, "the GPU tests", lambda size, device: sanitizers.check_kernels("memcheck")),
+    "racecheck": (None, "the GPU tests", lambda size, device: sanitizers.check_kernels("racecheck")),
     "asan": (None, "ASan and UBSan, on the CPU", lambda size, device: sanitizers.check_bridge()),
 }
-ON_A_DEVICE = {"threads", "runs", "sessions", "large", "compute-sanitizer"}
+GROUPS = {"compute-sanitizer": ["memcheck", "racecheck"]}
+ON_A_DEVICE = {*GROUPS, "threads", "runs", "sessions", "large", "memcheck", "racecheck"}
 
 
 def main():
     listed = "\n".join(f"  {name:18} {f'{size:,} ' if size else ''}{unit}" for name, (size, unit, _) in CHECKS.items())
+    listed += "".join(f"\n  {name:18} {' and '.join(members)}" for name, members in GROUPS.items())
     parser = argparse.ArgumentParser(
         "python -m tools.soak",
         description=__doc__,
         epilog=f"checks, with their default sizes:\n{listed}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("checks", nargs="+", choices=CHECKS, metavar="CHECK")
+    parser.add_argument("checks", nargs="+", choices=[*CHECKS, *GROUPS], metavar="CHECK")
     parser.add_argument("--size", type=int, help="in place of each check's default")
     parser.add_argument("--device", choices=["cuda", "cpu", "emulator"], default="cuda", help="default: cuda")
     arguments = parser.parse_args()
@@ -39,7 +42,7 @@ def main():
         parser.error(f"{reason} For the CPU, give --device cpu.")
 
     failed = False
-    for name in arguments.checks:
+    for name in (name for given in arguments.checks for name in GROUPS.get(given, [given])):
         size, _, check = CHECKS[name]
         start = time.perf_counter()
         try:

@@ -11,7 +11,7 @@ from pathlib import Path
 from tools.soak import schedules
 
 ROOT = Path(__file__).parents[2]
-_TOOLS = ("memcheck", "racecheck")
+_REPORTS = {"memcheck": "Invalid __global__ read", "racecheck": "Race reported"}
 # Under ASan, a C++ allocation that fails ends the process, so tests that ask ONNX Runtime for too much are left out.
 _FIT = "not (huge and cpu) and not (a_fault_names_the_node and large)"
 _BRIDGE_TESTS = [
@@ -23,20 +23,21 @@ _BRIDGE_TESTS = [
 ]
 
 
-def check_kernels():
+def check_kernels(tool):
+    """Runs the GPU tests with our kernels instrumented, and beside them a planted fault, which the tool must find."""
     program = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
     assert program, "compute-sanitizer was not found. Put the CUDA toolkit's bin folder on PATH."
     ours = [word for name in schedules.NAMES for word in ("--kernel-name", f"kns={name}_")]
-
-    def run(tool):
-        # CUDA's Python bindings probe the driver for functions, which would count as API errors.
-        command = [program, "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no", *ours]
-        output = _output([*command, sys.executable, "-m", schedules.__name__], ROOT)
-        return output.splitlines()[-1].strip("= ")
-
+    # CUDA's Python bindings probe the driver for functions, and some tests ask for too much memory on purpose.
+    command = [program, "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no", *ours]
+    command += ["--target-processes", "all", sys.executable, "-m", "pytest", "-q", "-p", "tools.soak.planted"]
     with ThreadPoolExecutor() as pool:
-        summaries = "; ".join(pool.map(run, _TOOLS))
-    return f"{' and '.join(_TOOLS)} ran {len(schedules.calls())} calls that reach every schedule: {summaries}"
+        planted = pool.submit(_run, [*command, "-n", "1", f"tools/soak/planted.py::test_{tool}"], ROOT)
+        lines = _output([*command, "-n", "auto", "-m", "gpu"], ROOT).splitlines()
+    _, found = planted.result()
+    assert _REPORTS[tool] in found, f"{tool} missed the planted fault:\n{found[-4000:]}"
+    summary = "; ".join(line.strip("= ") for line in lines[-2:])
+    return f"{tool} finds a planted fault, and none in the GPU tests: {summary}"
 
 
 def check_bridge():
@@ -60,10 +61,14 @@ def check_bridge():
         return f"the bridge is clean under ASan and UBSan: {_output(command, folder, environment).splitlines()[-1]}"
 
 
-def _output(command, folder, environment=()):
+def _run(command, folder, environment=()):
     done = subprocess.run(
         command, cwd=folder, env={**os.environ, **dict(environment)}, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     )
-    output = done.stdout.decode(errors="replace").strip()
-    assert done.returncode == 0, f"{Path(command[0]).name} exited with {done.returncode}:\n{output[-4000:]}"
+    return done.returncode, done.stdout.decode(errors="replace").strip()
+
+
+def _output(command, folder, environment=()):
+    status, output = _run(command, folder, environment)
+    assert status == 0, f"{Path(command[0]).name} exited with {status}:\n{output[-20000:]}"
     return output

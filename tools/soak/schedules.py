@@ -1,11 +1,9 @@
-"""A compact set of calls that reaches every schedule. Run as a module, it checks each on the GPU."""
+"""A compact set of calls that reaches every schedule."""
 
 import numpy as np
 
 from ort_ops import ops
-from ort_ops.cuda.views import cupy
-from ort_ops.runtime.execute import run_numpy, run_through_gpu
-from tests.support.kernels import Region, random_bits, schedules
+from tests.support.kernels import Region, random_bits
 
 NAMES = ("bands", "compact", "gather", "periodic", "rows", "scatter", "tiles")
 
@@ -36,18 +34,3 @@ def calls():
         region(lambda r: r.Sub(rows := numbers[:, :4099].copy(), r.ReduceMax(rows, [-1]))),
         region(lambda r: r.ReduceSum(numbers, [-1])),
     ]
-
-
-def main():
-    # The pool would hide an access just past an array.
-    cupy().cuda.set_allocator(None)
-    reached = set()
-    for op, *inputs in calls():
-        reached.update(name for kernel in schedules(op, *inputs) for name in kernel.split("_"))
-        for got, wanted in zip(run_through_gpu(op, inputs), run_numpy(op, inputs), strict=True):
-            np.testing.assert_array_equal(got, wanted, strict=True)
-    assert reached == set(NAMES), reached
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,12 @@
+"""The compact set of calls that reaches every schedule."""
+
+import pytest
+
+from tests.support.kernels import assert_matches_twin
+from tools.soak import schedules
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("number", range(len(schedules.calls())))
+def test_every_schedule_is_right_on_a_gpu(number):
+    assert_matches_twin("cuda", *schedules.calls()[number])

@@ -1,0 +1,24 @@
+"""Faults that compute-sanitizer must find in our kernels. As a pytest plugin, it also turns CuPy's pool off."""
+
+import numpy as np
+
+import ort_ops
+from ort_ops.codegen import kernel
+from ort_ops.cuda.views import cupy
+
+
+def pytest_runtest_setup():
+    # The pool would hide an access just past an array.
+    cupy().cuda.set_allocator(None)
+
+
+def test_memcheck():
+    cp = cupy()
+    one_too_long = cp.ndarray(1001, np.float32, cp.cuda.alloc(4 * 1000))
+    ort_ops.cast(one_too_long, "int32").get()
+
+
+def test_racecheck(monkeypatch):
+    header = kernel._header
+    monkeypatch.setattr(kernel, "_header", lambda name: header(name).replace("__syncthreads();", ""))
+    ort_ops.split(cupy().zeros((5000, 7), np.float32), [3, 4], 1)[0].get()
