@@ -12,13 +12,14 @@ ValueMap = dict[ir.Value, ir.Value | None]
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
     """A graph is millions of live objects, which Python's collector would visit again and again as they are made."""
-    was_enabled = gc.isenabled()
+    if not gc.isenabled():
+        yield  # Another thread may end its own pause at any moment, and a `disable` after that would last for good.
+        return
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
 
 
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:

@@ -8,6 +8,7 @@ its limits on dtypes and attributes, and leaves it no input on which to abort.
 import functools
 import json
 import logging
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -29,6 +30,7 @@ Prepare = Callable[[dict[str, Any], int], Compute]  # From a node's attributes a
 _CACHED_CALLS = 1024
 
 _log = logging.getLogger(__name__)
+_lock = threading.Lock()
 _device: str | None = None  # None until something chooses.
 
 
@@ -39,14 +41,15 @@ def register(options: onnxruntime.SessionOptions, device: str | None = None) -> 
     """
     global _device
     _device = _choose(device)
-    if not _knows(options, "StringUpper", "y"):  # One of the library's own ops.
-        options.register_custom_ops_library(extensions_core.get_library_path())
-    elif not _knows(options, carriers.PACK, "y, layout"):
-        _log.warning(
-            "These options loaded onnxruntime-extensions before ort_ops was imported, so %s nodes will run as "
-            "standard ONNX. Import ort_ops first.",
-            DOMAIN,
-        )
+    with _lock:  # Threads that share `options` must not each find the library missing.
+        if not _knows(options, "StringUpper", "y"):  # One of the library's own ops.
+            options.register_custom_ops_library(extensions_core.get_library_path())
+        elif not _knows(options, carriers.PACK, "y, layout"):
+            _log.warning(
+                "These options loaded onnxruntime-extensions before ort_ops was imported, so %s nodes will run as "
+                "standard ONNX. Import ort_ops first.",
+                DOMAIN,
+            )
 
 
 def current_device() -> str:

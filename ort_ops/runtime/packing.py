@@ -5,6 +5,7 @@ element type, its rank and its dimensions. A failure travels the same way: `layo
 the message in UTF-8.
 """
 
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -37,11 +38,12 @@ def bytes_of(array: np.ndarray) -> np.ndarray:
 
 def copy_bytes(to: np.ndarray, source: np.ndarray) -> None:
     """One core copies at a fraction of the memory's speed, so a large copy is shared out."""
-    if to.size < _SHARED_COPY_BYTES:
-        to[...] = source
-        return
-    with ThreadPoolExecutor(_COPY_THREADS) as pool:
-        list(pool.map(np.copyto, np.array_split(to, _COPY_THREADS), np.array_split(source, _COPY_THREADS)))
+    if to.size >= _SHARED_COPY_BYTES:
+        # A pool takes no work once the main thread has ended, though a server's other threads go on.
+        with contextlib.suppress(RuntimeError), ThreadPoolExecutor(_COPY_THREADS) as pool:
+            list(pool.map(np.copyto, np.array_split(to, _COPY_THREADS), np.array_split(source, _COPY_THREADS)))
+            return
+    to[...] = source
 
 
 def layout_of(arrays: Sequence[np.ndarray]) -> np.ndarray:

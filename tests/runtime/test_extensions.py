@@ -1,9 +1,11 @@
 """The extensions route, in plain ONNX Runtime sessions whose models have no bodies to fall back on."""
 
+import contextlib
 import logging
 import queue
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -191,6 +193,24 @@ def test_the_ops_run_however_the_library_is_loaded(steps):
 
     session = onnxruntime.InferenceSession(kernels_only(SPLIT).SerializeToString(), options, providers=CPU)
 
+    assert session.run(["head"], split_feeds(4, 2))[0].tolist() == [0, 1]
+
+
+def test_threads_may_register_the_same_options(monkeypatch):
+    knows, both_looked = extensions._knows, threading.Barrier(2)
+
+    def slowly(*arguments):
+        answer = knows(*arguments)
+        with contextlib.suppress(threading.BrokenBarrierError):
+            both_looked.wait(0.2)
+        return answer
+
+    monkeypatch.setattr(extensions, "_knows", slowly)
+    options = onnxruntime.SessionOptions()
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(extensions.register, [options] * 2, ["cpu"] * 2))
+
+    session = onnxruntime.InferenceSession(kernels_only(SPLIT).SerializeToString(), options, providers=CPU)
     assert session.run(["head"], split_feeds(4, 2))[0].tolist() == [0, 1]
 
 
