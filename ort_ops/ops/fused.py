@@ -116,9 +116,19 @@ def _decode_step(op_type: Any, inputs: Any, attributes: Any, output_count: Any) 
 
 
 @functools.lru_cache(maxsize=512)
-def _prepared(text: str) -> tuple[Program, list[HostValue], list[steps.Runner]]:
+def _prepared(text: str) -> tuple[Program, list[HostValue], list[steps.Runner], list[list[int]]]:
     program = Program.decode(text)
-    return program, list(map(HostValue.of, program.constants)), list(map(steps.bind, program.steps))
+    return program, list(map(HostValue.of, program.constants)), list(map(steps.bind, program.steps)), _spent(program)
+
+
+def _spent(program: Program) -> list[list[int]]:
+    """For each step, the values that it is the last to need."""
+    last_reader = {value: position for position, step in enumerate(program.steps) for value in step.inputs}
+    spent: list[list[int]] = [[] for _ in program.steps]
+    for value, position in last_reader.items():
+        if value is not None and value not in program.outputs:
+            spent[position].append(value)
+    return spent
 
 
 @dataclass(frozen=True)
@@ -139,7 +149,7 @@ class Fused(Op):
         return len(_prepared(self.program)[0].outputs)
 
     def run(self, t: Algebra, inputs: Sequence[Tensor | HostValue | None]) -> list[Tensor]:
-        program, constants, runners = _prepared(self.program)
+        program, constants, runners, spent = _prepared(self.program)
         values: list[Any] = [*inputs[: program.host_inputs], *inputs[HOST_SLOTS:]]
         if len(values) != program.host_inputs + program.device_inputs or any(value is None for value in values):
             raise InvalidInput(
@@ -149,7 +159,7 @@ class Fused(Op):
         for value in values:
             checked_shape(value.shape)
         values += constants
-        for step, runner in zip(program.steps, runners, strict=True):
+        for step, runner, done in zip(program.steps, runners, spent, strict=True):
             on_host = steps.STEPS[step.op_type].host_inputs
             operands = [None if value is None else values[value] for value in step.inputs]
             operands = [each if slot in on_host else _as_data(t, each) for slot, each in enumerate(operands)]
@@ -158,6 +168,8 @@ class Fused(Op):
                 values += runner(t, operands)
             except InvalidInput as error:
                 raise InvalidInput(f"in its {step.op_type} step, {error}") from None
+            for value in done:
+                values[value] = None  # As NumPy arrays, all of a long region's values would not fit in memory.
         return [_as_data(t, values[value]) for value in program.outputs]
 
 

@@ -1,9 +1,17 @@
 """Memory stays flat, input past a limit takes little of it, and a process with live sessions exits cleanly."""
 
+import gc
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
+import numpy as np
+
+from ort_ops import ops
+from ort_ops.ops.fused import HOST_SLOTS, Program, Step
+from ort_ops.rewrite import editing
+from ort_ops.runtime.execute import run_numpy
 from tools.soak import memory
 
 ROOT = Path(__file__).parents[2]
@@ -41,6 +49,54 @@ for route in ("native", "extensions"):
 print("done")
 """
     run_script(script, device)
+
+
+def test_a_thread_runs_on_after_the_main_one_has_ended(device):
+    script = """
+import sys, threading
+import numpy as np
+import ort_ops
+from tests.support import models
+
+def serve():
+    threading.main_thread().join()
+    model = models.parse("g (float[N] x) => (int32[N] y) { y = Cast<to = 6>(x) }")
+    for route in ("native", "extensions"):
+        session = models.Library(sys.argv[1]).session(ort_ops.rewrite(model, route, "all").model)
+        assert session.run(None, {"x": np.ones(1 << 22, np.float32)})[0].all()
+    print("done")
+
+threading.Thread(target=serve).start()
+"""
+    run_script(script, device)
+
+
+def test_a_long_region_on_the_host_keeps_only_the_values_that_it_needs():
+    steps = tuple(Step("Neg", (number,)) for number in range(100))
+    op, x = ops.Fused(Program(0, 1, (), steps, (51, 100)).encode()), np.ones(1 << 18, np.float32)
+    tracemalloc.start()
+    try:
+        middle, last = run_numpy(op, [*[None] * HOST_SLOTS, x])
+        peak_bytes = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (middle == -1).all() and (last == 1).all()
+    assert peak_bytes < 8 * x.nbytes
+
+
+def test_rewrites_that_overlap_leave_the_collector_on(monkeypatch):
+    first, is_enabled = editing.collector_paused(), gc.isenabled
+
+    def as_the_first_ends():
+        answer = is_enabled()
+        first.__exit__(None, None, None)
+        return answer
+
+    first.__enter__()
+    monkeypatch.setattr(gc, "isenabled", as_the_first_ends)
+    with editing.collector_paused():
+        monkeypatch.undo()
+    assert gc.isenabled()
 
 
 def test_input_far_past_the_limits_is_refused_under_a_cap():
