@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import logging
 import os
+import stat
 import tempfile
 from pathlib import Path
 
@@ -21,14 +22,16 @@ def folder() -> Path:
 
 def read(key: str) -> bytes | None:
     try:
-        with (folder() / f"{key}.cubin").open("rb") as file:
-            status, entry = os.fstat(file.fileno()), file.read()
+        # In a shared folder, anything may stand under an entry's name: a pipe, or a file that has no end.
+        with open(folder() / f"{key}.cubin", "rb", opener=lambda path, how: os.open(path, how | os.O_NONBLOCK)) as file:
+            status = os.fstat(file.fileno())
+            # An entry is machine code, so one that another user could have written is not run.
+            if not stat.S_ISREG(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o022:
+                return None
+            digest, image = file.read(_DIGEST_BYTES), file.read()
     except OSError:
         return None
-    # An entry is machine code, so one that another user could have written is not run.
-    private = status.st_uid == os.getuid() and not status.st_mode & 0o022
-    image = entry[_DIGEST_BYTES:]
-    return image if private and entry[:_DIGEST_BYTES] == _digest(key, image) else None
+    return image if digest == _digest(key, image) else None
 
 
 def write(key: str, image: bytes) -> None:

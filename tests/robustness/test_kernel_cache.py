@@ -68,6 +68,15 @@ def test_a_damaged_entry_is_replaced(folder, damage):
     assert [compiles(), compiles()] == [True, False]
 
 
+@pytest.mark.parametrize("make", [os.mkfifo, lambda path: path.symlink_to("/dev/zero")], ids=["pipe", "endless"])
+def test_an_entry_that_is_no_file_is_not_read(folder, make):
+    compiles()
+    (entry,) = folder.iterdir()
+    entry.unlink()
+    make(entry)
+    assert [compiles(), compiles()] == [True, False]
+
+
 def test_an_entry_under_another_kernels_name_is_not_used(folder):
     compiles("a"), compiles("b")
     first, second = folder.iterdir()
