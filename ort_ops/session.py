@@ -1,5 +1,6 @@
 """`InferenceSession`: ONNX Runtime's session, on a model that is rewritten as it loads."""
 
+import contextlib
 import functools
 import os
 import tempfile
@@ -67,10 +68,16 @@ class InferenceSession(onnxruntime.InferenceSession):
         if CUDA in names:
             cuda_libraries.load()
         # ONNX Runtime maps the weights into memory, or has copied them, by the time that the folder goes.
-        with tempfile.TemporaryDirectory(prefix="ort-ops-", ignore_cleanup_errors=True) as folder:
+        with contextlib.ExitStack() as stack:
+
+            @functools.cache
+            def folder() -> Path:
+                made = tempfile.TemporaryDirectory(prefix="ort-ops-", ignore_cleanup_errors=True)
+                return Path(stack.enter_context(made))
+
             start = functools.partial(self._start, providers)
             self.report = Loader(
-                self._source, self._callers_options, providers, self._kwargs, self._settings, Path(folder), start
+                self._source, self._callers_options, providers, self._kwargs, self._settings, folder, start
             ).load()
         if CUDA in names and CUDA not in self.get_providers():
             message = "ONNX Runtime cannot use CUDA, so the model runs on the CPU. Run `ort-ops doctor` for the cause."

@@ -266,3 +266,18 @@ def test_a_node_that_stock_moves_to_the_cpu_stays_on_the_gpu():
     session = ort_ops.InferenceSession(models.parse(text).SerializeToString(), options, CUDA)
     x = np.eye(2, dtype=bool)
     models.assert_same(session.run(None, {"x": x}), [np.tile(x, (1, 2))])
+
+
+def test_it_loads_where_no_temporary_folder_can_be_made(source, providers, setting, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    with contextlib.nullcontext() if setting == "cpu" else pytest.warns(RuntimeWarning, match="Rewritten before"):
+        session = ort_ops.InferenceSession(source, providers=providers)
+    models.assert_same(session.run(None, {"x": X}), expected())
+
+
+def test_a_model_that_only_onnx_runtime_can_read_runs_as_it_is():
+    model = models.parse("g (float[2] x) => (int32[2] y) { [name] y = Cast<to = 6>(x) }")
+    content = model.SerializeToString().replace(b"name", b"\xff\xfe\xfd\xfc")
+    session = ort_ops.InferenceSession(content, providers=models.CPU, select="all")
+    assert session.run(None, {"x": np.float32([1, 2])})[0].tolist() == [1, 2]
+    assert "Not rewritten" in session.report.notes[0]

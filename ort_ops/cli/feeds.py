@@ -11,12 +11,13 @@ import numpy as np
 import onnx
 
 from ort_ops.cli.terminal import listed
-from ort_ops.errors import FileError, InvalidInput
+from ort_ops.errors import FileError, InvalidInput, InvalidModel
 
 Feeds = dict[str, np.ndarray]
 
 DEFAULT_SIZE = 4  # Not 1, which broadcasts, and so hides mistakes.
 MAX_ELEMENTS = 1 << 31
+_NUMPY_MAX_RANK = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +67,8 @@ def _range(option: str) -> tuple[str, tuple[float, float]]:
 def required_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
     """The graph's inputs, less those that an initializer gives a default."""
     graph = model.graph
+    if damaged := [value.name for value in graph.input if not isinstance(value.name, str)]:
+        raise InvalidModel(f"The name of input {listed(damaged)} is not UTF-8. Export the model again.")
     defaults = {tensor.name for tensor in (*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer))}
     return [value for value in graph.input if value.name not in defaults]
 
@@ -84,7 +87,7 @@ def read(model: onnx.ModelProto, file: Path) -> Feeds:
             arrays = {value.name: archive[value.name] for value in model.graph.input if value.name in found}
     except OSError as error:
         raise FileError(f"Cannot read {str(file)!r}: {error.strerror or error}. Check the path.") from None
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (ValueError, OverflowError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise FileError(f"{str(file)!r} is not a sound .npz file ({error}). Write it with numpy.savez.") from None
     if missing := [value.name for value in required_inputs(model) if value.name not in arrays]:
         raise InvalidInput(
@@ -128,7 +131,7 @@ def generate(model: onnx.ModelProto, recipe: Recipe) -> Feeds:
     for value in inputs:
         dtype = _dtype(value)
         shape = recipe.shapes[value.name] if value.name in recipe.shapes else _shape_of(value, sizes)
-        if math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
+        if len(shape) > _NUMPY_MAX_RANK or math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
             raise InvalidInput(f"Input {value.name!r} of shape {list(shape)} is too large to generate. Use --inputs.")
         feeds[value.name] = _values(random, value.name, dtype, shape, recipe.ranges.get(value.name))
     return feeds

@@ -69,9 +69,10 @@ def restore(model: files.ModelLike) -> onnx.ModelProto:
     if not files.our_domains(proto) and not proto.functions:
         return _own(proto, model)
     restored = files.to_ir(proto, files.source_path(model))
-    extensions.to_native(restored)
-    inlining.inline_bodies(restored, lambda node: True)
-    inlining.inline_rule_bodies(restored)
+    with files.refusing_damage():
+        extensions.to_native(restored)
+        inlining.inline_bodies(restored, lambda node: True)
+        inlining.inline_rule_bodies(restored)
     for graph in (restored.graph, *(function.graph for function in restored.functions.values())):
         for node in graph.all_nodes():
             if node.domain in files.DOMAINS:

@@ -62,7 +62,7 @@ def extent_of(tensor: onnx.TensorProto) -> Extent:
         length = length or math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth / 8)
         if min(offset, length) >= 0 and "\0" not in entries["location"]:
             return Extent(entries["location"], offset, length)
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, OverflowError, TypeError, ValueError):
         pass
     raise InvalidModel(f"Tensor {tensor.name!r} has a bad external data record {entries}. Export the model again.")
 

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError, EncodeError
 
 from ort_ops import ops
-from ort_ops.errors import FileError, InvalidModel, NewerFormat
+from ort_ops.errors import FileError, InvalidModel, NewerFormat, OrtOpsError
 from ort_ops.rewrite import editing, external_data
 
 MAX_NESTING = 30
@@ -22,6 +22,16 @@ DOMAINS = (ops.DOMAIN, f"{ops.DOMAIN}.ext")
 
 PathLike = str | os.PathLike[str]
 ModelLike = PathLike | bytes | onnx.ModelProto
+
+SIGNS_OF_DAMAGE = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    TypeError,
+    ValueError,
+    ir.serde.SerdeError,
+)
 
 _SET_ASIDE = "ort_ops.set_aside"
 
@@ -93,6 +103,24 @@ def source_path(model: ModelLike) -> Path | None:
     return Path(model).absolute() if isinstance(model, str | os.PathLike) else None
 
 
+@contextlib.contextmanager
+def refusing_damage() -> Iterator[None]:
+    """onnx-ir and the passes trust a model to be sound. What they raise when it is not becomes `InvalidModel`."""
+    try:
+        yield
+    except OrtOpsError:
+        raise
+    except SIGNS_OF_DAMAGE as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise InvalidModel(
+            f"The model cannot be read: {type(cause).__name__}: {str(cause)[:300]!r}. "
+            "Check it with onnx.checker, and that its names are UTF-8."
+        ) from error
+
+
+@refusing_damage()
 def to_ir(proto: onnx.ModelProto, source: Path | None = None) -> ir.Model:
     """The model in onnx-ir, with what that cannot hold set aside for `to_proto`."""
     sparse = list(proto.graph.sparse_initializer)
@@ -111,13 +139,7 @@ def to_ir(proto: onnx.ModelProto, source: Path | None = None) -> ir.Model:
             for tensor in sparse
             if tensor.values.name in stand_ins
         )
-    try:
-        model = ir.serde.deserialize_model(proto)
-    except ir.serde.SerdeError as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        raise InvalidModel(f"The model cannot be read: {str(cause)[:300]!r}. Check it with onnx.checker.") from None
+    model = ir.serde.deserialize_model(proto)
     if "ai.onnx" in model.opset_imports:
         model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
     for domain in set(DOMAINS) - our_domains(proto):
@@ -141,6 +163,7 @@ def _sort(graph: ir.Graph) -> None:
         seen.add(node)
 
 
+@refusing_damage()
 @editing.collector_paused()
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     proto = ir.serde.serialize_model(model)
@@ -173,6 +196,8 @@ def save(
     origin = None if source is None else Path(source)
     if os.path.isdir(path):
         raise FileError(f"The output {str(path)!r} is a folder. Name a file.")
+    if os.path.exists(path) and not os.path.isfile(path):  # The rename would put a file in the place of /dev/null.
+        raise FileError(f"The output {str(path)!r} is a device or a pipe. Name a file.")
     data_files = external_data.files_of(model, origin)
     protected = [*data_files.values(), *([origin] if origin else [])]
     _refuse_overwrite(path, protected)

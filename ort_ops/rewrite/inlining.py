@@ -20,6 +20,10 @@ MAX_INLINED_NODES = 1_000_000
 """Functions that each call the next twice grow without bound, from a file of a few hundred bytes."""
 
 
+class TooManyNodes(InvalidModel):
+    """The functions expand past the limit. ONNX Runtime has none, and would use up the memory."""
+
+
 def _inline_call(model: ir.Model, call: ir.Node, names: editing.Names) -> list[ir.Node]:
     """Puts the nodes of the called function in the place of `call`, and returns them."""
     function = model.functions[call.op_identifier()]
@@ -125,7 +129,7 @@ def _inline_where(model: ir.Model, wanted: Callable[[ir.Node], bool]) -> dict[ir
     """
     sizes = _expanded_sizes(model)
     if sum(sizes.get(node.op_identifier(), 1) - 1 for node in model.graph.all_nodes()) > MAX_INLINED_NODES:
-        raise InvalidModel(f"The model's functions expand to more than {MAX_INLINED_NODES:,} nodes. Use fewer calls.")
+        raise TooManyNodes(f"The model's functions expand to more than {MAX_INLINED_NODES:,} nodes. Use fewer calls.")
     names = editing.Names(model)
     members: dict[ir.OperatorIdentifier, list[ir.Node]] = {}
 

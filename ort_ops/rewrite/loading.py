@@ -46,8 +46,8 @@ class Loader:
     providers: Providers
     kwargs: dict[str, Any]
     settings: pipeline.Settings
-    folder: Path
-    """For temporary files. It must last until the session has started."""
+    folder: Callable[[], Path]
+    """For temporary files, and made when first needed: a container may have none. It lasts until the session starts."""
     start: Callable[[str | bytes, onnxruntime.SessionOptions | None, bool], None]
     """Starts the session on a model and options. The flag says that the model suits these providers alone."""
 
@@ -86,7 +86,7 @@ class Loader:
         api.check_input_names(proto, self.settings.example_inputs)
 
         def load() -> ir.Model:
-            model = files.to_ir(proto, self.folder / ort_optimiser.FILE_NAME)
+            model = files.to_ir(proto, self.folder() / ort_optimiser.FILE_NAME)
             ort_optimiser.strip_copies(model)
             return model
 
@@ -95,7 +95,7 @@ class Loader:
         outcome.report.taken[:0] = before.taken
         rewritten = files.to_proto(outcome.model)
 
-        options = self._own_options(self.folder)
+        options = self._own_options(self.folder())
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if options.execution_order == onnxruntime.ExecutionOrder.DEFAULT:
             # This one follows the file, whose order keeps few tensors alive at once.
@@ -104,7 +104,7 @@ class Loader:
         if wanted and not wanted.endswith(".ort"):
             # ONNX Runtime's own copy would point into the temporary folder, and lack the bodies.
             options.optimized_model_filepath = ""
-            files.save(rewritten, wanted, self.folder / ort_optimiser.FILE_NAME)
+            files.save(rewritten, wanted, self.folder() / ort_optimiser.FILE_NAME)
         return self._start(files.serialize(rewritten), options, outcome.report, tied=True)
 
     def _optimise(self) -> tuple[onnx.ModelProto, Report]:
@@ -112,7 +112,7 @@ class Loader:
 
         def attempt(model: str | bytes, data_folder: Path | None) -> onnx.ModelProto:
             proto, used = ort_optimiser.optimise(
-                model, self._own_options(data_folder), self.providers, self.folder, **self.kwargs
+                model, self._own_options(data_folder), self.providers, self.folder(), **self.kwargs
             )
             if CUDA not in used:
                 raise _NoCuda
@@ -141,7 +141,7 @@ class Loader:
             if self._is_ort_format():
                 raise InvalidModel("The model is in ORT format. Give the .onnx file.")
             proto, report, changed = self._rewrite_source(settings, keep_fused=on_cuda)
-        except (NewerFormat, InvalidUserNode):
+        except (NewerFormat, InvalidUserNode, inlining.TooManyNodes):
             raise
         except (InvalidModel, FileError) as refusal:
             try:
@@ -160,7 +160,7 @@ class Loader:
             options = given or onnxruntime.SessionOptions()
             registration.register(options, extensions_route.current_device())
             if changed and source is not None:
-                model: str | bytes = str(files.save(proto, self.folder / "rewritten.onnx", source)[0])
+                model: str | bytes = str(files.save(proto, self.folder() / "rewritten.onnx", source)[0])
             else:
                 model = files.serialize(proto) if changed else self.source
         elif changed:

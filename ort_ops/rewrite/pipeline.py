@@ -9,7 +9,18 @@ import onnx_ir as ir
 
 from ort_ops import ops
 from ort_ops.errors import InvalidModel, OrtOpsError
-from ort_ops.rewrite import cast_chains, editing, extensions, fusion, inlining, lowering, rules, shapes, user_nodes
+from ort_ops.rewrite import (
+    cast_chains,
+    editing,
+    extensions,
+    files,
+    fusion,
+    inlining,
+    lowering,
+    rules,
+    shapes,
+    user_nodes,
+)
 from ort_ops.rewrite.bodies import ORIGIN_KEY, Bodies, make_node
 from ort_ops.rewrite.lowering import Declined, Lowered
 from ort_ops.rewrite.report import Decision, FusedRegion, Report
@@ -40,11 +51,15 @@ def run(load: Callable[[], ir.Model], settings: Settings) -> Outcome:
     """Rewrites the model that `load` makes afresh on each call."""
     try:
         return _run(load, settings)
-    except (AttributeError, IndexError, TypeError, ValueError) as error:
-        # The passes trust a standard node to fit its schema. Looking only now costs a sound model nothing.
-        if not isinstance(error, OrtOpsError):
-            _refuse_invalid_node(load())
+    except OrtOpsError:
         raise
+    except files.SIGNS_OF_DAMAGE:
+        with files.refusing_damage():
+            # The passes trust a standard node to fit its schema. Looking only now costs a sound model nothing.
+            _refuse_invalid_node(load())
+            if not settings.user_rules:
+                raise
+        raise  # It may come from a rule's own condition.
 
 
 def _refuse_invalid_node(model: ir.Model) -> None:

@@ -1,5 +1,7 @@
 """Reading and writing: external data, links, damaged input, and outputs that are whole or absent."""
 
+import os
+
 import onnx
 import pytest
 
@@ -115,6 +117,13 @@ def test_a_bad_output_is_refused_and_nothing_is_written(tmp_path, output, messag
     with pytest.raises(FileError, match=message):
         result.save(tmp_path / output)
     assert contents(tmp_path) == before
+
+
+def test_an_output_that_is_no_file_is_not_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(FileError, match="is a device or a pipe"):
+        ort_ops.rewrite(stored_weights.write(tmp_path)).save(tmp_path / "pipe")
+    assert (tmp_path / "pipe").is_fifo()
 
 
 def test_an_interrupted_save_leaves_the_earlier_output(tmp_path):

@@ -81,8 +81,10 @@ def chain_of_functions(length, body):
 
 
 def test_functions_that_double_at_each_level_are_refused_before_they_expand():
-    with pytest.raises(InvalidModel, match="expand to more than"):
-        ort_ops.rewrite(chain_of_functions(28, "t = {0}(v) o = {0}(t)"))
+    content = chain_of_functions(28, "t = {0}(v) o = {0}(t)").SerializeToString()
+    for load in (ort_ops.rewrite, ort_ops.restore, ort_ops.InferenceSession):
+        with pytest.raises(InvalidModel, match="expand to more than"):
+            load(content)
 
 
 def test_calls_nested_past_the_limit_are_refused():
