@@ -20,7 +20,6 @@ from ort_ops.rewrite.fusion import cost
 from ort_ops.rewrite.fusion.groups import Group, value_bytes
 from ort_ops.rewrite.fusion.units import Unit
 from ort_ops.rewrite.shapes import Facts
-from ort_ops.rewrite.shapes.dims import guess
 
 
 @dataclass(frozen=True)
@@ -143,11 +142,8 @@ def _dtype(value: ir.Value, facts: Facts) -> dtypes.DType:
 
 
 def _typical_contents(value: ir.Value, facts: Facts) -> np.ndarray:
-    contents = facts[value].contents
-    if contents is None:
-        return np.ones(facts.guess(value) or (), _dtype(value, facts))
-    items = [guess(item) for item in contents.ravel()] if contents.dtype == object else contents
-    return np.array(items, _dtype(value, facts)).reshape(contents.shape)
+    contents = facts[value].typical_contents
+    return np.ones(facts.guess(value) or (), _dtype(value, facts)) if contents is None else contents
 
 
 def _bytes_saved(group: Group, facts: Facts) -> int:

@@ -4,7 +4,11 @@
 
 from __future__ import annotations
 
-from ort_ops.rewrite.shapes.dims import Dim, Dims
+import math
+
+import numpy as np
+
+from ort_ops.rewrite.shapes.dims import Dim, Dims, guess
 from ort_ops.rewrite.shapes.movement import Rule, as_size, broadcast, replaced
 from ort_ops.rewrite.shapes.site import MEMCPY, REDUCTIONS, Site, Unknown, normal_axis
 
@@ -83,6 +87,55 @@ def _window(site: Site) -> list[Dims]:
     return [(batch, channels, *result)]
 
 
+def _global_pool(site: Site) -> list[Dims]:
+    batch, channels, *sizes = site.dims()
+    return [(batch, channels, *[1] * len(sizes))]
+
+
+def resize_scales(site: Site) -> list[float]:
+    """The factor for each axis of a Resize or Upsample that is given constant scales."""
+    given = site.inputs[1 if site.opset < 11 else 2].constant
+    if given is None or not (given > 0).all() or (site.has(3) and site.inputs[3].dims != (0,)):
+        raise Unknown
+    scales = dict(zip(_resized_axes(site), given.ravel().tolist(), strict=True))
+    return [scales.get(axis, 1.0) for axis in range(len(site.dims()))]
+
+
+def _resized_axes(site: Site) -> list[int]:
+    rank = len(site.dims())
+    return [normal_axis(axis, rank) for axis in site.attribute("axes") or range(rank)]
+
+
+def _resize(site: Site) -> list[Dims]:
+    def scaled(size: Dim, scale: float) -> Dim:
+        if isinstance(size, int):
+            return int(np.float32(size) * np.float32(scale))
+        if scale >= 1 and math.log2(scale).is_integer():  # ORT multiplies in float32, which other factors may round.
+            return size * int(scale)
+        return site.symbols.derived(f"Scaled by {scale}", (size,), int(guess(size) * scale))
+
+    crops = site.attribute("coordinate_transformation_mode") == "tf_crop_and_resize"
+    if crops or site.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
+        raise Unknown
+    if site.has(3) and (given := site.required(3)):
+        sizes = dict(zip(_resized_axes(site), given, strict=True))
+        return [tuple(as_size(site, sizes.get(axis, size)) for axis, size in enumerate(site.dims()))]
+    return [tuple(map(scaled, site.dims(), resize_scales(site)))]
+
+
+def _einsum(site: Site) -> list[Dims]:
+    operands, arrow, result = site.attribute("equation", "").replace(" ", "").partition("->")
+    if not arrow or "." in operands:
+        raise Unknown
+    sizes: dict[str, Dim] = {}
+    for position, letters in enumerate(operands.split(",")):
+        for letter, size in zip(letters, site.dims(position), strict=True):
+            sizes[letter] = site.symbols.broadcast(sizes.get(letter, 1), size)
+    if not sizes.keys() >= set(result):
+        raise Unknown
+    return [tuple(sizes[letter] for letter in result)]
+
+
 def _last_axis(site: Site, size: Dim) -> list[Dims]:
     return [replaced(site.dims(), len(site.dims()) - 1, size)]
 
@@ -138,8 +191,11 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["MatMul", "FusedMatMul", "Gemm", "FusedGemm", "GemmFastGelu"], _matrix_product),
     **dict.fromkeys(["Conv", "FusedConv", "ConvTranspose", "MaxPool", "AveragePool"], _window),
     **dict.fromkeys(["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"], _skip_norm),
+    **dict.fromkeys(["GlobalAveragePool", "GlobalMaxPool"], _global_pool),
+    **dict.fromkeys(["Resize", "Upsample"], _resize),
     "Attention": _attention,
     "BiasSplitGelu": lambda site: _last_axis(site, site.symbols.divide(site.dims()[-1], 2)),
+    "Einsum": _einsum,
     "EmbedLayerNormalization": _embed_norm,
     "GroupQueryAttention": _group_query_attention,
     "MatMulNBits": lambda site: _last_axis(site, site.attribute("N")),

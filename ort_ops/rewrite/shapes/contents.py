@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Callable
@@ -42,6 +43,16 @@ def output_contents(site: Site, outputs: list[Fact]) -> list[np.ndarray]:
     else:
         arrays = [_moved(site, shapes[0])]
     return [_settled(site.symbols, array, dtype).reshape(shape) for array, shape in zip(arrays, shapes, strict=True)]
+
+
+def guessed_contents(site: Site, outputs: list[Fact]) -> list[np.ndarray]:
+    """The elements at the typical sizes, for shape arithmetic that no polynomial follows. Raises `Unknown`."""
+    typical = copy.copy(site)
+    typical.inputs = [Fact(fact.dtype, fact.dims, fact.typical_contents) for fact in site.inputs]
+    arrays = output_contents(typical, outputs)
+    if any(array.dtype == object for array in arrays):
+        raise Unknown
+    return arrays
 
 
 def _settled(symbols: Symbols, array: np.ndarray, dtype: ir.DataType) -> np.ndarray:

@@ -26,10 +26,21 @@ class Fact:
     host: bool = False
     # Computed from constants alone, whatever its size.
     fixed: bool = False
+    # Where the contents are unknown: what they would be at the typical sizes.
+    guessed_contents: np.ndarray | None = None
 
     @property
     def constant(self) -> np.ndarray | None:
         return None if self.contents is None or self.contents.dtype == object else self.contents
+
+    @property
+    def typical_contents(self) -> np.ndarray | None:
+        if self.contents is None or self.dtype is None:
+            return self.guessed_contents
+        if self.constant is not None:
+            return self.constant
+        items = [symbolic.guess(item) % 2**64 for item in self.contents.ravel()]
+        return np.array(items, np.uint64).astype(self.dtype.numpy()).reshape(self.contents.shape)
 
     @functools.cached_property
     def guess(self) -> tuple[int, ...] | None:

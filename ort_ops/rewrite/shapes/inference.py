@@ -14,7 +14,7 @@ import onnx_ir as ir
 from ort_ops.errors import OrtOpsError
 from ort_ops.rewrite.editing import subgraphs
 from ort_ops.rewrite.shapes import compute, movement, schemas, user_operators
-from ort_ops.rewrite.shapes.contents import output_contents
+from ort_ops.rewrite.shapes.contents import guessed_contents, output_contents
 from ort_ops.rewrite.shapes.dims import Dim, Dims, guess
 from ort_ops.rewrite.shapes.facts import Fact, Facts, tensor_dtype
 from ort_ops.rewrite.shapes.site import TYPICAL_SIZE, Site, Unknown, host_inputs
@@ -74,6 +74,17 @@ def _constant_node_fact(node: ir.Node) -> Fact:
         if name in ("value_int", "value_ints", "value_float", "value_floats"):
             return constant_fact(ir.tensor(np.array(found.value, np.int64 if "int" in name else np.float32)))
     return Fact(tensor_dtype(node.outputs[0]), fixed=True)
+
+
+def _with_contents(site: Site, outputs: list[Fact]) -> list[Fact]:
+    with contextlib.suppress(*_NO_ANSWER):
+        arrays = output_contents(site, outputs)
+        return [Fact(fact.dtype, fact.dims, array) for fact, array in zip(outputs, arrays, strict=True)]
+    if any(fact.host for fact in site.inputs):
+        with contextlib.suppress(*_NO_ANSWER):
+            arrays = guessed_contents(site, outputs)
+            return [replace(fact, guessed_contents=array) for fact, array in zip(outputs, arrays, strict=True)]
+    return outputs
 
 
 class _Inference:
@@ -157,9 +168,7 @@ class _Inference:
                 dtype = schemas.output_dtype(site, position)
             outputs.append(Fact(dtype, shapes[position] if position < len(shapes) else None))
         if len(shapes) >= len(outputs):
-            with contextlib.suppress(*_NO_ANSWER):
-                contents = output_contents(site, outputs)
-                outputs = [Fact(fact.dtype, fact.dims, array) for fact, array in zip(outputs, contents, strict=True)]
+            outputs = _with_contents(site, outputs)
         else:
             for position, fact in enumerate(schemas.infer_with_onnx(site)):
                 if outputs[position].dims is None:

@@ -13,7 +13,7 @@ from ort_ops.rewrite.shapes.dims import (
     non_negative,
     product,
 )
-from ort_ops.rewrite.shapes.site import TYPICAL_SIZE, Site, Unknown, normal_axis
+from ort_ops.rewrite.shapes.site import TYPICAL_SIZE, Site, Unknown, normal_axis, operator
 
 Rule = Callable[[Site], list[Dims]]
 
@@ -199,6 +199,28 @@ def _split(site: Site) -> list[Dims]:
     return [replaced(dims, axis, as_size(site, section)) for section in sections]
 
 
+def sequence_split(site: Site) -> Site:
+    """The SplitToSequence node whose parts a SequenceAt picks from."""
+    maker = site.node.inputs[0].producer() if site.node.inputs[0] else None
+    if maker is None or operator(maker) != "SplitToSequence":
+        raise Unknown
+    return Site(maker, site.facts, site.opset)
+
+
+def _sequence_at(site: Site) -> list[Dims]:
+    split = sequence_split(site)
+    dims, axis = split.dims(), split.axis()
+    if not split.has(1):
+        return [replaced(dims, axis, *[1] * bool(split.attribute("keepdims", 1)))]
+    if not split.attribute("keepdims", 1):  # The specification ignores it beside lengths, and ORT may not.
+        raise Unknown
+    lengths, position = split.inputs[1].typical_contents, site.inputs[1].typical_contents
+    typical = guess(dims[axis])
+    if lengths is not None and position is not None:
+        typical = min(typical, int(lengths[position.item()] if lengths.ndim else lengths))
+    return [replaced(dims, axis, site.symbols.fresh(typical))]
+
+
 def _concat(site: Site) -> list[Dims]:
     axis = site.axis()
     shapes = [site.dims(position) for position in range(len(site.inputs))]
@@ -217,6 +239,16 @@ def _pad(site: Site) -> list[Dims]:
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         dims[axis] = as_size(site, dims[axis] + before + after)
     return [tuple(dims)]
+
+
+def _depth_to_space(site: Site) -> list[Dims]:
+    (batch, channels, height, width), block = site.dims(), as_size(site, site.attribute("blocksize"))
+    return [(batch, site.symbols.divide(channels, block * block), height * block, width * block)]
+
+
+def _space_to_depth(site: Site) -> list[Dims]:
+    (batch, channels, height, width), block = site.dims(), as_size(site, site.attribute("blocksize"))
+    return [(batch, channels * block * block, site.symbols.divide(height, block), site.symbols.divide(width, block))]
 
 
 def _gather_nd(site: Site) -> list[Dims]:
@@ -262,6 +294,7 @@ def shape_part(site: Site) -> Dims:
 RULES: dict[str, Rule] = {
     "Concat": _concat,
     "ConstantOfShape": lambda site: [tuple(as_size(site, size) for size in site.required(0))],
+    "DepthToSpace": _depth_to_space,
     "Expand": _expand,
     "Flatten": _flatten,
     "Gather": lambda site: [replaced(site.dims(), site.axis(), *site.dims(1))],
@@ -272,9 +305,11 @@ RULES: dict[str, Rule] = {
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
+    "SequenceAt": _sequence_at,
     "Shape": lambda site: [(len(shape_part(site)),)],
     "Size": lambda site: [()],
     "Slice": _slice,
+    "SpaceToDepth": _space_to_depth,
     "Split": _split,
     "Squeeze": _squeeze,
     "Tile": _tile,

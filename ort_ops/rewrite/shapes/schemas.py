@@ -27,6 +27,8 @@ def output_dtype(site: Site, position: int) -> ir.DataType | None:
         return ir.DataType.BOOL
     if site.op == "Cast":
         return ir.DataType(site.attribute("to")) or None
+    if site.op == "SequenceAt":
+        return movement.sequence_split(site).inputs[0].dtype
     if site.op == "ConstantOfShape":
         value = site.attribute("value")
         return ir.DataType.FLOAT if value is None else value.dtype

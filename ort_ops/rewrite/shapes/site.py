@@ -98,7 +98,8 @@ class Site:
         if len(shape) > 1 or sum(shape) > MAX_TRACKED:
             raise Unknown
         value = self.node.inputs[position]
-        items = [self.symbols.fresh(TYPICAL_SIZE, key=(value, i), signed=True) for i in range(shape[0] if shape else 1)]
+        typical = np.full(shape, TYPICAL_SIZE) if fact.guessed_contents is None else fact.guessed_contents
+        items = [self.symbols.fresh(int(item), key=(value, i), signed=True) for i, item in enumerate(typical.flat)]
         return np.array(items, dtype=object).reshape(shape)
 
     def sizes(self, position: int, name: str = "") -> list[Dim] | None:

@@ -84,6 +84,55 @@ def test_operators_get_their_real_shapes(inputs, body):
     assert facts.rank(values["y"]) is not None
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "s = Constant<value_floats=[1.0,1.0,2.0,1.5]>() y = Resize(x, , s)",
+        "s = Constant<value_floats=[3.0,0.7]>() y = Resize<axes=[-1,1]>(x, , s)",
+        "s = Shape(w) y = Resize(x, , , s)",
+        "s = Shape<start=2>(w) y = Resize<axes=[3,2]>(x, , , s)",
+        "y = DepthToSpace<blocksize=2>(x)",
+        "y = SpaceToDepth<blocksize=3>(x)",
+        "y = GlobalMaxPool(x)",
+        'y = Einsum<equation="nchw, ncij -> nwj">(x, w)',
+    ],
+)
+def test_guesses_are_right_at_the_sizes_of_the_examples(body):
+    model = parse(f"g (float[a,8,b,c] x, float[a,8,d,e] w) => (y) {{ {body} }}")
+    feeds = random_feeds(model, a=2, b=6, c=9, d=5, e=11)
+    assert_facts_hold(model, feeds)
+    facts, values = inferred(model, feeds)
+    assert facts.guess(values["y"]) == run_stock(model, feeds)[0].shape
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "size = Mod(n, five)",
+        "f = Cast<to=1>(n)  root = Sqrt(f)  size = Cast<to=7>(root)",
+        "same = Equal(n, five)  size = Where(same, five, n)",
+    ],
+)
+def test_guesses_follow_arithmetic_that_proves_nothing(body):
+    model = parse(f"g (float[n] x) => (y) <int64[1] five = {{5}}> {{ n = Shape(x) {body} y = ConstantOfShape(size) }}")
+    feeds = random_feeds(model, n=13)
+    facts, values = inferred(model, feeds)
+    assert facts.guess(values["y"]) == run_stock(model, feeds)[0].shape
+    assert facts.constant(values["size"]) is None
+    assert not facts.shape(values["y"]).is_static()
+
+
+@pytest.mark.parametrize("split", ["(x)", "(x, one)", "(x, lengths)", "<keepdims=0>(x)"])
+def test_a_part_of_a_split_sequence_has_a_type_and_a_rank(split):
+    model = parse(f"""g (float[n,4] x) => (y) <int64 one = {{1}}, int64[2] lengths = {{2,3}}> {{
+        parts = SplitToSequence{split}  y = SequenceAt(parts, one)
+    }}""")
+    feeds = random_feeds(model, n=5)
+    facts, values = inferred(model, feeds)
+    (wanted,) = run_stock(model, feeds)
+    assert (facts.dtype(values["y"]).numpy(), facts.guess(values["y"])) == (wanted.dtype, wanted.shape)
+
+
 def test_equal_axis_names_are_not_trusted():
     facts, values = inferred(parse("g (float[n,4] x, float[n,4] w) => (y) { y = Add(x, w) }"))
     assert len({facts.shape(values[name])[0] for name in "xwy"}) == 3
