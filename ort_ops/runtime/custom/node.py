@@ -4,6 +4,7 @@ import gc
 import math
 import operator
 import sys
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -134,10 +135,21 @@ _UNSHARED = max(map(sys.getrefcount, [object()]))
 
 def _check_returned(loans: list[Any]) -> None:
     for generation in (0, 2):  # Garbage in a cycle may be all that holds one.
-        gc.collect(generation)
+        _collect(generation)
         if max(map(sys.getrefcount, loans)) <= _UNSHARED:
             return
     raise OperatorFailed(
         "the body kept an input or output, or a view of one. Its memory is ONNX Runtime's, and is not valid after "
         "the call. Keep a copy instead."
     )
+
+
+def _collect(generation: int) -> None:
+    """`gc.collect` does nothing while another thread's collection is in a finalizer, so this waits up to a second."""
+    for _ in range(1000):
+        bait: list[Any] = []  # A collection that runs has at least this to find.
+        bait.append(bait)
+        del bait
+        if gc.collect(generation):
+            return
+        time.sleep(0.001)

@@ -1,5 +1,8 @@
 """Users' operators in plain ONNX Runtime sessions, on both providers."""
 
+import gc
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -181,6 +184,36 @@ def test_garbage_that_holds_a_view_is_not_a_fault(device):
 
     session = session_of("g (float[2, 3] x) => (float[2, 3] y) { y = test.Cycle (x) }", device)
     models.assert_same(session.run(None, {"x": X}), [X])
+
+
+def test_garbage_is_no_kept_input_while_another_thread_collects():
+    collecting, body_ran = threading.Event(), threading.Event()
+
+    class Slow:
+        def __del__(self):
+            collecting.set()
+            body_ran.wait(10)
+            time.sleep(0.05)
+
+    def collect():
+        slow = Slow()
+        slow.itself = slow
+        del slow
+        gc.collect()
+
+    @ort_ops.custom_op("test::BusyCycle", outputs=like)
+    def cycle(x, out):
+        loop = [x]
+        loop.append(loop)
+        out[...] = x
+        body_ran.set()
+
+    session = session_of("g (float[2, 3] x) => (float[2, 3] y) { y = test.BusyCycle (x) }")
+    collector = threading.Thread(target=collect)
+    collector.start()
+    assert collecting.wait(10)
+    models.assert_same(session.run(None, {"x": X}), [X])
+    collector.join()
 
 
 def test_inputs_are_read_only_on_the_cpu():
