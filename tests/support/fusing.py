@@ -9,10 +9,10 @@ from ort_ops.rewrite.bodies import Bodies
 from tests.support.models import nodes
 
 
-def fused(model, *, optimised=True):
+def fused(model, *, optimised=True, example_inputs=None):
     """The model after fusion, and its regions. `model` is not changed."""
     edited = ir.from_proto(onnx.ModelProto.FromString(model.SerializeToString()))
-    facts = shapes.infer(edited)
+    facts = shapes.infer(edited, example_inputs)
     leave = {} if optimised else fusion.left_to_ort(edited, facts)
     regions = fusion.fuse(edited, facts, leave=leave, optimised=optimised, bodies=Bodies(edited))
     return ir.to_proto(edited), regions

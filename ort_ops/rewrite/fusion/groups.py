@@ -41,7 +41,8 @@ class Group:
     def has_room(self, units: Iterable[Unit]) -> bool:
         joined = {**self.units, **dict.fromkeys(units)}
         sizes, tensors = _inputs(joined)
-        return len(joined) <= cost.MAX_STEPS and len(sizes) <= HOST_SLOTS and len(tensors) <= cost.MAX_INPUTS
+        steps = sum(len(unit.parts) or 1 for unit in joined)
+        return steps <= cost.MAX_STEPS and len(sizes) <= HOST_SLOTS and len(tensors) <= cost.MAX_INPUTS
 
 
 def _inputs(units: dict[Unit, None]) -> tuple[list[ir.Value], list[ir.Value]]:

@@ -91,7 +91,7 @@ class _Planner:
                 size, ratio = item_bytes(self.facts, value), self._count(value) / self._count(output)
                 cone = self.cones.get(value)
                 if self._last(output) == 1:
-                    row = row or (self._last(value) if unit.kind is Kind.REDUCTION else cone and cone.reduced_row)
+                    row = row or (unit.row if unit.kind is Kind.REDUCTION else cone and cone.reduced_row)
                 if cone is None or value in self.stored or len(value.consumers()) > 1:
                     cone = _Cone(0, size)
                 weight = 1.0
@@ -139,17 +139,17 @@ class _Planner:
             return all(group.row is None for group in paths)
         if unit.kind is not Kind.REDUCTION or not reads:
             return True
-        (group, _, _, by_row), *others = reads
-        if others or not by_row or not unit.attributes.get("keepdims", 1):
+        read, *others = reads
+        group = read.group
+        if others or group.compacts or not unit.attributes.get("keepdims", 1):
             return False
         if group.moves_last_axis and not cost.TRANSPOSES_JOIN_REDUCTIONS:
             return False
-        return (group.row or self._last(group.written[0])) in (1, self._row(unit))
-
-    def _row(self, reduction: Unit) -> int:
-        source = reduction.nodes[0].inputs[0]
-        assert source is not None
-        return self._last(source)
+        # Reshapes leave each row of a norm where it was, whatever they make the last axis.
+        counts = {self._count(value) for value in (*unit.outputs, *(value for _, value in unit.tensors[:1]))}
+        if read.path == _IN_PLACE and counts == {group.count}:
+            return group.row in (None, unit.row)
+        return read.by_row and (group.row or self._last(group.written[0])) in (1, unit.row)
 
     def _should_inline(self, unit: Unit, value: ir.Value, reads: list[_Read]) -> bool:
         count, size, cone = self._count(value), item_bytes(self.facts, value), self.cones[value]
@@ -189,7 +189,7 @@ class _Planner:
         group = read.group
         group.units[unit] = None
         if unit.kind is Kind.REDUCTION:
-            group.row = self._row(unit)
+            group.row = unit.row
         for position, value in unit.tensors:
             through = self._through(unit, output, position, value, read)
             known = self.reads[value].get((group, through.path))
@@ -209,7 +209,8 @@ class _Planner:
         if unit.kind is Kind.COMPACTION:
             return _Read(group, path, count, False)
         if unit.kind is Kind.REDUCTION and position == 0:
-            return _Read(group, path, times * count / total, by_row)
+            sweeps = cost.SWEEPS if unit.row > cost.LONGEST_ROW else 1
+            return _Read(group, path, sweeps * times * count / total, by_row)
         if unit.kind is Kind.RESHAPE:
             return _Read(group, path, times, by_row and keeps_last_axis)
         if unit.kind in (Kind.POINTWISE, Kind.REDUCTION) or unit.op_type == "Expand":

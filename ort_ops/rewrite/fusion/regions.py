@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from ort_ops.rewrite import editing, lowering
 from ort_ops.rewrite.bodies import Bodies, make_node
 from ort_ops.rewrite.fusion import cost
 from ort_ops.rewrite.fusion.groups import Group, value_bytes
+from ort_ops.rewrite.fusion.recipes import Part
 from ort_ops.rewrite.fusion.units import Unit
 from ort_ops.rewrite.shapes import Facts
 
@@ -115,8 +117,9 @@ def replace(
 
 def _program(group: Group) -> Program:
     sizes, tensors = group.inputs()
-    constants = {_key(each): each for unit in group.units for each in unit.operands if isinstance(each, np.ndarray)}
-    results = [value for unit in group.units for value in unit.outputs]
+    given = (each for unit in group.units for each in chain(unit.operands, *(part.inputs for part in unit.parts)))
+    constants = {_key(each): each for each in given if isinstance(each, np.ndarray)}
+    results = [each for unit in group.units for each in (*unit.parts[:-1], *unit.outputs)]
     on_host = {value: number for number, value in enumerate(sizes)}
     numbers = {key: number for number, key in enumerate([*tensors, *constants, *results], len(sizes))}
     steps = []
@@ -128,7 +131,14 @@ def _program(group: Group) -> Program:
                 operands.append(numbers[each] if position in as_data else on_host[each])
             else:
                 operands.append(None if each is None else numbers[_key(each)])
-        steps.append(Step(unit.op_type, tuple(operands), unit.attributes, len(unit.outputs)))
+        if not unit.parts:
+            steps.append(Step(unit.op_type, tuple(operands), unit.attributes, len(unit.outputs)))
+        for part in unit.parts:
+            inputs = (
+                operands[each] if isinstance(each, int) else numbers[each if isinstance(each, Part) else _key(each)]
+                for each in part.inputs
+            )
+            steps.append(Step(part.op_type, tuple(inputs), part.attributes))
     outputs = tuple(numbers[value] for value in group.written)
     return Program(len(sizes), len(tensors), tuple(constants.values()), tuple(steps), outputs)
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ort_ops.ops.steps import STEPS
 from ort_ops.rewrite import editing, lowering
-from ort_ops.rewrite.fusion import cost
+from ort_ops.rewrite.fusion import cost, recipes
 from ort_ops.rewrite.fusion.cleanup import detach
 from ort_ops.rewrite.fusion.shape_tensors import ShapeTensors
 from ort_ops.rewrite.shapes import Facts
@@ -204,4 +204,7 @@ class _Simplifier:
         return value.is_graph_output() or any(self._stays(each) for each in (node, *readers))
 
     def _stays(self, node: ir.Node) -> bool:
-        return node in self.leave or not (operator(node) in STEPS or lowering.is_candidate(node))
+        if node in self.leave:
+            return True
+        fuses = operator(node) in STEPS or lowering.is_candidate(node)
+        return not (fuses or recipes.find(Site(node, self.facts, self.opset)))

@@ -1,7 +1,9 @@
-"""Translates a node, at any opset, into the step that a region runs for it."""
+"""Translates a node, at any opset, into the steps that a region runs for it."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +16,9 @@ from ort_ops.ops import steps
 from ort_ops.ops.fused import MAX_INLINE_ELEMENTS
 from ort_ops.ops.steps import STEPS, Kind, Step
 from ort_ops.rewrite import lowering
-from ort_ops.rewrite.fusion import cost
+from ort_ops.rewrite.fusion import cost, recipes
 from ort_ops.rewrite.shapes import Facts
-from ort_ops.rewrite.shapes.site import CONTRIB, REDUCTIONS, attribute
+from ort_ops.rewrite.shapes.site import CONTRIB, REDUCTIONS, Site, attribute
 
 MAX_RANK = 8
 
@@ -34,25 +36,31 @@ _CHEAP_POWERS = (2, 3)
 
 @dataclass(frozen=True, eq=False)
 class Unit:
-    """One step, and the nodes that it stands for: one, or a NonZero with its Transpose."""
+    """One step or recipe, and the nodes that it stands for: one, or a NonZero with its Transpose."""
 
     nodes: tuple[ir.Node, ...]
     op_type: str
     attributes: dict[str, Any]
     operands: tuple[Operand, ...]
-    outputs: tuple[ir.Value, ...]
     # The operands that are read on the host, and those in device memory with their positions. Arrays are neither.
     sizes: tuple[ir.Value, ...]
     tensors: tuple[tuple[int, ir.Value], ...]
+    outputs: tuple[ir.Value, ...]
     instructions: int
     # A Transpose of axes of size 1 counts as a reshape.
     kind: Kind
     moves_last_axis: bool
+    # For a reduction: the typical length of a row.
+    row: int = 1
+    # The steps of a recipe, in order. Their inputs are positions among `operands`.
+    parts: tuple[recipes.Part, ...] = ()
 
 
 def translate(node: ir.Node, facts: Facts, opset: int, *, allow_contrib: bool) -> Unit | None:
     """The unit for `node`, or None if no region can hold it."""
     nodes = [node]
+    if not node.domain and (recipe := recipes.find(Site(node, facts, opset))):
+        return _recipe_unit(node, recipe, facts) if _is_known(node, opset, allow_contrib) else None
     if lowering.is_candidate(node):
         lowered = lowering.lower(node, facts, opset)
         if isinstance(lowered, lowering.Declined) or lowered.invalid:
@@ -81,12 +89,28 @@ def translate(node: ir.Node, facts: Facts, opset: int, *, allow_contrib: bool) -
     return _unit(nodes, op_type, attributes, operands, facts)
 
 
-def _unit(nodes: list[ir.Node], op_type: str, attributes: dict[str, Any], given: list[Operand], facts: Facts) -> Unit:
-    step = STEPS[op_type]
+def _recipe_unit(node: ir.Node, recipe: recipes.Recipe, facts: Facts) -> Unit | None:
+    given, outputs = node.inputs[: recipe.input_count], tuple(node.outputs)
+    if not all(value and value.name and _is_described(value, facts) for value in (*given, *outputs)):
+        return None
+    row = math.prod((facts[given[0]].guess or ())[-recipe.folded_axes :])
+    if recipe.kind is Kind.REDUCTION and row > cost.LONGEST_ROW and node.op_type not in cost.STOCK_SWEEPS_ROWS:
+        return None
+    attributes = {"keepdims": attribute(node, "keepdims", 1)}
+    return Unit(
+        (node,), node.op_type, attributes, *_sorted_operands(given, (), facts), outputs, recipe.instructions,
+        recipe.kind, False, row, tuple(recipe.parts()),
+    )  # fmt: skip
+
+
+def _sorted_operands(
+    given: Sequence[Operand], host_inputs: Sequence[int], facts: Facts
+) -> tuple[tuple[Operand, ...], tuple[ir.Value, ...], tuple[tuple[int, ir.Value], ...]]:
+    """A unit's `operands`, `sizes` and `tensors`."""
     operands, sizes, tensors = [], [], []
     for position, operand in enumerate(given):
         if isinstance(operand, ir.Value):
-            fact, on_host = facts[operand], position in step.host_inputs
+            fact, on_host = facts[operand], position in host_inputs
             is_short = all(isinstance(d, int) for d in fact.dims or ()) and facts.count(operand) <= MAX_INLINE_ELEMENTS
             if fact.constant is not None and (on_host or fact.constant.size == 1):
                 operand = fact.constant
@@ -95,7 +119,12 @@ def _unit(nodes: list[ir.Node], op_type: str, attributes: dict[str, Any], given:
             else:
                 tensors.append((position, operand))
         operands.append(operand)
+    return tuple(operands), tuple(sizes), tuple(tensors)
 
+
+def _unit(nodes: list[ir.Node], op_type: str, attributes: dict[str, Any], given: list[Operand], facts: Facts) -> Unit:
+    step = STEPS[op_type]
+    operands, sizes, tensors = _sorted_operands(given, step.host_inputs, facts)
     kind, instructions, moves_last_axis = step.kind, step.cost, False
     if op_type == "Pow" and isinstance(operands[1], np.ndarray) and operands[1].item() in _CHEAP_POWERS:
         instructions = 2
@@ -106,10 +135,9 @@ def _unit(nodes: list[ir.Node], op_type: str, attributes: dict[str, Any], given:
         order = [axis for axis in attributes.get("perm", range(len(dims))[::-1]) if dims[axis] != 1]
         kind = Kind.RESHAPE if order == sorted(order) else kind
         moves_last_axis = bool(order) and order[-1] != max(order)
-    outputs = tuple(nodes[-1].outputs)
+    outputs, row = tuple(nodes[-1].outputs), (facts[nodes[0].inputs[0]].guess or (1,))[-1]
     return Unit(
-        tuple(nodes), op_type, attributes, tuple(operands), outputs, tuple(sizes), tuple(tensors), instructions, kind,
-        moves_last_axis,
+        tuple(nodes), op_type, attributes, operands, sizes, tensors, outputs, instructions, kind, moves_last_axis, row
     )  # fmt: skip
 
 

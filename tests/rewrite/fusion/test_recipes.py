@@ -1,0 +1,130 @@
+import numpy as np
+import pytest
+
+from ort_ops.cuda import warm
+from ort_ops.ops.fused import HOST_SLOTS
+from ort_ops.runtime.execute import run_numpy
+from tests.support.fusing import fused, random_feeds, stock_nodes
+from tests.support.kernels import on_kernels, run_kernels
+from tests.support.models import parse
+from tests.support.random_regions import run_stock
+
+FLOOR = 'coordinate_transformation_mode="asymmetric", nearest_mode="floor"'
+CONSTANTS = """<int64[1] last = {-1}, int64[2] image = {3,2}, int64[2] apart = {1,3}, float[4] twice = {1,1,2,2},
+    float[4] odd = {1,1,3,5}, float[4] partly = {1,1,1.5,2}, float[2] two = {2,3}, float[1] single = {2}>"""
+MOVES = [
+    (18, "DepthToSpace<blocksize=2>(n)"),
+    (18, 'DepthToSpace<blocksize=2, mode="CRD">(n)'),
+    (18, "SpaceToDepth<blocksize=3>(n)"),
+    (18, f"Resize<{FLOOR}>(n, , twice)"),
+    (18, "Resize(n, , odd)"),
+    (18, 'Resize<axes=[3,2], coordinate_transformation_mode="pytorch_half_pixel">(n, , two)'),
+    (18, 'Resize<nearest_mode="round_prefer_ceil">(n, , twice)'),
+    (10, "Resize(n, odd)"),
+    (9, "Upsample(n, twice)"),
+]
+COMPUTES = [
+    (18, "InstanceNormalization<epsilon=0.01>(n, p, q)"),
+    (18, "BatchNormalization(n, p, q, q, variance)"),
+    (18, "GlobalAveragePool(n)"),
+    (18, "LpNormalization(n)"),
+    (18, "LpNormalization<p=1, axis=3>(n)"),
+    (18, "ReduceL2(n, last)"),
+    (18, "ReduceL1<keepdims=0>(n, image)"),
+    (18, "ReduceSumSquare(n, image)"),
+    (18, "ReduceMax<keepdims=0>(n, image)"),
+    (11, "ReduceMean<axes=[1,2,3]>(n)"),
+]
+
+
+def model_of(opset, call, dtype="float"):
+    inputs = f"{dtype}[b,8,h,w] x, {dtype}[8] p, {dtype}[8] q, {dtype}[8] variance"
+    return parse(f"g ({inputs}) => (y) {CONSTANTS} {{ n = Neg(x)  y = {call} }}", opset)
+
+
+def feeds_for(model, b, h, w):
+    feeds = random_feeds(model, b=b, h=h, w=w)
+    feeds["x"][:, 0] = 0  # A row with no norm and no variance.
+    return feeds | {"variance": np.abs(feeds["variance"])}
+
+
+def only_node(model, feeds):
+    """The operator that the whole model becomes, and its inputs."""
+    result, (region,) = fused(model, example_inputs=feeds)
+    assert stock_nodes(result) == []
+    return region.op, [*[None] * HOST_SLOTS, *(feeds[name] for name in result.graph.node[-1].input[HOST_SLOTS:])]
+
+
+def assert_close(got, wanted, exact):
+    tolerance = 0 if exact else 4e-3 if wanted.dtype == np.float16 else 2e-5
+    np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float", "float16"])
+@pytest.mark.parametrize(("opset", "call"), MOVES + COMPUTES)
+def test_a_recipe_agrees_with_stock_at_any_size(opset, call, dtype):
+    model = model_of(opset, call, dtype)
+    smallest = 3 if call.startswith("SpaceToDepth") else 1
+    for sizes in [(2, 6, 9), (1, smallest, smallest), (3, smallest, 12), (0, 3, 6)]:
+        feeds = feeds_for(model, *sizes)
+        assert_close(*run_numpy(*only_node(model, feeds)), *run_stock(model, feeds), exact=(opset, call) in MOVES)
+
+
+@on_kernels
+@pytest.mark.parametrize(("opset", "call"), [*MOVES[1:5], *COMPUTES[:4]])
+def test_a_recipe_is_one_kernel(machine, opset, call):
+    model = model_of(opset, call)
+    feeds = feeds_for(model, 2, 6, 12)
+    op, inputs = only_node(model, feeds)
+    assert len(warm.sources(*fused(model, example_inputs=feeds)[1][0].precompile)) == 1
+    assert_close(*run_kernels(machine, op, inputs), *run_stock(model, feeds), exact=(opset, call) in MOVES)
+
+
+@on_kernels
+@pytest.mark.parametrize(("side", "kernels"), [(4, 1), (65, 3)])
+def test_a_group_norm_is_one_region_with_its_activation(machine, side, kernels):
+    model = parse("""g (float[1,8,h,w] x, float[2] p, float[2] q, float[8,1,1] scale) => (y)
+        <int64[3] groups = {0,2,-1}> {
+        r = Reshape(x, groups)  n = InstanceNormalization(r, p, q)  shape = Shape(x)  back = Reshape(n, shape)
+        scaled = Mul(back, scale)  y = Relu(scaled)
+    }""")
+    feeds = random_feeds(model, h=side, w=side)
+    result, (region,) = fused(model, example_inputs=feeds)
+    assert stock_nodes(result) == ["Shape"]
+    assert len(warm.sources(*region.precompile)) == kernels
+    inputs = [np.array(feeds["x"].shape), *[None] * (HOST_SLOTS - 1), *feeds.values()]
+    assert_close(*run_kernels(machine, region.op, inputs), *run_stock(model, feeds), exact=False)
+
+
+@pytest.mark.parametrize(("opset", "call"), [MOVES[3], COMPUTES[0], COMPUTES[6]])
+def test_a_file_keeps_the_original_node_as_its_body(opset, call):
+    model = model_of(opset, call)
+    feeds = feeds_for(model, 2, 3, 5)
+    result, (region,) = fused(model, optimised=False, example_inputs=feeds)
+    assert region.op_types == ("Neg", model.graph.node[-1].op_type)
+    assert_close(*run_stock(result, feeds), *run_stock(model, feeds), exact=True)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        f"Resize<{FLOOR}>(n, , partly)",
+        'Resize<nearest_mode="floor">(n, , twice)',
+        'Resize<coordinate_transformation_mode="asymmetric">(n, , odd)',
+        'Resize<mode="linear">(n, , twice)',
+        "Resize(n, p, twice)",
+        "ReduceL2(n, apart)",
+        "ReduceSum(n)",
+        "LpNormalization<axis=1>(n)",
+        "InstanceNormalization(n, single, single)",
+        "BatchNormalization<training_mode=1>(n, p, q, q, variance)",
+    ],
+)
+def test_other_meanings_stay_stock(call):
+    model = model_of(18, call)
+    assert fused(model, example_inputs=feeds_for(model, 2, 6, 9))[1] == []
+
+
+def test_a_pool_over_a_large_image_stays_stock():
+    model = model_of(18, "GlobalAveragePool(n)")
+    assert fused(model, example_inputs=feeds_for(model, 1, 200, 200))[1] == []
