@@ -188,6 +188,12 @@ def _product_sum(product: ir.Node, facts: Facts) -> Match:
     return [product, add] if len(dims) == 2 or is_static else []
 
 
+def _product_norm(product: ir.Node, facts: Facts) -> Match:
+    path = _chain(product, _reader, "Reshape", "Transpose", "BatchNormalization")
+    is_matrix = facts.rank(product.outputs[0]) == 2
+    return [product, *path] if is_matrix and path and operator(path[-1]) == "BatchNormalization" else []
+
+
 def _convolution(node: ir.Node, facts: Facts) -> Match:
     pad = _maker(node, ["Pad"], 0) or _maker(_maker(node, ["Cast"], 0), ["Pad"], 0)
     found = [node, _maker(node, ["Cast"], 0), pad] if pad and attribute(pad, "mode", "constant") == "constant" else []
@@ -286,6 +292,7 @@ _PATTERNS: list[tuple[Container[str], str, Callable[[ir.Node, Facts], Match]]] =
     (["Gelu", "FastGelu"], "an activation with its bias", _biased),
     (["MatMul", "Gemm"], "a matrix product", _product_operands),
     (["MatMul", "Gemm"], "Gemm", _product_sum),
+    (["MatMul"], "Gemm", _product_norm),
     (["Conv", "MaxPool", "AveragePool"], "a convolution or pool", _convolution),
     (["QuantizeLinear", "DequantizeLinear", "MatMulInteger"], "a quantised operator", _quantised),
 ]

@@ -28,6 +28,8 @@ class _Read(NamedTuple):
     times: float
     # Each row that the region writes reads one row of the value, its own.
     by_row: bool
+    # How often it is computed for each read: a Concat computes all its parts, and then picks one.
+    repeats: float = 1
 
 
 class _Cone(NamedTuple):
@@ -106,8 +108,8 @@ class _Planner:
     def _place(self, unit: Unit) -> Group | None:
         """Adds the unit to the groups that compute its outputs on the spot. Returns a new group for the others."""
         written = []
-        for value in unit.outputs:
-            reads = list(self.reads.pop(value, {}).values())
+        all_reads = {value: list(self.reads.pop(value, {}).values()) for value in unit.outputs}
+        for value, reads in all_reads.items():
             # Even a broadcast that must be written is cheaper to make again than to read.
             may_inline = value not in self.stored or unit.op_type in _BROADCASTS
             inlined = may_inline and self._can_inline(unit, reads) and self._should_inline(unit, value, reads)
@@ -115,6 +117,11 @@ class _Planner:
                 self._join(unit, value, read)
             if value in self.stored or (reads and not inlined):
                 written.append(value)
+        # A region that holds a Split computes each part that it reads, even one that is written too.
+        for value in written:
+            for read in all_reads[value]:
+                if unit in read.group.units:
+                    self._join(unit, value, read)
         sources = [value for _, value in unit.tensors]
         is_dead = not any(value.uses() or value.is_graph_output() for value in unit.outputs)
         # A stock reshape copies nothing, so its shared input is written in its stead.
@@ -155,8 +162,12 @@ class _Planner:
         count, size, cone = self._count(value), item_bytes(self.facts, value), self.cones[value]
         if self._holds_memory(unit, value, reads):
             return False
-        if unit.kind is Kind.RESHAPE or unit.op_type in _VIEWS or sum(read.times for read in reads) <= count:
+        if unit.kind is Kind.RESHAPE or unit.op_type in _VIEWS:
             return True
+        computing = cone.instructions / cost.INSTRUCTIONS_PER_BYTE
+        wasted = computing * sum(read.times * (read.repeats - 1) for read in reads)
+        if sum(read.times for read in reads) <= count:
+            return wasted <= cost.LAUNCH_BYTES + 2 * count * size
         is_trivial = unit.kind is Kind.POINTWISE and unit.instructions <= cost.TRIVIAL_INSTRUCTIONS
         if is_trivial and sum(item_bytes(self.facts, source) for _, source in unit.tensors) < size:
             return True
@@ -167,10 +178,9 @@ class _Planner:
         rides_along = any(group.count == count and value not in group.scattered for group in times)
         if rides_along and cone.loaded_bytes > size * cost.WORTH_KEEPING_RATIO:
             return False
-        computing = cone.instructions / cost.INSTRUCTIONS_PER_BYTE
         inline = sum(cost.read_bytes(each, count, cone.loaded_bytes) + each * computing for each in times.values())
         reading = sum(cost.read_bytes(each, count, size) for each in times.values())
-        return inline <= cost.LAUNCH_BYTES + count * (cone.loaded_bytes + computing + size) + reading
+        return inline + wasted <= cost.LAUNCH_BYTES + count * (cone.loaded_bytes + computing + size) + reading
 
     def _holds_memory(self, unit: Unit, value: ir.Value, reads: list[_Read]) -> bool:
         """Whether inlining would keep more bytes alive than `value` has, and for long."""
@@ -192,9 +202,10 @@ class _Planner:
             group.row = unit.row
         for position, value in unit.tensors:
             through = self._through(unit, output, position, value, read)
-            known = self.reads[value].get((group, through.path))
-            if known is not None:
-                through = _Read(group, known.path, max(known.times, through.times), known.by_row and through.by_row)
+            share = self._count(value) / self._count(output) if unit.op_type == "Concat" else 1
+            known = self.reads[value].get((group, through.path), through)
+            times, repeats = max(known.times, through.times), max(known.repeats, read.repeats / share)
+            through = _Read(group, through.path, times, known.by_row and through.by_row, repeats)
             self.reads[value][group, through.path] = through
             if through.path != _IN_PLACE:
                 group.scattered.add(value)
@@ -203,7 +214,7 @@ class _Planner:
 
     def _through(self, unit: Unit, output: ir.Value, position: int, value: ir.Value, read: _Read) -> _Read:
         """How `value` is read, as an operand of `unit`, when the unit's `output` is read in the given way."""
-        group, path, times, by_row = read
+        group, path, times, by_row, _ = read
         count, total = self._count(value), self._count(output)
         keeps_last_axis = self._last(value) == self._last(output)
         if unit.kind is Kind.COMPACTION:

@@ -53,6 +53,7 @@ PATTERNS = [
     ("FusedMatMul", TOKENS, "t = Transpose<perm=[0,2,1]>(x)  m = MatMul(x, t)  y = Div(m, two)"),
     ("Gemm", "float[b,8] input", "m = MatMul(x, w)  y = Add(m, row)"),
     ("Gemm", "float[2,3,8] input", "m = MatMul(x, w)  y = Add(m, row)"),
+    ("Gemm", "float[b,8] input", "m = MatMul(x, w)  y = BatchNormalization<epsilon=0.1>(m, row, shift, qb, kb)"),
     ("FusedConv", IMAGES, "p = Pad(x, border)  c = Conv(p, kernel, channel)  m = Mul(c, planes)  y = Relu(m)"),
     (
         "Attention",

@@ -74,6 +74,21 @@ def test_a_costly_table_is_written_once_at_its_small_size(regions_of):
     assert regions == ["Mul Relu", "Sin Neg"]
 
 
+def test_a_costly_small_part_of_a_concat_is_not_computed_for_the_other_parts(regions_of):
+    regions, _ = regions_of("""g (float[b,4,s,64] few, float[b,60,s,64] many) => (y) {
+        sines = Sin(few)  n = Neg(sines)  y = Concat<axis=1>(n, many)
+    }""")
+    assert regions == ["Concat", "Sin Neg"]
+
+
+def test_a_region_with_a_split_pays_for_the_parts_that_are_written_too(regions_of):
+    regions, _ = regions_of("""g (float16[b,128,s,64] x) => (y, second) {
+        e = Erf(x)  first, second = Split<axis=1, num_outputs=2>(e)
+        n = Neg(second)  y = Concat<axis=1>(first, second, n)
+    }""")
+    assert not any("Erf" in region and "Concat" in region for region in regions)
+
+
 def test_a_mask_is_stored_as_booleans_and_widened_by_its_reader(regions_of):
     regions, rest = regions_of("""g (int64[s,1] rows, int64[1,s] columns, float[b,12,s,s] x) => (y)
         <float keep = {0}, float drop = {-1000}> {
