@@ -21,6 +21,9 @@ from ort_ops.rewrite.shapes.site import TYPICAL_SIZE, Site, Unknown, host_inputs
 from ort_ops.runtime.custom import definition
 
 TYPICAL_BATCH = 8
+# The guess for a signal that strided convolutions would otherwise shrink to almost nothing: five seconds of speech.
+_TYPICAL_SAMPLES = 80_000
+_FEWEST_FRAMES = 8
 # Integer constants are read up to this size, which covers the sections of any Split. Others are weights.
 _MAX_INTEGER_CONSTANT = 4096
 _MAX_OTHER_CONSTANT = 64
@@ -41,7 +44,25 @@ def infer(model: ir.Model, example_inputs: Mapping[str, np.ndarray] | None = Non
     """
     facts = Facts({name: np.shape(array) for name, array in (example_inputs or {}).items()})
     refresh(model, facts)
+    if signals := _longer_signals(model, facts):
+        facts.example_shapes = {**facts.example_shapes, **signals}
+        refresh(model, facts)
     return facts
+
+
+def _longer_signals(model: ir.Model, facts: Facts) -> dict[str, tuple[int, ...]]:
+    """Better guesses for the inputs that hold waveforms, if the usual one is plainly too short."""
+    outputs = (facts[node.outputs[0]].dims for node in model.graph if node.op_type.endswith("Conv") and node.outputs)
+    lengths = (dims[-1] for dims in outputs if dims and len(dims) == 3 and not isinstance(dims[-1], int))
+    if min(map(guess, lengths), default=_FEWEST_FRAMES) >= _FEWEST_FRAMES:
+        return {}
+    signals = {}
+    for value in model.graph.inputs:
+        fact = facts[value]
+        is_real = fact.dtype is not None and fact.dtype.is_floating_point()
+        if is_real and fact.dims and not isinstance(fact.dims[-1], int) and value.name not in facts.example_shapes:
+            signals[str(value.name)] = (*(fact.guess or ())[:-1], _TYPICAL_SAMPLES)
+    return signals
 
 
 def refresh(model: ir.Model, facts: Facts) -> None:

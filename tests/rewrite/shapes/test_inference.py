@@ -152,6 +152,13 @@ def test_examples_set_the_guesses_of_axes_that_share_their_name():
     assert facts.guess(values["y"]) == (3, 517)
 
 
+@pytest.mark.parametrize(("stride", "example", "samples"), [(2, None, 512), (320, None, 80_000), (320, 700, 700)])
+def test_a_signal_is_guessed_long_enough_for_its_convolutions(stride, example, samples):
+    model = parse(f"g (float[b,1,n] x, float[4,1,9] w) => (y) {{ y = Conv<strides=[{stride}]>(x, w) }}")
+    facts, values = inferred(model, example and {"x": np.zeros((8, 1, example))})
+    assert facts.guess(values["x"]) == (8, 1, samples)
+
+
 def test_symbol_names_avoid_those_of_the_model():
     facts, values = inferred(parse("g (float[size_2,size_2,own] x) => (y) { y = Neg(x) }"))
     first, second, third = map(str, facts.shape(values["y"]))
