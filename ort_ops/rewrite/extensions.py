@@ -20,7 +20,7 @@ import onnx_ir as ir
 
 from ort_ops import ops
 from ort_ops.errors import InvalidModel
-from ort_ops.rewrite import editing
+from ort_ops.rewrite import editing, fences
 from ort_ops.runtime import carriers, extensions
 from ort_ops.runtime.custom import definition, through_extensions
 
@@ -34,6 +34,7 @@ def to_extensions(model: ir.Model) -> None:
     if not native:
         return
     names = editing.Names(model)
+    fences.add(model, set(native).__contains__, names)
     moved = {node.op_identifier() for node in native}
     for node in native:
         _wrap(node, model, names)
@@ -58,6 +59,7 @@ def to_native(model: ir.Model) -> None:
         return
     for unpack in unpacks:
         _unwrap(unpack)
+    fences.remove(model)
     for identifier in list(model.functions):
         domain, name, overload = identifier
         if domain == extensions.DOMAIN or (domain, name) == (carriers.DOMAIN, carriers.PACK):

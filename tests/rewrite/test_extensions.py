@@ -10,6 +10,7 @@ import ort_ops
 from ort_ops.errors import InvalidModel
 from ort_ops.rewrite import extensions
 from ort_ops.runtime.extensions import register
+from tests.support import models
 
 MODEL = """
 <ir_version: 7, opset_import: ["" : 13]>
@@ -61,3 +62,37 @@ def test_a_node_cut_from_its_feeders_is_refused():
 
     with pytest.raises(InvalidModel, match="'tile/unpack' has lost"):
         extensions.to_native(model)
+
+
+# The products keep the GPU busy, so a copy that does not wait for them reads what was there before.
+SLOWLY = "a = MatMul({0}, p)  b = MatMul(a, p)  c = MatMul(b, p)  d = MatMul(c, p)  {1} = Add(d, p)"
+LAGGING = {
+    "state of a Scan": f"""two = Constant<value = float[2] {{0, 0}}>()
+        y = Scan(x, two) <num_scan_inputs = 1, body = step (float[N,N] s, float e) => (float[N,N] t) {{
+            u = Cast<to = 1>(s)  {SLOWLY.format("u", "t")} }}>""",
+    "outer value of an If": f"""{SLOWLY.format("x", "t")}
+        y = If(flag) <then_branch = yes () => (float[N,N] u) {{ u = Cast<to = 1>(t) }},
+                      else_branch = no () => (float[N,N] v) {{ v = Cast<to = 1>(t) }}>""",
+}
+
+
+def lagging(name):
+    model = models.parse(f"g (float[N,N] x, float[N,N] p, bool flag) => (float[N,N] y) {{ {LAGGING[name]} }}")
+    return ort_ops.rewrite(model, target="extensions", select="all").model
+
+
+@pytest.mark.parametrize("name", LAGGING)
+def test_only_standard_nodes_touch_the_edge_of_a_subgraph(name):
+    for graph in ir.from_proto(lagging(name)).graph.subgraphs():
+        ours = [node for node in graph if node.domain]
+        assert ours and not any(value.is_graph_output() for node in ours for value in node.outputs)
+        assert all(value.producer() and value.graph is graph for node in ours for value in node.inputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", LAGGING)
+def test_a_node_in_a_subgraph_waits_for_the_gpu(name):
+    session, identity = models.Library("cuda").session(lagging(name)), np.eye(2048, dtype=np.float32)
+    for value in range(4):
+        (y,) = session.run(None, {"x": np.full_like(identity, value), "p": identity, "flag": np.array(True)})
+        np.testing.assert_array_equal(y, value + identity * (2 if "Scan" in name else 1))
