@@ -1,10 +1,12 @@
 """Compiles kernels with NVRTC, and keeps them in memory and on disk."""
 
+import ctypes
 import functools
 import hashlib
 import logging
 import threading
 import weakref
+from pathlib import Path
 
 from ort_ops.cuda import cache
 from ort_ops.cuda.driver import Function, Gpu
@@ -66,7 +68,11 @@ def _compile(source: str, architecture: int) -> bytes:
 def _nvrtc_version() -> tuple[int, ...]:
     try:
         from cuda.bindings import nvrtc
+        from cuda.pathfinder import load_nvidia_dynamic_lib
 
+        # Once ONNX Runtime has preloaded it by its path, a wheel's NVRTC 13.0 does not find the library beside it.
+        for builtins in Path(load_nvidia_dynamic_lib("nvrtc").abs_path).parent.glob("libnvrtc-builtins.so.*.*"):
+            ctypes.CDLL(str(builtins))
         return tuple(nvrtc.nvrtcVersion()[1:])
-    except (ImportError, RuntimeError) as error:
+    except (ImportError, OSError, RuntimeError) as error:
         raise Unavailable(f"NVRTC cannot be loaded ({error}). Install the cuda extra: pip install '.[cuda]'.") from None

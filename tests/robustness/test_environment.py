@@ -2,6 +2,8 @@
 
 import ctypes
 import importlib.util
+import os
+import subprocess
 import sys
 import types
 
@@ -87,3 +89,9 @@ def test_a_missing_nvrtc_is_named(uncached, monkeypatch):
     monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcVersion", missing)
     with pytest.raises(Unavailable, match=r"NVRTC cannot be loaded .*libnvrtc.* Install the cuda extra"):
         compiler.cubin("", 90)
+
+
+def test_kernels_compile_after_onnx_runtime_has_preloaded_its_libraries(tmp_path):
+    script = "import onnxruntime; onnxruntime.preload_dlls(); from ort_ops.cuda import compiler; compiler.cubin('', 90)"
+    subprocess.run([sys.executable, "-c", script], env={**os.environ, "ORT_OPS_CACHE_DIR": tmp_path}, check=True)
+    assert len(list(tmp_path.iterdir())) == 1
