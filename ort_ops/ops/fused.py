@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -147,6 +147,18 @@ class Fused(Op):
     @property
     def output_count(self) -> int:
         return len(_prepared(self.program)[0].outputs)
+
+    def widened(self) -> "Fused":
+        """The same region with float32 in the place of float16."""
+        program = _prepared(self.program)[0]
+        half, single = dtypes.ONNX_CODE[dtypes.FLOAT16], dtypes.ONNX_CODE[dtypes.FLOAT32]
+
+        def widen(step: Step) -> Step:
+            types = {name: single for name in ("to", "dtype") if step.attributes.get(name) == half}
+            return replace(step, attributes={**step.attributes, **types})
+
+        constants = (each.astype(np.float32) if each.dtype == np.float16 else each for each in program.constants)
+        return Fused(replace(program, constants=tuple(constants), steps=tuple(map(widen, program.steps))).encode())
 
     def run(self, t: Algebra, inputs: Sequence[Tensor | HostValue | None]) -> list[Tensor]:
         program, constants, runners, spent = _prepared(self.program)

@@ -1,6 +1,7 @@
 """The native route: the domain's nodes, on ORT's own buffers and stream."""
 
 import collections
+import contextlib
 import functools
 import threading
 import warnings
@@ -8,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from ort_ops import ops
+from ort_ops import dtypes, ops
 from ort_ops.cuda import driver
 from ort_ops.cuda.driver import Gpu
 from ort_ops.cuda.launch import MAX_PLANS, StreamRun
 from ort_ops.cuda.plan import Plan
 from ort_ops.dtypes import DType
-from ort_ops.errors import CompileError, Unavailable
+from ort_ops.errors import CompileError, InvalidInput, Unavailable
 from ort_ops.ops.fused import HOST_SLOTS
 from ort_ops.runtime.bridge import operators
 from ort_ops.runtime.bridge.calls import Borrowed, Call, NodeInfo
@@ -60,6 +61,7 @@ class _Node:
         given = {name: value for name in kind.attribute_types() if (value := node.attribute(name)) is not None}
         self._op = ops.build(kind.__name__, given, len(node.output_types))
         self._name = node.name
+        self._output_types = list(node.output_types)
         self.gpu = gpu_for(node)
         self._lock = threading.Lock()
         self._plans: collections.deque[Plan] = collections.deque(maxlen=MAX_PLANS)  # Keeps their kernels loaded.
@@ -67,7 +69,7 @@ class _Node:
 
     def compute(self, call: Call) -> None:
         if self.gpu is None:
-            results = numpy_views(self._op, [each and each.numpy() for each in call.inputs()])
+            results = self._compute_on_cpu([each and each.numpy() for each in call.inputs()])
             for position, result in enumerate(results):
                 address = call.output(position, result.dtype, result.shape)
                 np.copyto(Borrowed(result.dtype, result.shape, address, True).numpy(), result)
@@ -87,6 +89,17 @@ class _Node:
                         self._plans.append(plan)
                 return
         self._compute_through_host(self.gpu, call)
+
+    def _compute_on_cpu(self, inputs: list[np.ndarray | None]) -> list[np.ndarray]:
+        """ORT may have turned a region's float16 inputs and outputs into float32, and not its constants and casts."""
+        given = [*self._output_types, *(dtypes.ONNX_CODE.get(each.dtype) for each in inputs if each is not None)]
+        if not isinstance(self._op, ops.Fused) or dtypes.ONNX_CODE[dtypes.FLOAT16] in given:
+            return numpy_views(self._op, inputs)
+        with contextlib.suppress(InvalidInput):  # One that has another cause is raised again below.
+            results = numpy_views(self._op, inputs)
+            if not any(result.dtype == dtypes.FLOAT16 for result in results):
+                return results
+        return numpy_views(self._op.widened(), inputs)
 
     def _compute_through_host(self, gpu: Gpu, call: Call) -> None:
         if gpu.is_capturing(call.stream):

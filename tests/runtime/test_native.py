@@ -128,3 +128,15 @@ def test_python_forgets_the_nodes_of_dropped_sessions():
     for _ in range(20):
         library.session(model)
     assert len(operators._nodes) <= before
+
+
+@pytest.mark.parametrize(
+    "region", ["a = Abs(p)  m = Mul(a, half)", "c = Cast<to=1>(p)  e = Exp(c)  m = Cast<to=10>(e)"]
+)
+def test_a_float16_region_runs_where_the_cpu_provider_widens_it(region):
+    model = models.parse(f"""g (float16[1,2,n] x) => (y) <float16 half = {{14336}}> {{
+        p = LpPool<kernel_shape=[1]>(x)  {region}  y = LpPool<kernel_shape=[1]>(m)
+    }}""")
+    feeds = fusing.random_feeds(model, n=5)
+    (got,) = models.Library("cpu").run(fusing.fused(model)[0], feeds)
+    np.testing.assert_allclose(got, *random_regions.run_stock(model, feeds), rtol=4e-3, strict=True)
