@@ -48,6 +48,8 @@ def precompile(jobs: Iterable[tuple[Op, Inputs]], device_id: int = 0) -> list[Ex
             except CompileError as error:
                 started[key] = [Future()]
                 started[key][0].set_exception(error)
+            except RuntimeError:  # A pool takes no work once the main thread has ended. The first run compiles then.
+                started[key] = []
     errors = ((future.exception() for future in started[key]) for key, _ in keyed)
     return [next((error for error in each if isinstance(error, Exception)), None) for each in errors]
 

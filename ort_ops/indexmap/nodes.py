@@ -12,8 +12,15 @@ BY_ITEM = 1
 BY_LANE = 2
 
 MAX_NODES = 20_000
+# Nodes that are asked for, new or not. Real regions take about 1,000, and a hand-made one could take minutes.
+MAX_REQUESTS = 150_000
 
-_pool: ContextVar[dict[tuple[Any, ...], Any]] = ContextVar("pool")
+
+class _Pool(dict[tuple[Any, ...], Any]):
+    requests = 0
+
+
+_pool: ContextVar[_Pool] = ContextVar("pool")
 
 
 class Node:
@@ -39,7 +46,7 @@ _Node = TypeVar("_Node", bound=Node)
 @contextlib.contextmanager
 def expression_pool() -> Iterator[None]:
     """The scope within which nodes are made and shared."""
-    token = _pool.set({})
+    token = _pool.set(_Pool())
     try:
         yield
     finally:
@@ -48,6 +55,9 @@ def expression_pool() -> Iterator[None]:
 
 def make(kind: type[_Node], *fields: Any) -> _Node:
     pool = _pool.get()
+    pool.requests += 1
+    if pool.requests > MAX_REQUESTS:
+        raise CompileError("the kernel would take too long to generate.")
     key = (kind, *fields)
     node = pool.get(key)
     if node is None:

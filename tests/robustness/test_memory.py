@@ -64,6 +64,9 @@ def serve():
     for route in ("native", "extensions"):
         session = models.Library(sys.argv[1]).session(ort_ops.rewrite(model, route, "all").model)
         assert session.run(None, {"x": np.ones(1 << 22, np.float32)})[0].all()
+    model = models.parse("g (float[N] x) => (float[N] y) { a = Neg(x)  y = Abs(a) }").SerializeToString()
+    session = ort_ops.InferenceSession(model, models.quiet_options(), models.Library(sys.argv[1]).providers)
+    assert not session.report.notes and session.run(None, {"x": np.ones(9, np.float32)})[0].all()
     print("done")
 
 threading.Thread(target=serve).start()
@@ -131,6 +134,7 @@ for refused in [
     lambda: ops.Fused("[" * 10**5),
     lambda: plan(region(doubling[:25])),
     lambda: plan(region(doubling)),
+    lambda: plan(region([[("Transpose", "Softmax")[n % 2], [n], {}, 1] for n in range(500)])),
     lambda: plan(region([["Concat", [0] * 400_000, {"axis": 0}, 1]])),
     lambda: plan(region([["Sum", [0] * 400_000, {}, 1]])),
     lambda: plan(region([["Split", [0, 1], {}, 4096]] * 500, [[7, [4096], [3] + [0] * 4095]])),

@@ -24,6 +24,7 @@ TYPICAL_BATCH = 8
 # The guess for a signal that strided convolutions would otherwise shrink to almost nothing: five seconds of speech.
 _TYPICAL_SAMPLES = 80_000
 _FEWEST_FRAMES = 8
+_MAX_RANK = 64
 # Integer constants are read up to this size, which covers the sections of any Split. Others are weights.
 _MAX_INTEGER_CONSTANT = 4096
 _MAX_OTHER_CONSTANT = 64
@@ -194,6 +195,8 @@ class _Inference:
             for position, fact in enumerate(schemas.infer_with_onnx(site)):
                 if outputs[position].dims is None:
                     outputs[position] = Fact(outputs[position].dtype or fact.dtype, fact.dims)
+        # A chain of Gathers can double the rank at each step.
+        outputs = [Fact(fact.dtype) if len(fact.dims or ()) > _MAX_RANK else fact for fact in outputs]
         fixed = self._is_fixed(site)
         host = not fixed and self._is_on_host(site)
         return [replace(fact, host=host, fixed=fixed) for fact in outputs] if host or fixed else outputs

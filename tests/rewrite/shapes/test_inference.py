@@ -211,3 +211,9 @@ def test_branches_agree_on_the_sizes_that_they_share():
 def test_an_invalid_node_gets_no_shape(body):
     facts, values = inferred(parse(f"g (float[2,3] x) => (y) <int64[3] t = {{-1,-1,2}}> {{ {body} }}"))
     assert facts.rank(values["y"]) is None
+
+
+def test_a_rank_that_keeps_doubling_is_given_up():
+    chain = " ".join(f"v{n + 1} = Gather(v{n}, v{n})" for n in range(20))
+    facts, values = inferred(parse(f"g (int64[2,2] v0) => (v20) {{ {chain} }}"))
+    assert [facts.rank(values[f"v{n}"]) for n in (1, 5, 6, 20)] == [3, 33, None, None]
