@@ -8,9 +8,9 @@ from ort_ops.codegen.gather import Target, add_pointwise
 from ort_ops.codegen.kernel import VECTOR_BYTES, Device, Kernel, aligned
 from ort_ops.codegen.one_hot import add_one_hot, add_range_check
 from ort_ops.codegen.periodic import add_strided
-from ort_ops.codegen.rows import add_rows, store_reductions
+from ort_ops.codegen.reductions import add_reductions, store_reductions
 from ort_ops.indexmap.algebra import out_of_depth
-from ort_ops.indexmap.lazy import Band, Hot, Lazy, NotInRegisters, Strided
+from ort_ops.indexmap.lazy import Band, Hot, Lazy, Strided
 from ort_ops.indexmap.maps import Compaction, IndexMaps
 from ort_ops.indexmap.nodes import expression_pool
 from ort_ops.indexmap.scalar import Buffer
@@ -36,7 +36,7 @@ def run(op: Op, inputs: Sequence[Lazy | HostValue | None], device: Device) -> No
             if tensor.count != 0
         ]
         kernel = Kernel()
-        targets = _add_reductions(kernel, device, targets)
+        targets = add_reductions(kernel, device, targets)
         targets = _add_bands(kernel, device, targets)
         add_pointwise(kernel, [target for target in targets if not _add_by_form(kernel, target)])
         kernel.launch(device)
@@ -52,20 +52,6 @@ def _check_range(device: Device, indices: Lazy, depth: Size) -> None:
     found, index = device.wait()
     if found:
         raise out_of_depth(index, depth)
-
-
-def _add_reductions(kernel: Kernel, device: Device, targets: list[Target]) -> list[Target]:
-    while True:
-        # The largest goes first, since a value for each row can join the rows themselves.
-        pending = [(target, each) for target in targets for each in target.tensor.reductions if each.stored is None]
-        pending = [(target, reduction) for target, reduction in pending if reduction.rows != 0]
-        if not pending:
-            return targets
-        first, reduction = max(pending, key=lambda pair: pair[0].buffer.count)
-        try:
-            targets = add_rows(kernel, [first, *(target for target in targets if target is not first)], reduction)
-        except NotInRegisters:
-            store_reductions(device, first.tensor)
 
 
 def _add_bands(kernel: Kernel, device: Device, targets: list[Target]) -> list[Target]:

@@ -3,6 +3,7 @@
 There are two implementations: index maps, from which kernels are generated, and NumPy.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -27,10 +28,14 @@ FUNCTIONS: dict[str, frozenset[DType]] = {
     **dict.fromkeys(["minimum", "maximum", "relu", "less", "less_equal"], _NUMBERS),
     **dict.fromkeys(["power", "sqrt", "exp", "log", "log1p", "sin", "cos", "tan", "tanh", "erf"], _REALS),
     **dict.fromkeys(["floor", "ceil", "rint"], _REALS),
+    # Within 1e-5 of their value, and 0 below 1e-38: enough for a result that is rounded to float16.
+    **dict.fromkeys(["rough_exp", "rough_sigmoid", "rough_normal_cdf"], frozenset({dtypes.FLOAT32})),
     **dict.fromkeys(["bit_and", "bit_or", "bit_xor", "bit_not"], _BITS),
     "equal": _NUMBERS | {dtypes.BOOL},
     "select": dtypes.ALL,
 }
+# The functions of `Algebra.reduce`, and what each gives for no elements.
+FOLD_IDENTITIES = {"add": 0.0, "minimum": math.inf, "maximum": -math.inf}
 _COMPARISONS = frozenset({"less", "less_equal", "equal"})
 
 

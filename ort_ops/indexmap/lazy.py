@@ -86,12 +86,10 @@ class Lazy:
 
 @dataclass(frozen=True)
 class Row:
-    """The part of a row that a thread holds, and the conditions for its row and for each of its items."""
+    """The part of a row that a thread holds. Every column is in range, so reading it needs no condition."""
 
     length: Size
     column: Index
-    row_live: Scalar
-    item_live: Scalar
 
 
 class NotInRegisters(Exception):
@@ -120,8 +118,6 @@ class Reader:
 
     def _element(self, tensor: Lazy, index: Index, when: Scalar | None) -> Reading:
         rule = tensor.rule
-        if self._row and when is self._row.item_live and not index.varies:
-            when = self._row.row_live  # So that a value for the whole row is computed once.
         if (rule, index, when) not in self._known:
             reading = self._reduced(rule, index, when) if isinstance(rule, Reduction) else rule(index, when)
             self._known[rule, index, when] = reading if isinstance(reading, Scalar) else (yield from reading)
@@ -131,9 +127,7 @@ class Reader:
         dtype, row = reduction.operand.dtype, self._row
         if reduction.stored is not None:
             return make(Load, dtype, reduction.stored, index, when)
-        if row is None or index.varies or when not in (None, row.row_live, row.item_live):
+        if row is None or index.varies or when is not None or reduction.length != row.length:
             raise NotInRegisters
-        if reduction.length != row.length:
-            raise NotInRegisters
-        value = yield reduction.operand, index * row.length + row.column, row.item_live
+        value = yield reduction.operand, index * row.length + row.column, None
         return make(Fold, dtype, reduction.function, value)

@@ -9,6 +9,8 @@ from ort_ops.indexmap.index import Index, split_vector
 from ort_ops.indexmap.nodes import BY_ITEM, BY_LANE, Node, make
 from ort_ops.indexmap.sizes import Size
 
+_FORGETS_NAN_BITS = frozenset({"add", "subtract", "multiply", "divide"})
+
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
@@ -110,7 +112,20 @@ class Fold(Scalar):
 
 
 def call(dtype: DType, function: str, *arguments: Scalar) -> Scalar:
+    if function in _FORGETS_NAN_BITS:
+        arguments = tuple(map(_with_any_nan, arguments))
     return make(Call, dtype, function, arguments)
+
+
+def _with_any_nan(value: Scalar) -> Scalar:
+    """Without the work that the casts which end `value` do to give a NaN certain bits."""
+    conversions = []
+    while isinstance(value, Call) and value.function in ("cast", "convert"):
+        conversions.append(value.dtype)
+        (value,) = value.arguments
+    for dtype in reversed(conversions):
+        value = make(Call, dtype, "convert", (value,))
+    return value
 
 
 def below(index: Index, bound: Size) -> Scalar:

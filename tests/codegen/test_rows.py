@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from ort_ops.codegen import rows
+from ort_ops.cuda import launch
 from ort_ops.runtime.execute import run_numpy
 from tests.support.kernels import Region, on_kernels, run_kernels, schedules, sources
 
@@ -34,6 +36,26 @@ def test_softmax_with_its_mask_is_one_kernel(machine, length, dtype):
     assert_close_to_twin(machine, *built)
 
 
+@on_kernels
+@pytest.mark.parametrize(
+    ("length", "dtype", "items"),
+    [
+        (7, "float32", 2),
+        (49, "float32", 8),
+        (383, "float32", 12),
+        (385, "float32", 16),
+        (300, "float16", 3),
+        (3072, "float16", 3),
+    ],
+)
+def test_large_tensors_get_a_closer_fit(machine, monkeypatch, length, dtype, items):
+    monkeypatch.setattr(rows, "_WORTH_A_CLOSER_FIT", 0)
+    launch._plans.cache_clear()
+    built = masked_softmax(length, dtype)
+    assert [f"Rows<{items}>" in source for source in sources(*built).values()] == [True]
+    assert_close_to_twin(machine, *built)
+
+
 def test_row_lengths_share_two_kernels():
     assert len({source for length in range(2, 600, 7) for source in sources(*masked_softmax(length)).values()}) == 2
 
@@ -48,10 +70,46 @@ def test_residual_norm_and_row_statistic_come_from_one_pass(machine):
 
 
 @on_kernels
-def test_rows_too_long_for_registers(machine):
+@pytest.mark.parametrize("length", [20000, 20001, 24576])
+def test_rows_too_long_for_registers(machine, length):
     r = Region()
-    built = r.build(r.LogSoftmax(normal(2, 20000)))
-    assert schedules(*built) == ["rows", "rows", "gather"]
+    built = r.build(r.LogSoftmax(normal(2, length)))
+    assert schedules(*built) == ["rows"] * 4 + ["gather"]
+    assert_close_to_twin(machine, *built)
+
+
+def test_many_long_rows_are_not_cut_into_pieces():
+    r = Region()
+    assert schedules(*r.build(r.ReduceSum(np.broadcast_to(np.float32(0), (4096, 20000)), [-1]))) == ["rows", "gather"]
+
+
+@on_kernels
+@pytest.mark.parametrize("step", ["ReduceSum", "ReduceMax"])
+@pytest.mark.parametrize(
+    ("shape", "dtype", "kernels"),
+    [
+        ((3, 7, 24), "float32", ["columns", "gather"]),
+        ((2, 203, 16), "float16", ["columns", "rows", "gather"]),
+        ((1, 1030, 9), "float32", ["columns", "rows", "gather"]),
+        ((1, 50, 3), "float32", ["columns", "gather"]),
+        ((2, 50, 3), "float32", ["rows"]),
+    ],
+)
+def test_a_reduction_across_memory(machine, step, shape, dtype, kernels):
+    r = Region()
+    scaled = r.Mul(normal(*shape, dtype=dtype), normal(shape[-1], dtype=dtype))
+    built = r.build(getattr(r, step)(r.Transpose(scaled, perm=(0, 2, 1)), [-1]))
+    assert schedules(*built) == kernels
+    assert_close_to_twin(machine, *built)
+
+
+@on_kernels
+@pytest.mark.parametrize("channels", [5, 70])
+def test_a_norm_across_memory(machine, channels):
+    r = Region()
+    norm = r.LayerNormalization(r.Transpose(normal(2, channels, 3, 4), perm=(0, 2, 3, 1)), normal(channels))
+    built = r.build(r.Transpose(norm, perm=(0, 3, 1, 2)))
+    assert schedules(*built).count("columns") == 2
     assert_close_to_twin(machine, *built)
 
 

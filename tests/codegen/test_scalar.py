@@ -1,5 +1,7 @@
 """Conversions and scalar functions give the NumPy twin's results."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -74,3 +76,26 @@ def test_pointwise_steps(machine, dtype):
             np.testing.assert_allclose(got, wanted, tolerance, tolerance, err_msg=name, strict=True)
         else:
             np.testing.assert_array_equal(got, wanted, err_msg=name, strict=True)
+
+
+@on_kernels
+@pytest.mark.parametrize(
+    ("step", "attributes", "exact"),
+    [
+        ("Gelu", {}, lambda x: x * np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2),
+        ("Gelu", {"approximate": "tanh"}, lambda x: x / (1 + np.exp(-math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)))),
+        ("Sigmoid", {}, lambda x: 1 / (1 + np.exp(-x))),
+        ("Swish", {}, lambda x: x / (1 + np.exp(-x))),
+    ],
+    ids=["gelu", "tanh gelu", "sigmoid", "swish"],
+)
+def test_a_rough_activation_is_all_but_correctly_rounded_on_every_float16(machine, step, attributes, exact):
+    r, x = Region(), np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    op, *inputs = r.build(getattr(r, step)(x, **attributes))
+    (got,) = run_kernels(machine, op, inputs)
+    with np.errstate(all="ignore"):
+        wanted = exact(x.astype(np.float64))
+        finite = np.isfinite(x)
+        last_place = np.minimum(np.spacing(np.abs(wanted).astype(np.float16)), 32).astype(np.float64)
+    assert (np.abs(got[finite] - wanted[finite]) <= 0.52 * last_place[finite]).all()
+    np.testing.assert_array_equal(got[~finite], wanted[~finite])

@@ -163,6 +163,12 @@ class _Builder:
         (folded,) = self.step(pick(self.form, ["ReduceMax", "ReduceMin"]), x, self.constant([-1]))
         return [folded, *self.step("Sub", x, folded)][: self.form.integers(1, 3)]
 
+    def add_reduction_across(self, x):
+        if x.dtype.kind != "f" or x.ndim < 2:
+            return []
+        (turned,) = self.step("Transpose", x, perm=(*range(1, x.ndim), 0))
+        return self.add_reduction(turned)
+
     def add_one_hot(self, x):
         if x.ndim > 3:
             return []

@@ -1,27 +1,22 @@
 // Row reductions: 2^shift threads share a row. It stays in their registers if it fits in one sweep of their items.
-
-#define FOLD(name, start)                                                     \
-  struct Fold_##name {                                                        \
-    template <class T> static DEVICE T identity() { return start; }           \
-    template <class T> static DEVICE T apply(T a, T b) { return op::name(a, b); } \
-  };
-FOLD(add, 0)
-FOLD(minimum, from_bits<f32>(0x7f800000))
-FOLD(maximum, from_bits<f32>(0xff800000))
+// An item past the end of its row repeats the row's last vector, and a row past the last repeats that one. So no load
+// needs a condition, and only sums and stores have to tell the copies apart.
 
 template <u32 ITEMS> struct Rows {
-  u32 shift, member;
-  index_t row, vectors, swept = 0;
-  bool row_live;
+  u32 shift, threads, member;
+  index_t row, vectors, first, end;
 
-  DEVICE Rows(u32 block, index_t rows, index_t vectors, u32 shift)
-      : shift(shift), member(threadIdx.x & ((1 << shift) - 1)),
-        row((index_t)block * (THREADS >> shift) + (threadIdx.x >> shift)), vectors(vectors), row_live(row < rows) {}
+  DEVICE Rows(u32 block, index_t rows, index_t vectors, u32 shift, u32 threads)
+      : shift(shift), threads(threads), member(threadIdx.x & (threads - 1)), vectors(vectors), first(member) {
+    const index_t own = (index_t)block * (THREADS >> shift) + (threadIdx.x >> shift);
+    row = op::minimum<index_t>(own, rows - 1);
+    end = own < rows ? vectors : 0;
+  }
 
-  DEVICE index_t vector(u32 item) const { return swept + member + (item << shift); }
-  DEVICE bool live(u32 item) const { return row_live && vector(item) < vectors; }
-  DEVICE bool leads() const { return row_live && member == 0; }
-  DEVICE bool next_sweep() { return (swept += ITEMS << shift) < vectors; }
+  DEVICE index_t vector(u32 item) const { return op::minimum<index_t>(first + item * threads, vectors - 1); }
+  DEVICE bool live(u32 item) const { return first + item * threads < end; }
+  DEVICE bool leads() const { return end && member == 0; }
+  DEVICE bool next_sweep() { return (first += ITEMS * threads) - member < vectors; }
 
   // Folds this thread's `value(item, lane)`.
   template <class Fold, u32 LANES, class Values> DEVICE auto fold_own(Values value) const {
@@ -29,7 +24,7 @@ template <u32 ITEMS> struct Rows {
     EACH_ITEM {
       auto part = value(i, 0);
       EACH_LANE if (l) part = Fold::apply(part, value(i, l));
-      if (live(i)) result = Fold::apply(result, part);
+      if (!Fold::COUNTS_COPIES || live(i)) result = Fold::apply(result, part);
     }
     return result;
   }
@@ -46,7 +41,7 @@ template <u32 ITEMS> struct Rows {
       const u32 first = (threadIdx.x - member) / WARP;
       value = by_warp[first];
       UNROLL for (u32 warp = 1; warp < WARPS; ++warp) {
-        if (warp * WARP < 1u << shift) value = Fold::apply(value, by_warp[first + warp]);
+        if (warp * WARP < threads) value = Fold::apply(value, by_warp[first + warp]);
       }
       __syncthreads();
     }

@@ -229,6 +229,37 @@ LIBRARY(rint)
 DEVICE f32 power(f32 a, f32 b) { return powf(a, b); }
 DEVICE f64 power(f64 a, f64 b) { return ::pow(a, b); }
 
+// These take a few instructions each. With the library's functions, float16 kernels are bound by their arithmetic.
+DEVICE f32 rough_exp2(f32 x) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return exp2f(x);
+#endif
+}
+
+DEVICE f32 rough_exp(f32 x) { return rough_exp2(x * 1.44269504f); }
+
+DEVICE f32 rough_sigmoid(f32 x) {
+  x = rough_exp(-x) + 1;
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return 1 / x;
+#endif
+}
+
+// The polynomial is a fit of the tail's base-2 logarithm for |x| up to 6, and keeps falling from there.
+DEVICE f32 rough_normal_cdf(f32 x) {
+  constexpr f32 TERMS[] = {5.7887602e-5f, -9.0455799e-4f, 8.4183887e-3f, -5.3801131e-2f, -0.4586027f, -1.1512011f, -1};
+  f32 exponent = -1.6288246e-6f;
+  UNROLL for (u32 n = 0; n < 7; ++n) exponent = fmaf(exponent, fabsf(x), TERMS[n]);
+  const f32 tail = rough_exp2(exponent);
+  return x < 0 ? tail : 1 - tail;
+}
+
 template <class T> DEVICE b8 less(T a, T b) { return truth(a < b); }
 template <class T> DEVICE b8 less_equal(T a, T b) { return truth(a <= b); }
 template <class T> DEVICE b8 equal(T a, T b) { return truth(a == b); }
@@ -249,3 +280,14 @@ DEVICE i64 from_the_front(i64 index, i64 extent) { return index < 0 ? index + ex
 DEVICE b8 inside(i64 index, i64 extent) { return truth((u64)index < (u64)extent); }
 
 }  // namespace op
+
+// How a reduction combines values, and whether a value that comes twice changes its result.
+#define FOLD(name, start, counts_copies)                                          \
+  struct Fold_##name {                                                            \
+    static constexpr bool COUNTS_COPIES = counts_copies;                          \
+    template <class T> static DEVICE T identity() { return start; }               \
+    template <class T> static DEVICE T apply(T a, T b) { return op::name(a, b); } \
+  };
+FOLD(add, 0, true)
+FOLD(minimum, from_bits<f32>(0x7f800000), false)
+FOLD(maximum, from_bits<f32>(0xff800000), false)

@@ -10,7 +10,7 @@ from ort_ops.ops.steps.table import REALS, Kind, step
 
 
 def _sigmoid(x: Term) -> Term:
-    return 1 / ((-x).call("exp") + 1)
+    return x.call("rough_sigmoid") if x.rough else 1 / ((-x).call("exp") + 1)
 
 
 def _softplus(x: Term) -> Term:
@@ -18,7 +18,7 @@ def _softplus(x: Term) -> Term:
 
 
 def _gelu(x: Term) -> Term:
-    return x * (((x * math.sqrt(0.5)).call("erf") + 1) * 0.5)
+    return x * (x.call("rough_normal_cdf") if x.rough else ((x * math.sqrt(0.5)).call("erf") + 1) * 0.5)
 
 
 def _tanh_gelu(x: Term) -> Term:

@@ -15,9 +15,11 @@ Operand: TypeAlias = "Term | float"
 class Term:
     t: Algebra
     tensor: Tensor
+    rough: bool = False  # It came from float16 and goes back there, so the rough functions will do.
 
     def call(self, function: str, *others: Operand) -> "Term":
-        return Term(self.t, self.t.map(function, self.tensor, *(self.like(other).tensor for other in others)))
+        operands = (self.like(other).tensor for other in others)
+        return Term(self.t, self.t.map(function, self.tensor, *operands), self.rough)
 
     def like(self, value: Operand) -> "Term":
         """`value`, with a number turned into this term's dtype."""
@@ -63,7 +65,8 @@ class Term:
 
 
 def term(t: Algebra, x: Tensor) -> Term:
-    return Term(t, t.convert(x, dtypes.FLOAT32) if x.dtype in (dtypes.FLOAT16, dtypes.BFLOAT16) else x)
+    widened = t.convert(x, dtypes.FLOAT32) if x.dtype in (dtypes.FLOAT16, dtypes.BFLOAT16) else x
+    return Term(t, widened, rough=x.dtype == dtypes.FLOAT16)
 
 
 def terms(t: Algebra, *operands: Tensor) -> list[Term]:

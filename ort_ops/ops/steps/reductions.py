@@ -1,12 +1,11 @@
 """Reductions over the last axis, and the softmaxes and norms that are made of them."""
 
-import math
 from typing import Literal
 
 import numpy as np
 
 from ort_ops.errors import InvalidInput
-from ort_ops.indexmap.algebra import Algebra, Tensor, broadcast_shape, checked_axis
+from ort_ops.indexmap.algebra import FOLD_IDENTITIES, Algebra, Tensor, broadcast_shape, checked_axis
 from ort_ops.indexmap.sizes import Size
 from ort_ops.ops.base import HostValue
 from ort_ops.ops.steps.formula import Term, term
@@ -22,8 +21,7 @@ def _rows(t: Algebra, x: Tensor, axis: Size) -> Term:
 def _folded(rows: Term, function: str) -> Term:
     *outer, length = rows.tensor.shape
     if length == 0:
-        identity = {"add": 0.0, "minimum": math.inf, "maximum": -math.inf}[function]
-        return Term(rows.t, rows.t.broadcast(rows.like(identity).tensor, (*outer, 1)))
+        return Term(rows.t, rows.t.broadcast(rows.like(FOLD_IDENTITIES[function]).tensor, (*outer, 1)))
     return rows.reduced(function)
 
 
@@ -48,10 +46,14 @@ _reduction("ReduceMax", "maximum")
 _reduction("ReduceMean", None)
 
 
+def _exp(x: Term) -> Term:
+    return x.call("rough_exp" if x.rough else "exp")
+
+
 @step("Softmax", Kind.REDUCTION, 15, REALS)
 def softmax(t: Algebra, x: Tensor, *, axis: int = -1) -> Tensor:
     rows = _rows(t, x, axis)
-    weights = (rows - _folded(rows, "maximum")).call("exp")
+    weights = _exp(rows - _folded(rows, "maximum"))
     return (weights * (1 / _folded(weights, "add"))).to(x.dtype)
 
 
@@ -59,7 +61,7 @@ def softmax(t: Algebra, x: Tensor, *, axis: int = -1) -> Tensor:
 def log_softmax(t: Algebra, x: Tensor, *, axis: int = -1) -> Tensor:
     rows = _rows(t, x, axis)
     shifted = rows - _folded(rows, "maximum")
-    return (shifted - _folded(shifted.call("exp"), "add").call("log")).to(x.dtype)
+    return (shifted - _folded(_exp(shifted), "add").call("log")).to(x.dtype)
 
 
 def _normalised(rows: Term, epsilon: float, scale: Tensor, bias: Tensor = None) -> Term:
