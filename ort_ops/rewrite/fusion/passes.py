@@ -11,6 +11,7 @@ from ort_ops.rewrite.fusion.cleanup import Sweeper
 from ort_ops.rewrite.fusion.groups import Group
 from ort_ops.rewrite.fusion.matmuls import absorb_transposes
 from ort_ops.rewrite.fusion.merging import merge
+from ort_ops.rewrite.fusion.patches import multiply_patches
 from ort_ops.rewrite.fusion.planning import plan
 from ort_ops.rewrite.fusion.simplify import simplify
 from ort_ops.rewrite.fusion.units import Unit, translate
@@ -34,6 +35,8 @@ def fuse(
 
     if not optimised and not any(map(choose, model.graphs())):
         return []
+    if optimised and multiply_patches(model, facts, bodies.names):
+        shapes.refresh(model, facts)
     sweeper = Sweeper(model)
     simplify(model, facts, leave, bodies.names)
     sweeper.sweep()

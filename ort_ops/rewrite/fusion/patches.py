@@ -1,0 +1,117 @@
+"""Turns a convolution whose windows tile its image into one matrix product, with movement around it that can fuse.
+
+cuDNN runs these, such as a vision transformer's patch embedding, several times slower than cuBLAS does the product.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_ops.rewrite import editing
+from ort_ops.rewrite.shapes import Facts
+from ort_ops.rewrite.shapes.site import CONTRIB, attribute
+
+_DTYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+_OLDEST_OPSET = 13
+
+
+def multiply_patches(model: ir.Model, facts: Facts, names: editing.Names) -> bool:
+    """For models that may hold ORT's contrib operators. Returns whether it changed anything."""
+    if model.opset_imports.get("", 0) < _OLDEST_OPSET:
+        return False
+    found = [(node, sizes) for node in model.graph.all_nodes() if (sizes := _weight_sizes(node, facts))]
+    for node, sizes in found:
+        writer = _Writer(editing.label(node), names)
+        x, weight, bias = (*node.inputs, None)[:3]
+        result = (_convolution if node.op_type == "Conv" else _transposed_convolution)(writer, x, weight, bias, sizes)
+        editing.splice([node], writer.nodes, node.outputs, [result])
+        model.opset_imports.setdefault(CONTRIB, 1)
+    return bool(found)
+
+
+def _weight_sizes(node: ir.Node, facts: Facts) -> list[int] | None:
+    """The shape of the node's weight, if it is a convolution whose windows lie side by side."""
+    if node.domain or node.op_type not in ("Conv", "ConvTranspose") or len(node.inputs) < 2:
+        return None
+    x, weight, *bias = (facts[value] for value in node.inputs if value is not None)
+    sizes = [size for size in weight.dims or () if isinstance(size, int) and size > 0]
+    if x.dtype not in _DTYPES or x.dims is None or not len(x.dims) == len(weight.dims or ()) == len(sizes) > 2:
+        return None
+    kernel, channels = sizes[2:], sizes[node.op_type == "ConvTranspose"]
+    plain = (
+        math.prod(kernel) > 1
+        and list(attribute(node, "strides", ())) == list(attribute(node, "kernel_shape", kernel)) == kernel
+        and attribute(node, "group", 1) == 1
+        and attribute(node, "auto_pad", "NOTSET") in ("NOTSET", "VALID")
+        and set(attribute(node, "dilations", ())) <= {1}
+        and not any([*attribute(node, "pads", ()), *attribute(node, "output_padding", ())])
+        and not attribute(node, "output_shape", ())
+        and all(each.dims == (channels,) for each in bias)
+    )
+    return sizes if plain else None
+
+
+class _Writer:
+    def __init__(self, label: str, names: editing.Names) -> None:
+        self._label, self._names = label, names
+        self.nodes: list[ir.Node] = []
+
+    def add(self, op_type: str, *inputs: ir.Value | Sequence[int] | None, **attributes: Any) -> ir.Value:
+        """Adds a node. A list becomes a constant."""
+        operands = [
+            self.add("Constant", value=ir.tensor(np.array(each, np.int64))) if isinstance(each, Sequence) else each
+            for each in inputs
+        ]
+        wish, domain = f"{self._label}/{op_type}", CONTRIB if op_type == "FusedMatMul" else ""
+        node = ir.node(op_type, operands, attributes, domain=domain, name=self._names.node(wish))
+        node.outputs[0].name = self._names.value(wish)
+        self.nodes.append(node)
+        return node.outputs[0]
+
+    def reshaped(self, x: ir.Value | None, *sizes: ir.Value | int) -> ir.Value:
+        """`x` with its batch axis, and then these."""
+        parts = [[size] if isinstance(size, int) else size for size in (0, *sizes)]
+        return self.add("Reshape", x, self.add("Concat", *parts, axis=0))
+
+    def image_sizes(self, x: ir.Value | None, count: int) -> list[ir.Value]:
+        shape = self.add("Shape", x)
+        return [self.add("Gather", shape, [2 + axis]) for axis in range(count)]
+
+
+def _convolution(
+    write: _Writer, x: ir.Value | None, weight: ir.Value | None, bias: ir.Value | None, sizes: list[int]
+) -> ir.Value:
+    filters, channels, *kernel = sizes
+    rank, row = len(sizes), math.prod(sizes[1:])
+    # An image that is smaller than one window must fail, as it does in a stock Conv. It fails in the Reshape.
+    image = zip(write.image_sizes(x, len(kernel)), kernel, strict=True)
+    grid = [write.add("Max", write.add("Div", size, [step]), [1]) for size, step in image]
+    ends = write.add("Mul", write.add("Concat", *grid, axis=0), kernel)
+    cropped = write.add("Slice", x, [0] * len(kernel), ends, range(2, rank))
+    windows = write.reshaped(cropped, channels, *(size for pair in zip(grid, kernel, strict=True) for size in pair))
+    order = [0, *range(2, 2 * rank - 2, 2), *range(1, 2 * rank - 2, 2)]
+    patches = write.reshaped(write.add("Transpose", windows, perm=order), *grid, row)
+    product = write.add("FusedMatMul", patches, write.add("Reshape", weight, [filters, row]), transB=1)
+    product = product if bias is None else write.add("Add", product, bias)
+    return write.add("Transpose", product, perm=[0, rank - 1, *range(1, rank - 1)])
+
+
+def _transposed_convolution(
+    write: _Writer, x: ir.Value | None, weight: ir.Value | None, bias: ir.Value | None, sizes: list[int]
+) -> ir.Value:
+    channels, filters, *kernel = sizes
+    rank, grid = len(sizes), write.image_sizes(x, len(kernel))
+    pixels = grid[0]
+    for size in grid[1:]:
+        pixels = write.add("Mul", pixels, size)
+    filters_last = write.add("Transpose", weight, perm=[0, *range(2, rank), 1])
+    matrix = write.add("Reshape", filters_last, [channels, math.prod(sizes[1:])])
+    product = write.add("FusedMatMul", write.reshaped(x, channels, pixels), matrix, transA=1)
+    windows = write.reshaped(product, *grid, *kernel, filters)
+    windows = windows if bias is None else write.add("Add", windows, bias)
+    order = [0, 2 * rank - 3, *(axis + offset for axis in range(1, rank - 1) for offset in (0, len(kernel)))]
+    image = [write.add("Mul", size, [step]) for size, step in zip(grid, kernel, strict=True)]
+    return write.reshaped(write.add("Transpose", windows, perm=order), filters, *image)
