@@ -48,14 +48,10 @@ MAX_MERGE_DISTANCE = 256
 # Stock kernels that ours replace even when there is nothing to fuse them with. So is a broadcasting operator.
 SLOW_STOCK_KERNELS = frozenset(
     {"Transpose", "Expand", "Concat", "Slice", "Pad", "Trilu", "Where", "Gather", "GatherElements", "GatherND"}
-    | {"Gelu", "BiasGelu", "FastGelu", "DepthToSpace", "SpaceToDepth", "Resize", "Upsample", "InstanceNormalization"}
+    | {"Gelu", "BiasGelu", "FastGelu", "QuickGelu", "DepthToSpace", "SpaceToDepth", "Resize", "Upsample"}
 )
-# A stock norm or softmax gives each row a block or a warp of threads, which rows shorter than this leave mostly idle.
-SHORT_NORM_ROW = 256
-# A longer row does not fit in the registers of one block, and stock kernels spread it over many.
+# A longer row does not fit in the registers of one block, and is swept once for each reduction.
 LONGEST_ROW = 16384
-# Operators whose stock kernel does no better on such a row than ours, which sweeps it once for each reduction.
-STOCK_SWEEPS_ROWS = frozenset({"InstanceNormalization"})
 # How often a region computes each element of such a row: for the mean, the variance and the result.
 SWEEPS = 3
 # Operators whose stock kernel broadcasts at full speed.

@@ -148,7 +148,7 @@ class _Planner:
             return True
         read, *others = reads
         group = read.group
-        if others or group.compacts or not unit.attributes.get("keepdims", 1):
+        if others or unit.across or group.compacts or not unit.attributes.get("keepdims", 1):
             return False
         if group.moves_last_axis and not cost.TRANSPOSES_JOIN_REDUCTIONS:
             return False
@@ -220,8 +220,8 @@ class _Planner:
         if unit.kind is Kind.COMPACTION:
             return _Read(group, path, count, False)
         if unit.kind is Kind.REDUCTION and position == 0:
-            sweeps = cost.SWEEPS if unit.row > cost.LONGEST_ROW else 1
-            return _Read(group, path, sweeps * times * count / total, by_row)
+            sweeps = cost.SWEEPS if (unit.across or unit.row > cost.LONGEST_ROW) and count == total else 1
+            return _Read(group, path, sweeps * times * count / total, by_row and not unit.across)
         if unit.kind is Kind.RESHAPE:
             return _Read(group, path, times, by_row and keeps_last_axis)
         if unit.kind in (Kind.POINTWISE, Kind.REDUCTION) or unit.op_type == "Expand":

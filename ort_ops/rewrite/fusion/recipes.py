@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from ort_ops.ops.steps import Kind
+from ort_ops.ops.steps import STEPS, Kind
 from ort_ops.rewrite.shapes.compute import resize_scales
 from ort_ops.rewrite.shapes.site import Site, Unknown, normal_axis
 
@@ -44,8 +44,8 @@ class Recipe:
     instructions: int
     # How many of the node's inputs it reads. The others are constants, which it has taken into account.
     input_count: int = 1
-    # How many trailing axes make one row of a reduction.
-    folded_axes: int = 1
+    # The axes that make one row of a reduction.
+    folded_axes: Sequence[int] = (-1,)
 
     def parts(self) -> list[Part]:
         """Each part once, after those that it reads."""
@@ -116,21 +116,20 @@ class _Precision:
 
 def _reduce(site: Site) -> Recipe:
     rank, precision = len(site.dims()), _Precision(site)
-    axes = sorted(normal_axis(axis, rank) for axis in site.numbers(1, "axes") or ())
-    # With no axis left, one block would do all the work.
-    if not axes or axes != list(range(rank - len(axes), rank)) or 1 < len(axes) == rank:
+    given = site.numbers(1, "axes") or (() if site.attribute("noop_with_empty_axes", 0) else range(rank))
+    axes, keepdims = sorted(normal_axis(axis, rank) for axis in given), site.attribute("keepdims", 1)
+    if not axes or len(set(axes)) < len(axes) or (axes == [rank - 1] and site.op in STEPS):
         raise Unknown
-    rows, keepdims = _rows(precision.input(0), rank, len(axes)), site.attribute("keepdims", 1)
-    if site.op in ("ReduceL1", "ReduceL2", "ReduceSumSquare"):
-        terms = _step("Abs", rows) if site.op == "ReduceL1" else _step("Mul", rows, rows)
-        result = _reduced("ReduceSum", terms, keepdims)
-        result = _step("Sqrt", result) if site.op == "ReduceL2" else result
-    elif len(axes) > 1:
-        result = _reduced(site.op, rows, keepdims)
+    order = (*(axis for axis in range(rank) if axis not in axes), *axes)
+    rows = _rows(_step("Transpose", precision.input(0), perm=order), rank, len(axes))
+    if site.op in STEPS:
+        result = _reduced(site.op, rows, keepdims=0)
     else:
-        raise Unknown  # It is a step.
-    result = precision.rounded(_unsqueezed(result, len(axes) - 1 if keepdims else 0))
-    return Recipe(result, Kind.REDUCTION, 4, folded_axes=len(axes))
+        terms = _step("Abs", rows) if site.op == "ReduceL1" else _step("Mul", rows, rows)
+        result = _reduced("ReduceSum", terms, keepdims=0)
+        result = _step("Sqrt", result) if site.op == "ReduceL2" else result
+    result = _step("Unsqueeze", result, _ints(axes)) if keepdims else result
+    return Recipe(precision.rounded(result), Kind.REDUCTION, 4, folded_axes=axes)
 
 
 def _spatial_axes(site: Site) -> int:
@@ -142,18 +141,32 @@ def _spatial_axes(site: Site) -> int:
 def _global_average(site: Site) -> Recipe:
     spatial, precision = _spatial_axes(site), _Precision(site)
     mean = _reduced("ReduceMean", _rows(precision.input(0), spatial + 2, spatial))
-    return Recipe(precision.rounded(_unsqueezed(mean, spatial - 1)), Kind.REDUCTION, 3, folded_axes=spatial)
+    return Recipe(precision.rounded(_unsqueezed(mean, spatial - 1)), Kind.REDUCTION, 3, folded_axes=range(-spatial, 0))
+
+
+def _moved(x: Source, rank: int, axis: int, to: int) -> Part:
+    order = [each for each in range(rank) if each != axis]
+    return _step("Transpose", x, perm=(*order[:to], axis, *order[to:]))
+
+
+def _softmax(site: Site) -> Recipe:
+    rank, axis = len(site.dims()), site.axis(-1)
+    # Before opset 13 the axis meant something else. Over the last axis it is a step.
+    if site.opset < 13 or site.inputs[0].dtype not in _REALS or axis == rank - 1:
+        raise Unknown
+    result = _moved(_step(site.op, _moved(0, rank, axis, rank - 1)), rank, rank - 1, axis)
+    return Recipe(result, Kind.REDUCTION, STEPS[site.op].cost, folded_axes=[axis])
 
 
 def _lp_norm(site: Site) -> Recipe:
-    order, precision = site.attribute("p", 2), _Precision(site)
-    if site.axis(-1) != len(site.dims()) - 1 or order not in (1, 2):
+    order, precision, rank, axis = site.attribute("p", 2), _Precision(site), len(site.dims()), site.axis(-1)
+    if order not in (1, 2):
         raise Unknown
-    x, zero = precision.input(0), precision.number(0)
+    x, zero = _moved(precision.input(0), rank, axis, rank - 1), precision.number(0)
     norm = _reduced("ReduceSum", _step("Abs", x) if order == 1 else _step("Mul", x, x))
     norm = norm if order == 1 else _step("Sqrt", norm)
     result = _step("Where", _step("Equal", norm, zero), zero, _step("Div", x, norm))
-    return Recipe(precision.rounded(result), Kind.REDUCTION, 14)
+    return Recipe(precision.rounded(_moved(result, rank, rank - 1, axis)), Kind.REDUCTION, 14, folded_axes=[axis])
 
 
 def _per_channel(site: Site, precision: _Precision, count: int) -> list[Source]:
@@ -181,7 +194,7 @@ def _instance_norm(site: Site) -> Recipe:
     variance = _reduced("ReduceMean", _step("Mul", centred, centred))
     moments = [_unsqueezed(each, spatial - 1) for each in (mean, variance)]
     result = _normalised(site, precision, x, moments, *_per_channel(site, precision, 2))
-    return Recipe(result, Kind.REDUCTION, 10, input_count=3, folded_axes=spatial)
+    return Recipe(result, Kind.REDUCTION, 10, input_count=3, folded_axes=range(-spatial, 0))
 
 
 def _batch_norm(site: Site) -> Recipe:
@@ -252,8 +265,10 @@ _RECIPES: dict[str, Callable[[Site], Recipe]] = {
     "DepthToSpace": _depth_to_space,
     "GlobalAveragePool": _global_average,
     "InstanceNormalization": _instance_norm,
+    "LogSoftmax": _softmax,
     "LpNormalization": _lp_norm,
     "Resize": _nearest_resize,
+    "Softmax": _softmax,
     "SpaceToDepth": _space_to_depth,
     "Upsample": _nearest_resize,
 }

@@ -18,7 +18,7 @@ from ort_ops.ops.steps import Kind
 from ort_ops.rewrite import editing, lowering
 from ort_ops.rewrite.bodies import Bodies, make_node
 from ort_ops.rewrite.fusion import cost
-from ort_ops.rewrite.fusion.groups import Group, value_bytes
+from ort_ops.rewrite.fusion.groups import Group, item_bytes, value_bytes
 from ort_ops.rewrite.fusion.recipes import Part
 from ort_ops.rewrite.fusion.units import Unit
 from ort_ops.rewrite.shapes import Facts
@@ -62,14 +62,17 @@ def _gains(group: Group, memberships: Counter[Unit], facts: Facts) -> bool:
     (unit,) = kernels
     if memberships[unit] > 1 and unit.op_type == "Split":  # The stock node would copy the other parts too.
         return True
+    if unit.kind is Kind.REDUCTION:
+        return sum(value_bytes(facts, value) for _, value in unit.tensors) > cost.SMALL_BYTES
     if lowering.is_candidate(unit.nodes[0]) or value_bytes(facts, unit.outputs[0]) <= cost.SMALL_BYTES:
         return False
     if unit.kind is Kind.POINTWISE and unit.op_type not in cost.FAST_STOCK_BROADCASTS:
         count = facts.count(unit.outputs[0])
         if any(1 < facts.count(value) < count for _, value in unit.tensors):
             return True
-    if unit.op_type.endswith(("Normalization", "Softmax")) and (group.row or 0) < cost.SHORT_NORM_ROW:
-        return True
+        # Stock's functions of one tensor load an element at a time, which 16-bit elements make slow.
+        if len(unit.operands) == 1 and item_bytes(facts, unit.outputs[0]) == 2:
+            return True
     return unit.op_type in cost.SLOW_STOCK_KERNELS and unit.kind is not Kind.RESHAPE
 
 

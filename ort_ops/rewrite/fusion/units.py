@@ -52,6 +52,8 @@ class Unit:
     moves_last_axis: bool
     # For a reduction: the typical length of a row.
     row: int = 1
+    # Whether that row's elements lie apart in memory. Such a reduction has kernels of its own.
+    across: bool = False
     # The steps of a recipe, in order. Their inputs are positions among `operands`.
     parts: tuple[recipes.Part, ...] = ()
 
@@ -93,13 +95,13 @@ def _recipe_unit(node: ir.Node, recipe: recipes.Recipe, facts: Facts) -> Unit | 
     given, outputs = node.inputs[: recipe.input_count], tuple(node.outputs)
     if not all(value and value.name and _is_described(value, facts) for value in (*given, *outputs)):
         return None
-    row = math.prod((facts[given[0]].guess or ())[-recipe.folded_axes :])
-    if recipe.kind is Kind.REDUCTION and row > cost.LONGEST_ROW and node.op_type not in cost.STOCK_SWEEPS_ROWS:
-        return None
+    shape = facts[given[0]].guess or (1,)
+    row = math.prod(shape[axis] for axis in recipe.folded_axes)
+    across = math.prod(shape[recipe.folded_axes[0] :]) > row
     attributes = {"keepdims": attribute(node, "keepdims", 1)}
     return Unit(
         (node,), node.op_type, attributes, *_sorted_operands(given, (), facts), outputs, recipe.instructions,
-        recipe.kind, False, row, tuple(recipe.parts()),
+        recipe.kind, False, row, across, tuple(recipe.parts()),
     )  # fmt: skip
 
 
@@ -197,8 +199,6 @@ def _modernise(node: ir.Node, operands: list[Operand], attributes: dict[str, Any
 
     if STEPS[op_type].kind is not Kind.REDUCTION:
         return True
-    if rank and (facts.guess(source) or (0,))[-1] > cost.LONGEST_ROW:
-        return False
     axes = [attributes.get("axis", -1)]
     if op_type in REDUCTIONS:
         given = operands[1] if len(operands) > 1 else None

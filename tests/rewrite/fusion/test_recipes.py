@@ -5,7 +5,7 @@ from ort_ops.cuda import warm
 from ort_ops.ops.fused import HOST_SLOTS
 from ort_ops.runtime.execute import run_numpy
 from tests.support.fusing import fused, random_feeds, stock_nodes
-from tests.support.kernels import on_kernels, run_kernels
+from tests.support.kernels import on_kernels, run_kernels, schedules
 from tests.support.models import parse
 from tests.support.random_regions import run_stock
 
@@ -34,6 +34,13 @@ COMPUTES = [
     (18, "ReduceSumSquare(n, image)"),
     (18, "ReduceMax<keepdims=0>(n, image)"),
     (11, "ReduceMean<axes=[1,2,3]>(n)"),
+    (18, "ReduceL2(n, apart)"),
+    (11, "ReduceMean<axes=[1]>(n)"),
+    (11, "ReduceMin<axes=[-2,1], keepdims=0>(n)"),
+    (18, "ReduceSum(n)"),
+    (18, "LpNormalization<axis=1>(n)"),
+    (13, "Softmax<axis=1>(n)"),
+    (13, "LogSoftmax<axis=-2>(n)"),
 ]
 
 
@@ -81,7 +88,7 @@ def test_a_recipe_is_one_kernel(machine, opset, call):
 
 
 @on_kernels
-@pytest.mark.parametrize(("side", "kernels"), [(4, 1), (65, 3)])
+@pytest.mark.parametrize(("side", "kernels"), [(4, 1), (65, 4)])
 def test_a_group_norm_is_one_region_with_its_activation(machine, side, kernels):
     model = parse("""g (float[1,8,h,w] x, float[2] p, float[2] q, float[8,1,1] scale) => (y)
         <int64[3] groups = {0,2,-1}> {
@@ -113,9 +120,7 @@ def test_a_file_keeps_the_original_node_as_its_body(opset, call):
         'Resize<coordinate_transformation_mode="asymmetric">(n, , odd)',
         'Resize<mode="linear">(n, , twice)',
         "Resize(n, p, twice)",
-        "ReduceL2(n, apart)",
-        "ReduceSum(n)",
-        "LpNormalization<axis=1>(n)",
+        "ReduceSum<noop_with_empty_axes=1>(n)",
         "InstanceNormalization(n, single, single)",
         "BatchNormalization<training_mode=1>(n, p, q, q, variance)",
     ],
@@ -125,6 +130,20 @@ def test_other_meanings_stay_stock(call):
     assert fused(model, example_inputs=feeds_for(model, 2, 6, 9))[1] == []
 
 
-def test_a_pool_over_a_large_image_stays_stock():
-    model = model_of(18, "GlobalAveragePool(n)")
-    assert fused(model, example_inputs=feeds_for(model, 1, 200, 200))[1] == []
+@on_kernels
+@pytest.mark.parametrize(
+    ("call", "side", "kernels"),
+    [
+        ("GlobalAveragePool(n)", 130, {"rows", "gather"}),
+        ("ReduceMean<axes=[1]>(n)", 12, {"columns", "gather"}),
+        ("ReduceL2<axes=[0,1,2]>(n)", 12, {"columns", "rows", "gather"}),
+        ("LpNormalization<axis=1>(n)", 12, {"columns", "gather"}),
+        ("ReduceMax(n)", 50, {"rows", "gather"}),
+    ],
+)
+def test_rows_that_are_long_or_lie_apart(machine, call, side, kernels):
+    model = model_of(11, call)
+    feeds = feeds_for(model, 1, side, side)
+    op, inputs = only_node(model, feeds)
+    assert set(schedules(op, *inputs)) == kernels
+    assert_close(*run_kernels(machine, op, inputs), *run_stock(model, feeds), exact=False)

@@ -138,8 +138,9 @@ def test_a_transpose_of_the_last_axis_stays_out_of_a_reduction(regions_of, monke
     assert regions_of(text)[0] == ["Transpose Neg Softmax"]
 
 
-def test_a_reduction_over_another_axis_stays_stock(regions_of):
-    assert regions_of("g (float[b,s,8] x) => (y) { n = Neg(x)  y = Softmax<axis=1>(n) }") == ([], ["Neg", "Softmax"])
+@pytest.mark.parametrize(("opset", "expected"), [(13, (["Neg Softmax"], [])), (11, ([], ["Neg", "Softmax"]))])
+def test_a_softmax_over_another_axis_fuses_only_in_its_newer_meaning(regions_of, opset, expected):
+    assert regions_of("g (float[b,s,8] x) => (y) { n = Neg(x)  y = Softmax<axis=1>(n) }", opset) == expected
 
 
 def test_a_mask_goes_with_the_search_for_its_coordinates(regions_of):
@@ -156,15 +157,18 @@ def test_a_mask_goes_with_the_search_for_its_coordinates(regions_of):
         ("y = Concat<axis=2>(x, x)", True),
         ("y = Add(x, row)", True),
         ("y = Add(x, x)", False),
-        ("y = Softmax(x)", False),
-        ("y = LayerNormalization(x, row)", False),
+        ("y = Softmax(x)", True),
+        ("y = LayerNormalization(x, row)", True),
+        ("y = Softmax(row)", False),
+        ("y = Sigmoid(x)", False),
+        ("y = Sigmoid(half)", True),
         ("y = Cast<to=10>(x)", False),
         ("f = Flatten(x)  y = Flatten<axis=2>(f)", False),
         ("y = Concat<axis=0>(row, row)", False),
     ],
 )
 def test_a_lone_node_is_taken_only_where_the_stock_kernel_is_slow(body, taken):
-    _, regions = fused(parse(f"g (float[b,s,1024] x, float[1024] row) => (y) {{ {body} }}"))
+    _, regions = fused(parse(f"g (float[b,s,1024] x, float16[b,s,99] half, float[1024] row) => (y) {{ {body} }}"))
     assert bool(regions) == taken
 
 
