@@ -74,11 +74,12 @@ def check_sessions(size, device):
         def run_stock(turn):
             onnxruntime.InferenceSession(original, models.quiet_options(), providers).run(None, {"x": x})
 
-        # ONNX Runtime's CUDA provider keeps some host memory for every session, with or without our nodes.
-        warm_up = max(size // 10, 3)
-        stock_bytes = max(_growth(run_stock, size, warm_up, device)[0], 0) if device == "cuda" else 0
-        growth = _flat(run, size, warm_up, device, stock_bytes)
-        control = f" (stock alone: host {stock_bytes / _MIB:+.1f} MiB)" * (device == "cuda")
+        # ONNX Runtime's CUDA provider keeps some host and GPU memory for every session, with or without our nodes.
+        warm_up, stock, control = max(size // 10, 3), (0, 0), ""
+        if device == "cuda":
+            stock = [max(each, 0) for each in _growth(run_stock, size, warm_up, device)[:2]]
+            control = f" (stock alone: host {stock[0] / _MIB:+.1f} MiB, GPU {stock[1] / _MIB:+.1f} MiB)"
+        growth = _flat(run, size, warm_up, device, stock)
         return f"on {device}, {size} sessions made and dropped: {growth}{control}"
 
 
@@ -91,11 +92,11 @@ def _growth(action, repeats, warm_up, device):
     return [now - then for now, then in zip(_in_use(device), before, strict=True)]
 
 
-def _flat(action, repeats, warm_up, device, stock_bytes=0):
+def _flat(action, repeats, warm_up, device, stock=(0, 0)):
     host, gpu, objects = _growth(action, repeats, warm_up, device)
     growth = f"host {host / _MIB:+.1f} MiB, " + f"GPU {gpu / _MIB:+.1f} MiB, " * (device == "cuda")
     growth += f"{objects:+d} Python objects"
-    assert max(host - stock_bytes, gpu) < _SLACK_BYTES, growth
+    assert max(host - stock[0], gpu - stock[1]) < _SLACK_BYTES, f"{growth}, beside {stock} bytes for stock"
     assert objects < max(_SLACK_OBJECTS, (repeats - warm_up) // 2), growth
     return growth
 

@@ -1,6 +1,7 @@
 """Runs the kernels under compute-sanitizer, and the bridge under the address and undefined-behaviour sanitizers."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -30,14 +31,20 @@ def check_kernels(tool):
     ours = [word for name in schedules.NAMES for word in ("--kernel-name", f"kns={name}_")]
     # CUDA's Python bindings probe the driver for functions, and some tests ask for too much memory on purpose.
     command = [program, "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no", *ours]
-    command += ["--target-processes", "all", sys.executable, "-m", "pytest", "-q", "-p", "tools.soak.planted"]
-    with ThreadPoolExecutor() as pool:
-        planted = pool.submit(_run, [*command, "-n", "1", f"tools/soak/planted.py::test_{tool}"], ROOT)
-        lines = _output([*command, "-n", "auto", "-m", "gpu"], ROOT).splitlines()
+    # For a backtrace it would keep Python's frames, and with them the views that a user's operator must let go.
+    command += ["--show-backtrace", "no"]
+    command += ["--target-processes", "all", sys.executable, "-m", "pytest", "-q", "-p", "tools.soak.sanitized"]
+    # A sanitizer for each share, since one alone stalls on a dozen processes.
+    shares = min(os.cpu_count() or 1, 16)
+    with ThreadPoolExecutor(shares + 1) as pool:
+        planted = pool.submit(_run, [*command, f"tools/soak.sanitized.py::test_{tool}"], ROOT)
+        tests = ([*command, "-m", "gpu", "--share", str(number), str(shares)] for number in range(shares))
+        outputs = list(pool.map(_output, tests, [ROOT] * shares))
     _, found = planted.result()
     assert _REPORTS[tool] in found, f"{tool} missed the planted fault:\n{found[-4000:]}"
-    summary = "; ".join(line.strip("= ") for line in lines[-2:])
-    return f"{tool} finds a planted fault, and none in the GPU tests: {summary}"
+    passed = sum(int(re.findall(r"(\d+) passed", output)[-1]) for output in outputs)
+    summaries = "; ".join(sorted({output.splitlines()[-1].strip("= ") for output in outputs}))
+    return f"{tool} finds a planted fault, and none in {passed} GPU tests: {summaries}"
 
 
 def check_bridge():

@@ -1,10 +1,21 @@
-"""Faults that compute-sanitizer must find in our kernels. As a pytest plugin, it also turns CuPy's pool off."""
+"""A pytest plugin for runs under compute-sanitizer, and faults that each of its tools must find in our kernels."""
 
 import numpy as np
+import pytest
 
 import ort_ops
 from ort_ops.codegen import kernel
 from ort_ops.cuda.views import cupy
+
+
+def pytest_addoption(parser):
+    parser.addoption("--share", nargs=2, type=int, default=(0, 1), metavar=("K", "N"), help="run every Nth test")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    first, step = config.getoption("--share")
+    items[:] = items[first::step]
 
 
 def pytest_runtest_setup():
