@@ -13,6 +13,7 @@ from ort_ops.rewrite import (
     cast_chains,
     editing,
     extensions,
+    fences,
     files,
     fusion,
     inlining,
@@ -191,6 +192,8 @@ class _Rewrite:
             if lowering.REPAIR_HINT in lowered.reason:
                 self.report.notes.append(f"{node.op_type} node {editing.label(node)!r}: {lowered.reason}.")
             return None, Verdict(False, lowered.reason)
+        if self.settings.target == "extensions" and fences.are_impossible(node, self.model, self.facts):
+            return None, Verdict(False, "in a subgraph, the extensions route takes float8 only from opset 21")
         if lowered.invalid:
             fault = f"{lowered.invalid}, so it will fail. {lowering.REPAIR_HINT}"
             self.report.notes.append(f"{node.op_type} node {editing.label(node)!r}: {fault}.")

@@ -89,6 +89,40 @@ def test_only_standard_nodes_touch_the_edge_of_a_subgraph(name):
         assert all(value.producer() and value.graph is graph for node in ours for value in node.inputs)
 
 
+def test_the_fences_outlast_the_nodes_that_the_optimiser_drops(tmp_path):
+    model = models.parse("""g (float[N] x, int64 count, bool flag) => (float[N] y) {
+        y = Loop(count, flag, x) <body = step (int64 i, bool go, float[N] s) => (bool again, float[N] t) {
+            again = Identity(go)  a = Dropout(s)  b = Cast<to = 1>(a)  t = Identity(b) }>
+    }""")
+    rewritten = ort_ops.rewrite(model, target="extensions", select="all").model
+    library = models.Library("cpu")
+    library.options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    library.session(rewritten)
+
+    (body,) = ir.load(tmp_path / "optimised.onnx").graph.subgraphs()
+    assert {node.op_type for node in body.inputs[2].consumers()} == {"Shape", "Reshape"}
+    assert body.outputs[1].producer().op_type == "Reshape"
+    assert [node.input for node in models.nodes(ort_ops.restore(rewritten).graph)] == [
+        node.input for node in models.nodes(model.graph)
+    ]
+
+
+@pytest.mark.parametrize("opset", [19, 20, 21])
+def test_float8_in_a_subgraph_is_taken_only_where_it_can_be_fenced(opset):
+    text = """g (float[N] x, bool flag) => (float[N] y) {
+        t = Cast<to = 17>(x)
+        y = If(flag) <then_branch = yes () => (float[N] u) { u = Cast<to = 1>(t) },
+                      else_branch = no () => (float[N] v) { v = Neg(x) }>
+    }"""
+    model = models.parse(text, opset)
+    rewritten = ort_ops.rewrite(model, target="extensions", select="all").model
+    feeds = {"x": np.float32([1, 2.1]), "flag": np.array(True)}
+
+    for session in (models.plain_session(rewritten), models.Library("cpu").session(rewritten)):
+        models.assert_same(session.run(None, feeds), [np.float32([1, 2])])
+    assert models.ours(rewritten) == ["Cast"] * (2 if opset == 21 else 1)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", LAGGING)
 def test_a_node_in_a_subgraph_waits_for_the_gpu(name):
