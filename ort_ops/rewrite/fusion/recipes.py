@@ -244,6 +244,8 @@ def _nearest_resize(site: Site) -> Recipe:
     )
     if site.attribute("mode", "nearest") != "nearest" or (site.opset >= 11 and modes not in _REPEATING_MODES):
         raise Unknown
+    if site.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":  # Stock then skips a negative axis.
+        raise Unknown
     before, after = site.dims(), site.facts[site.node.outputs[0]].dims or ()
     sizes = [(a, b) for a, b in zip(before, after, strict=True) if isinstance(a, int) and isinstance(b, int) and a]
     by_sizes = site.has(3) and site.inputs[3].dims != (0,) and len(sizes) == len(before)

@@ -130,6 +130,13 @@ def test_other_meanings_stay_stock(call):
     assert fused(model, example_inputs=feeds_for(model, 2, 6, 9))[1] == []
 
 
+def test_a_resize_that_keeps_its_aspect_ratio_stays_stock():
+    model = parse("""g (float[2,3] x) => (y) <int64[2] sizes = {4,6}> {
+        n = Neg(x)  y = Resize<axes=[0,-1], keep_aspect_ratio_policy="not_smaller">(n, , , sizes)
+    }""")
+    assert fused(model)[1] == []
+
+
 @on_kernels
 @pytest.mark.parametrize(
     ("call", "side", "kernels"),
