@@ -136,6 +136,9 @@ def _unpack(context: int) -> None:
         output = _output(context, index, result.shape)
         if output is None:
             continue
+        # ONNX Runtime's CPU provider may widen this node alone, and casts the output back.
+        if (result.dtype, output.dtype) == (dtypes.FLOAT16, dtypes.FLOAT32):
+            result = result.astype(output.dtype)
         if output.dtype != result.dtype:
             raise InvalidInput(f"output {index} is declared as {output.dtype}, but the operator gave {result.dtype}.")
         packing.copy_bytes(packing.bytes_of(output), packing.bytes_of(result))

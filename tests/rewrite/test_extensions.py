@@ -130,3 +130,11 @@ def test_a_node_in_a_subgraph_waits_for_the_gpu(name):
     for value in range(4):
         (y,) = session.run(None, {"x": np.full_like(identity, value), "p": identity, "flag": np.array(True)})
         np.testing.assert_array_equal(y, value + identity * (2 if "Scan" in name else 1))
+
+
+def test_a_float16_node_runs_where_the_cpu_provider_widens_its_output():
+    model = models.parse("""g (float16[1,1,n] x) => (y) <int64[3] twice = {1,1,2}> {
+        p = Softmax(x)  t = Tile(p, twice)  y = Softmax(t) }""")
+    feeds, rewritten = {"x": np.float16([[[1, 2]]])}, ort_ops.rewrite(model, target="extensions", select="all").model
+    (got,), (wanted,) = models.Library("cpu").run(rewritten, feeds), models.plain_session(model).run(None, feeds)
+    np.testing.assert_allclose(got, wanted, rtol=2e-3, strict=True)
