@@ -37,7 +37,7 @@ def check_kernels(tool):
     # A sanitizer for each share, since one alone stalls on a dozen processes.
     shares = min(os.cpu_count() or 1, 16)
     with ThreadPoolExecutor(shares + 1) as pool:
-        planted = pool.submit(_run, [*command, f"tools/soak.sanitized.py::test_{tool}"], ROOT)
+        planted = pool.submit(_run, [*command, f"tools/soak/sanitized.py::test_{tool}"], ROOT)
         tests = ([*command, "-m", "gpu", "--share", str(number), str(shares)] for number in range(shares))
         outputs = list(pool.map(_output, tests, [ROOT] * shares))
     _, found = planted.result()
