@@ -18,7 +18,7 @@ CHECKS = {
     "malformed": (50_000, "random nodes, on the CPU", lambda size, device: malformed.check(size)),
     "architectures": (None, "NVRTC only", lambda size, device: architectures.check()),
     "memcheck": (None, "the GPU tests", lambda size, device: sanitizers.check_kernels("memcheck")),
-    "racecheck": (None, "the GPU tests", lambda size, device: sanitizers.check_kernels("racecheck")),
+    "racecheck": (None, "the kernel tests", lambda size, device: sanitizers.check_kernels("racecheck")),
     "asan": (None, "ASan and UBSan, on the CPU", lambda size, device: sanitizers.check_bridge()),
 }
 GROUPS = {"compute-sanitizer": ["memcheck", "racecheck"]}

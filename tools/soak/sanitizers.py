@@ -13,6 +13,8 @@ from tools.soak import schedules
 
 ROOT = Path(__file__).parents[2]
 _REPORTS = {"memcheck": "Invalid __global__ read", "racecheck": "Race reported"}
+# cuBLAS's large matrix products fault under racecheck, even in a test with no kernel of ours. These have no product.
+_GPU_TESTS = {"memcheck": ["tests"], "racecheck": ["tests/codegen", "tests/ops", "tests/runtime/test_arrays.py"]}
 # Under ASan, a C++ allocation that fails ends the process, so tests that ask ONNX Runtime for too much are left out.
 _FIT = "not (huge and cpu) and not (a_fault_names_the_node and large)"
 _BRIDGE_TESTS = [
@@ -38,7 +40,8 @@ def check_kernels(tool):
     shares = min(os.cpu_count() or 1, 16)
     with ThreadPoolExecutor(shares + 1) as pool:
         planted = pool.submit(_run, [*command, f"tools/soak/sanitized.py::test_{tool}"], ROOT)
-        tests = ([*command, "-m", "gpu", "--share", str(number), str(shares)] for number in range(shares))
+        command += ["-m", "gpu", *_GPU_TESTS[tool]]
+        tests = ([*command, "--share", str(number), str(shares)] for number in range(shares))
         outputs = list(pool.map(_output, tests, [ROOT] * shares))
     _, found = planted.result()
     assert _REPORTS[tool] in found, f"{tool} missed the planted fault:\n{found[-4000:]}"
