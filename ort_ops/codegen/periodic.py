@@ -1,7 +1,7 @@
 """The schedule for a strided copy along narrow or odd axes, as Tile's may be."""
 
 from ort_ops.codegen.gather import Target, interleaving
-from ort_ops.codegen.kernel import UNIT_TYPES, VECTOR_BYTES, WARP, WARPS, Divisor, Kernel, aligned
+from ort_ops.codegen.kernel import THREADS, UNIT_TYPES, VECTOR_BYTES, WARP, WARPS, Divisor, Kernel, aligned
 from ort_ops.indexmap.lazy import Axes, Strided
 from ort_ops.indexmap.scalar import Buffer
 from ort_ops.indexmap.sizes import Size, ceiling_divide, maximum, minimum, round_up
@@ -11,6 +11,9 @@ from ort_ops.indexmap.sizes import Size, ceiling_divide, maximum, minimum, round
 _PERIODIC_WORK = {("Shuffled", 1): (1, 8), ("Gathered", 1): (4, 24), ("Gathered", 2): (8, 6), ("Gathered", 4): (8, 4)}
 # A periodic copy leaves its fast path once in this many elements, at the least.
 _STRETCH = 16384
+_SPLICED_ITEMS = 2
+# A spliced copy leaves its fast path at both ends of the input, which a smaller one would reach too often.
+_SMALLEST_SPLICED_BYTES = 32768
 
 
 def add_strided(kernel: Kernel, target: Target, form: Strided) -> bool:
@@ -27,6 +30,8 @@ def add_strided(kernel: Kernel, target: Target, form: Strided) -> bool:
         unit = itemsize
     if unit < 4 and aligned(8, form.buffer.address) and (axes := _repeated_short_runs(form.axes, itemsize)):
         _add_periodic(kernel, target, form.buffer, axes, 1, "Shuffled")
+    elif unit < 4 and step == 1 and outer and _can_splice(form.buffer, run_bytes):
+        _add_spliced(kernel, target, form)
     elif unit == itemsize == 4 and len(form.axes) <= 3:
         return False
     else:
@@ -44,6 +49,29 @@ def _repeated_short_runs(given: Axes, itemsize: int) -> list[tuple[Size, Size]] 
     if len(axes) > 1 and (axes[-2][1] != run or (len(axes) > 2 and axes[-2][0] * axes[-1][0] * run < _STRETCH)):
         return None
     return [*axes, (run, 1)] if run > 1 else axes
+
+
+def _can_splice(source: Buffer, run_bytes: Size) -> bool:
+    is_large = source.count * source.dtype.itemsize >= _SMALLEST_SPLICED_BYTES
+    return is_large and run_bytes >= VECTOR_BYTES and aligned(8, source.address)
+
+
+def _add_spliced(kernel: Kernel, target: Target, form: Strided) -> None:
+    *outer, (run, _) = form.axes
+    itemsize, block_bytes = form.buffer.dtype.itemsize, THREADS * _SPLICED_ITEMS * VECTOR_BYTES
+    count, inputs = target.buffer.count * itemsize, form.buffer.count * itemsize
+    kernel.covers(count)
+    kernel.covers(inputs)
+    blocks = ceiling_divide(count, block_bytes)
+    lines = interleaving(kernel, target.tensor, blocks, block_bytes // itemsize)
+    starts = [field for extent, stride in reversed(outer) for field in (Divisor(extent), stride * itemsize)]
+    arguments = [
+        kernel.pointer(target.buffer.address, "u8"),
+        kernel.pointer(form.buffer.address, "u8"),
+        kernel.structure(f"Layout<{len(outer)}>", starts),
+        kernel.structure("Runs", [Divisor(run * itemsize), count, inputs]),
+    ]
+    kernel.add("periodic", blocks, [*lines, f"copy_spliced<{_SPLICED_ITEMS}>(block, {', '.join(arguments)});"])
 
 
 def _add_periodic(

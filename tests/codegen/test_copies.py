@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from ort_ops.codegen import gather, kernel
+from ort_ops.cuda import launch
 from ort_ops.errors import DeviceError
 from ort_ops.ops import Split, Tile
 from tests.support.kernels import assert_matches_twin, on_kernels, random_bits, sources
@@ -22,7 +23,7 @@ from tests.support.kernels import assert_matches_twin, on_kernels, random_bits, 
         ("float32", (5, 301, 3), (2, 3, 2), "Gathered<u32"),
         ("int8", (9, 501, 12), (2, 1, 3), "Gathered<u32"),
         ("uint8", (5, 701, 7), (3, 2, 2), "Gathered<u8"),
-        ("float16", (20011,), (3,), "Gathered<u16"),
+        ("float16", (10007,), (7,), "Gathered<u16"),
         ("int8", (70, 99, 1), (1, 1, 3), "Shuffled"),
         ("uint8", (2, 701, 7), (3, 2, 5), "Shuffled"),
         ("float16", (2001, 7), (1, 2), "Shuffled"),
@@ -34,6 +35,27 @@ from tests.support.kernels import assert_matches_twin, on_kernels, random_bits, 
 def test_tile(machine, dtype, shape, repeats, schedule):
     x, op = random_bits(shape, dtype), Tile(repeats)
     assert [schedule in source.partition("__global__")[2] for source in sources(op, x).values()] == [True]
+    assert_matches_twin(machine, op, x)
+
+
+@on_kernels
+@pytest.mark.parametrize(
+    ("dtype", "shape", "repeats"),
+    [
+        ("int8", (1601, 21), (2, 3)),
+        ("int8", (3, 701, 17), (2, 2, 2)),
+        ("float16", (1823, 9), (1, 4)),
+        ("uint8", (5, 8191), (1, 2)),
+        ("uint8", (33001,), (3,)),
+    ],
+)
+@pytest.mark.parametrize("narrow_limit", [kernel._NARROW_LIMIT, 0], ids=["u32", "u64"])
+def test_long_runs_at_odd_offsets_are_spliced(machine, dtype, shape, repeats, narrow_limit, monkeypatch):
+    monkeypatch.setattr(kernel, "_NARROW_LIMIT", narrow_limit)
+    monkeypatch.setattr(gather, "_FAR_REPEAT_BYTES", 1024)
+    launch._plans.cache_clear()
+    x, op = random_bits(shape, dtype), Tile(repeats)
+    assert ["copy_spliced" in source.partition("__global__")[2] for source in sources(op, x).values()] == [True]
     assert_matches_twin(machine, op, x)
 
 

@@ -24,7 +24,7 @@ def test_the_compact_set_reaches_every_schedule():
     names = {name for call in schedules.calls() for kernel in sources(*call) for name in kernel.split("_")[:-1]}
     assert names == set(schedules.NAMES)
     bodies = "".join(text.partition("__global__")[2] for call in schedules.calls() for text in sources(*call).values())
-    variants = ["copy_bands", "splice_bands", "stage_bands", "Gathered", "Shuffled", "scatter_stretch"]
+    variants = ["copy_bands", "splice_bands", "stage_bands", "Gathered", "Shuffled", "copy_spliced", "scatter_stretch"]
     assert not [name for name in [*variants, "scatter_classes", "scan(", "pad<", "next_sweep"] if name not in bodies]
 
 

@@ -21,6 +21,7 @@ def calls():
         (ops.Tile((3, 5)), random_bits((37, 8), "int8")),
         (ops.Tile((3, 2, 5)), random_bits((5, 701, 7), "uint8")),
         (ops.Tile((3, 2, 2)), random_bits((5, 701, 7), "uint8")),
+        (ops.Tile((2, 3)), random_bits((1601, 21), "uint8")),
         (ops.Split(2, 1, (6, 8)), random_bits((3, 14, 301), "int32")),
         (ops.Split(3, 1, (1, 499, 501)), random_bits((70, 1001), "int8")),
         (ops.Split(3, 2, (4, 1, 80)), random_bits((3, 211, 85), "int32")),

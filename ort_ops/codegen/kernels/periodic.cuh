@@ -108,3 +108,41 @@ DEVICE void copy_periodic(u32 block, T* out, const T* in, const Layout<RANK>& la
     }
   }
 }
+
+struct Runs {
+  Divisor length;
+  i64 count, inputs;  // Like the layout's strides, these are in bytes.
+};
+
+// Runs of 16 bytes or more need no pattern: a 16-byte store covers at most two, and is spliced from a window on each.
+template <u32 ITEMS, int RANK>
+DEVICE void copy_spliced(u32 block, u8* out, const u8* in, const Layout<RANK>& starts, const Runs& runs) {
+  constexpr u32 APART = THREADS * 16, WINDOW_REACH = 24;
+  const index_t own = (index_t)block * (APART * ITEMS) + threadIdx.x * 16, count = runs.count;
+  const index_t last_window = (index_t)runs.inputs - WINDOW_REACH;
+  Window first[ITEMS], second[ITEMS];
+  index_t kept[ITEMS];
+  bool inside[ITEMS];
+  EACH_ITEM {
+    index_t run = own + i * APART;
+    const index_t within = runs.length.peel(run), from = starts.offset(run) + within;
+    kept[i] = op::minimum<index_t>(runs.length.size() - within, 16);
+    // The second window starts before its run. Before the input, its offset wraps around, and is too large as well.
+    const index_t next = kept[i] < 16 ? starts.offset(run + 1) - kept[i] : from;
+    inside[i] = own + i * APART + 16 <= count && op::maximum(from, next) <= last_window;
+    first[i] = Window(in, from, inside[i]);
+    second[i] = Window(in, next, inside[i] && kept[i] < 16);
+  }
+  EACH_ITEM {
+    const index_t at = own + i * APART;
+    if (inside[i]) {
+      first[i].continue_with(second[i], kept[i]);
+      store_streaming<4, 16>((u32*)(out + at), first[i].words);
+      continue;
+    }
+    _Pragma("unroll 1")
+    for (index_t byte = at; byte < op::minimum(at + 16, count); ++byte) {
+      out[byte] = __ldg(in + (starts.offset(runs.length.quotient(byte)) + runs.length.remainder(byte)));
+    }
+  }
+}
