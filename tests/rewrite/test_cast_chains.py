@@ -34,7 +34,9 @@ def test_a_rewritten_chain_wraps_everywhere_and_can_be_restored(device, provider
     assert ort_ops.rewrite(rewritten, select="all").model == rewritten
     restored = ort_ops.restore(rewritten)
     for index in (0, -1):
-        assert onnx.printer.to_text(restored.graph.node[index]) == onnx.printer.to_text(model.graph.node[index])
+        got, wanted = restored.graph.node[index], model.graph.node[index]
+        for field in ("name", "domain", "op_type", "input", "output", "attribute"):
+            assert getattr(got, field) == getattr(wanted, field)
     assert not restored.functions
 
     ours = ort_ops.InferenceSession(rewritten.SerializeToString(), providers=providers)

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import onnxruntime
+from packaging.version import Version
 
 from ort_ops.rewrite import editing
 from ort_ops.rewrite.shapes import Facts
@@ -16,6 +18,8 @@ from ort_ops.rewrite.shapes.site import CONTRIB, attribute
 
 _DTYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _OLDEST_OPSET = 13
+# In older releases, a product whose first operand is transposed may fail on an empty batch.
+OP_TYPES = ("Conv", "ConvTranspose") if Version(onnxruntime.__version__) >= Version("1.32") else ("Conv",)
 
 
 def multiply_patches(model: ir.Model, facts: Facts, names: editing.Names) -> bool:
@@ -34,7 +38,7 @@ def multiply_patches(model: ir.Model, facts: Facts, names: editing.Names) -> boo
 
 def _weight_sizes(node: ir.Node, facts: Facts) -> list[int] | None:
     """The shape of the node's weight, if it is a convolution whose windows lie side by side."""
-    if node.domain or node.op_type not in ("Conv", "ConvTranspose") or len(node.inputs) < 2:
+    if node.domain or node.op_type not in OP_TYPES or len(node.inputs) < 2:
         return None
     x, weight, *bias = (facts[value] for value in node.inputs if value is not None)
     sizes = [size for size in weight.dims or () if isinstance(size, int) and size > 0]

@@ -4,6 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
+from ort_ops.rewrite.fusion import patches
 from tests.support import models
 from tests.support.fusing import fused, random_feeds, stock_nodes
 
@@ -23,7 +24,7 @@ def session_of(model, device):
     return library.session(fused(model)[0])
 
 
-@pytest.mark.parametrize("op_type", ["Conv", "ConvTranspose"])
+@pytest.mark.parametrize("op_type", patches.OP_TYPES)
 @pytest.mark.parametrize(
     ("image", "weight", "bias"),
     [

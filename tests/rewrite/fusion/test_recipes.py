@@ -1,5 +1,7 @@
 import numpy as np
+import onnxruntime
 import pytest
+from packaging.version import Version
 
 from ort_ops.cuda import warm
 from ort_ops.ops.fused import HOST_SLOTS
@@ -72,7 +74,9 @@ def assert_close(got, wanted, exact):
 def test_a_recipe_agrees_with_stock_at_any_size(opset, call, dtype):
     model = model_of(opset, call, dtype)
     smallest = 3 if call.startswith("SpaceToDepth") else 1
-    for sizes in [(2, 6, 9), (1, smallest, smallest), (3, smallest, 12), (0, 3, 6)]:
+    # An older stock reduction ignores a negative axis of an empty tensor.
+    empty = [] if call.startswith("Reduce") and Version(onnxruntime.__version__) < Version("1.32") else [(0, 3, 6)]
+    for sizes in [(2, 6, 9), (1, smallest, smallest), (3, smallest, 12), *empty]:
         feeds = feeds_for(model, *sizes)
         assert_close(*run_numpy(*only_node(model, feeds)), *run_stock(model, feeds), exact=(opset, call) in MOVES)
 
