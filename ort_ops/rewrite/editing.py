@@ -3,7 +3,9 @@
 import contextlib
 import gc
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 ValueMap = dict[ir.Value, ir.Value | None]
@@ -64,6 +66,24 @@ def _claim(last_suffix: dict[str, int], wish: str) -> str:
         name = f"{wish}_{last_suffix[wish]}"
     last_suffix[name] = 0
     return name
+
+
+class NodeWriter:
+    """Collects new nodes, in no graph. Lists and numbers among the inputs become int64 constants."""
+
+    def __init__(self) -> None:
+        self.nodes: list[ir.Node] = []
+
+    def many(self, op_type: str, inputs: Sequence[Any], count: int, **attributes: Any) -> list[ir.Value]:
+        values = [item if isinstance(item, ir.Value) else self.constant(item) for item in inputs]
+        self.nodes.append(ir.node(op_type, values, attributes, num_outputs=count))
+        return list(self.nodes[-1].outputs)
+
+    def __call__(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        return self.many(op_type, inputs, 1, **attributes)[0]
+
+    def constant(self, content: Any, dtype: Any = np.int64) -> ir.Value:
+        return self("Constant", value=ir.tensor(np.array(content, dtype)))
 
 
 def copy_value(value: ir.Value) -> ir.Value:

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from ort_ops import dtypes, ops
 from ort_ops.errors import InvalidInput
+from ort_ops.rewrite.editing import NodeWriter
 
 Inputs = Sequence[ir.Value | None]
 
@@ -28,23 +29,12 @@ def standard_body(op: ops.Op, inputs: Inputs, opset: int) -> tuple[list[ir.Node]
     return writer.nodes, results
 
 
-class _Writer:
-    """Writes nodes in the form that one opset wants. Lists and numbers among the inputs become int64 constants."""
+class _Writer(NodeWriter):
+    """Writes nodes in the form that one opset wants."""
 
     def __init__(self, opset: int) -> None:
+        super().__init__()
         self.opset = opset
-        self.nodes: list[ir.Node] = []
-
-    def many(self, op_type: str, inputs: Sequence[Any], count: int, **attributes: Any) -> list[ir.Value]:
-        values = [item if isinstance(item, ir.Value) else self.constant(item) for item in inputs]
-        self.nodes.append(ir.node(op_type, values, attributes, num_outputs=count))
-        return list(self.nodes[-1].outputs)
-
-    def __call__(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        return self.many(op_type, inputs, 1, **attributes)[0]
-
-    def constant(self, content: Any, dtype: Any = np.int64) -> ir.Value:
-        return self("Constant", value=ir.tensor(np.array(content, dtype)))
 
     def cast(self, x: ir.Value, to: ir.DataType, saturate: bool = False) -> ir.Value:
         if self.opset < _FIRST_OPSET.get(to, 0):

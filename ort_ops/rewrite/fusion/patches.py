@@ -4,10 +4,7 @@ cuDNN runs these, such as a vision transformer's patch embedding, several times 
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 import onnxruntime
 from packaging.version import Version
@@ -28,9 +25,13 @@ def multiply_patches(model: ir.Model, facts: Facts, names: editing.Names) -> boo
         return False
     found = [(node, sizes) for node in model.graph.all_nodes() if (sizes := _weight_sizes(node, facts))]
     for node, sizes in found:
-        writer = _Writer(editing.label(node), names)
+        writer = _Writer()
         x, weight, bias = (*node.inputs, None)[:3]
         result = (_convolution if node.op_type == "Conv" else _transposed_convolution)(writer, x, weight, bias, sizes)
+        for made in writer.nodes:
+            wish = f"{editing.label(node)}/{made.op_type}"
+            made.name, made.outputs[0].name = names.node(wish), names.value(wish)
+            made.domain = CONTRIB if made.op_type == "FusedMatMul" else ""
         editing.splice([node], writer.nodes, node.outputs, [result])
         model.opset_imports.setdefault(CONTRIB, 1)
     return bool(found)
@@ -58,31 +59,15 @@ def _weight_sizes(node: ir.Node, facts: Facts) -> list[int] | None:
     return sizes if plain else None
 
 
-class _Writer:
-    def __init__(self, label: str, names: editing.Names) -> None:
-        self._label, self._names = label, names
-        self.nodes: list[ir.Node] = []
-
-    def add(self, op_type: str, *inputs: ir.Value | Sequence[int] | None, **attributes: Any) -> ir.Value:
-        """Adds a node. A list becomes a constant."""
-        operands = [
-            self.add("Constant", value=ir.tensor(np.array(each, np.int64))) if isinstance(each, Sequence) else each
-            for each in inputs
-        ]
-        wish, domain = f"{self._label}/{op_type}", CONTRIB if op_type == "FusedMatMul" else ""
-        node = ir.node(op_type, operands, attributes, domain=domain, name=self._names.node(wish))
-        node.outputs[0].name = self._names.value(wish)
-        self.nodes.append(node)
-        return node.outputs[0]
-
+class _Writer(editing.NodeWriter):
     def reshaped(self, x: ir.Value | None, *sizes: ir.Value | int) -> ir.Value:
         """`x` with its batch axis, and then these."""
         parts = [[size] if isinstance(size, int) else size for size in (0, *sizes)]
-        return self.add("Reshape", x, self.add("Concat", *parts, axis=0))
+        return self("Reshape", x, self("Concat", *parts, axis=0))
 
     def image_sizes(self, x: ir.Value | None, count: int) -> list[ir.Value]:
-        shape = self.add("Shape", x)
-        return [self.add("Gather", shape, [2 + axis]) for axis in range(count)]
+        shape = self("Shape", x)
+        return [self("Gather", shape, [2 + axis]) for axis in range(count)]
 
 
 def _convolution(
@@ -92,15 +77,15 @@ def _convolution(
     rank, row = len(sizes), math.prod(sizes[1:])
     # An image that is smaller than one window must fail, as it does in a stock Conv. It fails in the Reshape.
     image = zip(write.image_sizes(x, len(kernel)), kernel, strict=True)
-    grid = [write.add("Max", write.add("Div", size, [step]), [1]) for size, step in image]
-    ends = write.add("Mul", write.add("Concat", *grid, axis=0), kernel)
-    cropped = write.add("Slice", x, [0] * len(kernel), ends, range(2, rank))
+    grid = [write("Max", write("Div", size, [step]), [1]) for size, step in image]
+    ends = write("Mul", write("Concat", *grid, axis=0), kernel)
+    cropped = write("Slice", x, [0] * len(kernel), ends, range(2, rank))
     windows = write.reshaped(cropped, channels, *(size for pair in zip(grid, kernel, strict=True) for size in pair))
     order = [0, *range(2, 2 * rank - 2, 2), *range(1, 2 * rank - 2, 2)]
-    patches = write.reshaped(write.add("Transpose", windows, perm=order), *grid, row)
-    product = write.add("FusedMatMul", patches, write.add("Reshape", weight, [filters, row]), transB=1)
-    product = product if bias is None else write.add("Add", product, bias)
-    return write.add("Transpose", product, perm=[0, rank - 1, *range(1, rank - 1)])
+    patches = write.reshaped(write("Transpose", windows, perm=order), *grid, row)
+    product = write("FusedMatMul", patches, write("Reshape", weight, [filters, row]), transB=1)
+    product = product if bias is None else write("Add", product, bias)
+    return write("Transpose", product, perm=[0, rank - 1, *range(1, rank - 1)])
 
 
 def _transposed_convolution(
@@ -110,12 +95,12 @@ def _transposed_convolution(
     rank, grid = len(sizes), write.image_sizes(x, len(kernel))
     pixels = grid[0]
     for size in grid[1:]:
-        pixels = write.add("Mul", pixels, size)
-    filters_last = write.add("Transpose", weight, perm=[0, *range(2, rank), 1])
-    matrix = write.add("Reshape", filters_last, [channels, math.prod(sizes[1:])])
-    product = write.add("FusedMatMul", write.reshaped(x, channels, pixels), matrix, transA=1)
+        pixels = write("Mul", pixels, size)
+    filters_last = write("Transpose", weight, perm=[0, *range(2, rank), 1])
+    matrix = write("Reshape", filters_last, [channels, math.prod(sizes[1:])])
+    product = write("FusedMatMul", write.reshaped(x, channels, pixels), matrix, transA=1)
     windows = write.reshaped(product, *grid, *kernel, filters)
-    windows = windows if bias is None else write.add("Add", windows, bias)
+    windows = windows if bias is None else write("Add", windows, bias)
     order = [0, 2 * rank - 3, *(axis + offset for axis in range(1, rank - 1) for offset in (0, len(kernel)))]
-    image = [write.add("Mul", size, [step]) for size, step in zip(grid, kernel, strict=True)]
-    return write.reshaped(write.add("Transpose", windows, perm=order), filters, *image)
+    image = [write("Mul", size, [step]) for size, step in zip(grid, kernel, strict=True)]
+    return write.reshaped(write("Transpose", windows, perm=order), filters, *image)
