@@ -89,8 +89,25 @@ def _rows(x: Source, rank: int, folded: int) -> Source:
     return _step("Reshape", x, _ints([0] * (rank - folded) + [-1])) if folded > 1 else x
 
 
+def _order(rank: int, last: Sequence[int]) -> tuple[int, ...]:
+    return (*(axis for axis in range(rank) if axis not in last), *last)
+
+
+def _moved_last(x: Source, rank: int, axes: Sequence[int]) -> Part:
+    return _step("Transpose", x, perm=_order(rank, axes))
+
+
+def _moved_back(x: Source, rank: int, axes: Sequence[int]) -> Part:
+    """With its last axes in the places `axes`."""
+    return _step("Transpose", x, perm=tuple(map(_order(rank, axes).index, range(rank))))
+
+
 def _reduced(op_type: str, rows: Source, keepdims: int = 1) -> Part:
-    return _step(op_type, rows, _ints([-1]), keepdims=keepdims)
+    """Any Reduce operator of `_RECIPES`, over the last axis."""
+    if op_type in STEPS:
+        return _step(op_type, rows, _ints([-1]), keepdims=keepdims)
+    total = _reduced("ReduceSum", _step("Abs", rows) if op_type == "ReduceL1" else _step("Mul", rows, rows), keepdims)
+    return _step("Sqrt", total) if op_type == "ReduceL2" else total
 
 
 class _Precision:
@@ -120,14 +137,8 @@ def _reduce(site: Site) -> Recipe:
     axes, keepdims = sorted(normal_axis(axis, rank) for axis in given), site.attribute("keepdims", 1)
     if not axes or len(set(axes)) < len(axes) or (axes == [rank - 1] and site.op in STEPS):
         raise Unknown
-    order = (*(axis for axis in range(rank) if axis not in axes), *axes)
-    rows = _rows(_step("Transpose", precision.input(0), perm=order), rank, len(axes))
-    if site.op in STEPS:
-        result = _reduced(site.op, rows, keepdims=0)
-    else:
-        terms = _step("Abs", rows) if site.op == "ReduceL1" else _step("Mul", rows, rows)
-        result = _reduced("ReduceSum", terms, keepdims=0)
-        result = _step("Sqrt", result) if site.op == "ReduceL2" else result
+    rows = _rows(_moved_last(precision.input(0), rank, axes), rank, len(axes))
+    result = _reduced(site.op, rows, keepdims=0)
     result = _step("Unsqueeze", result, _ints(axes)) if keepdims else result
     return Recipe(precision.rounded(result), Kind.REDUCTION, 4, folded_axes=axes)
 
@@ -144,17 +155,12 @@ def _global_average(site: Site) -> Recipe:
     return Recipe(precision.rounded(_unsqueezed(mean, spatial - 1)), Kind.REDUCTION, 3, folded_axes=range(-spatial, 0))
 
 
-def _moved(x: Source, rank: int, axis: int, to: int) -> Part:
-    order = [each for each in range(rank) if each != axis]
-    return _step("Transpose", x, perm=(*order[:to], axis, *order[to:]))
-
-
 def _softmax(site: Site) -> Recipe:
     rank, axis = len(site.dims()), site.axis(-1)
     # Before opset 13 the axis meant something else. Over the last axis it is a step.
     if site.opset < 13 or site.inputs[0].dtype not in _REALS or axis == rank - 1:
         raise Unknown
-    result = _moved(_step(site.op, _moved(0, rank, axis, rank - 1)), rank, rank - 1, axis)
+    result = _moved_back(_step(site.op, _moved_last(0, rank, [axis])), rank, [axis])
     return Recipe(result, Kind.REDUCTION, STEPS[site.op].cost, folded_axes=[axis])
 
 
@@ -162,11 +168,10 @@ def _lp_norm(site: Site) -> Recipe:
     order, precision, rank, axis = site.attribute("p", 2), _Precision(site), len(site.dims()), site.axis(-1)
     if order not in (1, 2):
         raise Unknown
-    x, zero = _moved(precision.input(0), rank, axis, rank - 1), precision.number(0)
-    norm = _reduced("ReduceSum", _step("Abs", x) if order == 1 else _step("Mul", x, x))
-    norm = norm if order == 1 else _step("Sqrt", norm)
+    x, zero = _moved_last(precision.input(0), rank, [axis]), precision.number(0)
+    norm = _reduced("ReduceL1" if order == 1 else "ReduceL2", x)
     result = _step("Where", _step("Equal", norm, zero), zero, _step("Div", x, norm))
-    return Recipe(precision.rounded(_moved(result, rank, rank - 1, axis)), Kind.REDUCTION, 14, folded_axes=[axis])
+    return Recipe(precision.rounded(_moved_back(result, rank, [axis])), Kind.REDUCTION, 14, folded_axes=[axis])
 
 
 def _per_channel(site: Site, precision: _Precision, count: int) -> list[Source]:
@@ -208,11 +213,9 @@ def _batch_norm(site: Site) -> Recipe:
 
 def _reshaped_axes(x: Source, rank: int, axes: Sequence[int], sizes: Sequence[int]) -> Part:
     """With `sizes` in the place of `axes`, which are neighbours."""
-    others, first = [axis for axis in range(rank) if axis not in axes], axes[0]
-    moved = _step("Transpose", x, perm=(*others, *axes))
-    reshaped = _step("Reshape", moved, _ints([0] * len(others) + list(sizes)))
-    back = (*range(first), *range(len(others), len(others) + len(sizes)), *range(first, len(others)))
-    return _step("Transpose", reshaped, perm=back)
+    kept = rank - len(axes)
+    reshaped = _step("Reshape", _moved_last(x, rank, axes), _ints([0] * kept + list(sizes)))
+    return _moved_back(reshaped, kept + len(sizes), range(axes[0], axes[0] + len(sizes)))
 
 
 def _block(site: Site) -> tuple[int, bool]:
