@@ -61,7 +61,7 @@ class _Node:
         given = {name: value for name in kind.attribute_types() if (value := node.attribute(name)) is not None}
         self._op = ops.build(kind.__name__, given, len(node.output_types))
         self._name = node.name
-        self._output_types = list(node.output_types)
+        self._gives_float16 = dtypes.ONNX_CODE[dtypes.FLOAT16] in node.output_types
         self.gpu = gpu_for(node)
         self._lock = threading.Lock()
         self._plans: collections.deque[Plan] = collections.deque(maxlen=MAX_PLANS)  # Keeps their kernels loaded.
@@ -92,8 +92,8 @@ class _Node:
 
     def _compute_on_cpu(self, inputs: list[np.ndarray | None]) -> list[np.ndarray]:
         """ORT may have turned a region's float16 inputs and outputs into float32, and not its constants and casts."""
-        given = [*self._output_types, *(dtypes.ONNX_CODE.get(each.dtype) for each in inputs if each is not None)]
-        if not isinstance(self._op, ops.Fused) or dtypes.ONNX_CODE[dtypes.FLOAT16] in given:
+        takes_float16 = (each is not None and each.dtype == dtypes.FLOAT16 for each in inputs)
+        if not isinstance(self._op, ops.Fused) or self._gives_float16 or any(takes_float16):
             return numpy_views(self._op, inputs)
         with contextlib.suppress(InvalidInput):  # One that has another cause is raised again below.
             results = numpy_views(self._op, inputs)

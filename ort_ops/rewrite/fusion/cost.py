@@ -50,9 +50,7 @@ SLOW_STOCK_KERNELS = frozenset(
     {"Transpose", "Expand", "Concat", "Slice", "Pad", "Trilu", "Where", "Gather", "GatherElements", "GatherND"}
     | {"Gelu", "BiasGelu", "FastGelu", "QuickGelu", "DepthToSpace", "SpaceToDepth", "Resize", "Upsample"}
 )
-# A longer row does not fit in the registers of one block, and is swept once for each reduction.
-LONGEST_ROW = 16384
-# How often a region computes each element of such a row: for the mean, the variance and the result.
+# How often a region computes each element of a row that no block holds: for the mean, the variance and the result.
 SWEEPS = 3
 # Operators whose stock kernel broadcasts at full speed.
 FAST_STOCK_BROADCASTS = frozenset({"BatchNormalization", "BiasGelu", "FastGelu"})

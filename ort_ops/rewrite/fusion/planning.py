@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from ort_ops.codegen.rows import LONGEST_HELD_ROW
 from ort_ops.ops.steps import Kind
 from ort_ops.rewrite.fusion import cost
 from ort_ops.rewrite.fusion.groups import Group, item_bytes, value_bytes
@@ -220,7 +221,7 @@ class _Planner:
         if unit.kind is Kind.COMPACTION:
             return _Read(group, path, count, False)
         if unit.kind is Kind.REDUCTION and position == 0:
-            sweeps = cost.SWEEPS if (unit.across or unit.row > cost.LONGEST_ROW) and count == total else 1
+            sweeps = cost.SWEEPS if (unit.across or unit.row > LONGEST_HELD_ROW) and count == total else 1
             return _Read(group, path, sweeps * times * count / total, by_row and not unit.across)
         if unit.kind is Kind.RESHAPE:
             return _Read(group, path, times, by_row and keeps_last_axis)
