@@ -28,7 +28,7 @@ FUNCTIONS: dict[str, frozenset[DType]] = {
     **dict.fromkeys(["minimum", "maximum", "relu", "less", "less_equal"], _NUMBERS),
     **dict.fromkeys(["power", "sqrt", "exp", "log", "log1p", "sin", "cos", "tan", "tanh", "erf"], _REALS),
     **dict.fromkeys(["floor", "ceil", "rint"], _REALS),
-    # Within 1e-5 of their value, and 0 below 1e-38: enough for a result that is rounded to float16.
+    # Far within a float16's last place, so they serve a result that is rounded to one.
     **dict.fromkeys(["rough_exp", "rough_sigmoid", "rough_normal_cdf"], frozenset({dtypes.FLOAT32})),
     **dict.fromkeys(["bit_and", "bit_or", "bit_xor", "bit_not"], _BITS),
     "equal": _NUMBERS | {dtypes.BOOL},

@@ -36,7 +36,6 @@ def check_kernels(tool):
     # For a backtrace it would keep Python's frames, and with them the views that a user's operator must let go.
     command += ["--show-backtrace", "no"]
     command += ["--target-processes", "all", sys.executable, "-m", "pytest", "-q", "-p", "tools.soak.sanitized"]
-    # A sanitizer for each share, since one alone stalls on a dozen processes.
     shares = min(os.cpu_count() or 1, 16)
     with ThreadPoolExecutor(shares + 1) as pool:
         planted = pool.submit(_run, [*command, f"tools/soak/sanitized.py::test_{tool}"], ROOT)

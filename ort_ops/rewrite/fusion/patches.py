@@ -1,6 +1,6 @@
 """Turns a convolution whose windows tile its image into one matrix product, with movement around it that can fuse.
 
-cuDNN runs these, such as a vision transformer's patch embedding, several times slower than cuBLAS does the product.
+On a vision transformer's patch embedding, cuDNN is several times slower than the product. On others they are level.
 """
 
 import math
