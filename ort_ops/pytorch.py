@@ -12,13 +12,13 @@ from onnxscript import opset18
 from onnxscript.function_libs.torch_lib.ops import core as stock
 
 from ort_ops import dtypes, ops
+from ort_ops.builder import attach_bodies
+from ort_ops.custom import tracing
+from ort_ops.custom.definition import CustomOp
+from ort_ops.custom.signature import Spec
 from ort_ops.errors import InvalidInput
-from ort_ops.rewrite import cast_chains
-from ort_ops.rewrite.bodies import make_attributes
-from ort_ops.rewrite.builder import attach_bodies
-from ort_ops.runtime.custom import tracing
-from ort_ops.runtime.custom.definition import CustomOp
-from ort_ops.runtime.custom.signature import Spec
+from ort_ops.graph.bodies import make_attributes
+from ort_ops.passes import cast_chains
 
 Size = int | ir.Value  # A size that varies is a scalar tensor.
 

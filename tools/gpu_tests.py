@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from ort_ops.cuda import libraries
 from ort_ops.cuda.driver import why_unusable
-from ort_ops.runtime import cuda_libraries
 
 if __name__ == "__main__":
     if reason := why_unusable():
         sys.exit(f"The GPU tests cannot run: {reason}")
-    cuda_libraries.load()
+    libraries.load()
     os.chdir(Path(__file__).parents[1])
     sys.exit(pytest.main(["-m", "gpu", *sys.argv[1:]]))

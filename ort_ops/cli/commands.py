@@ -14,7 +14,8 @@ import typer
 
 from ort_ops.cli import comparison, doctor, feeds, reports, running, terminal, timing
 from ort_ops.errors import InvalidInput, InvalidModel, OrtOpsError
-from ort_ops.rewrite import api, files
+from ort_ops.graph import files
+from ort_ops.rewrite import api
 from ort_ops.session import InferenceSession
 
 EXIT_NEGATIVE = 1  # The command worked, and its answer is no.

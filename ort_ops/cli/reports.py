@@ -7,7 +7,7 @@ from typing import Any
 from ort_ops.cli.comparison import Outcome
 from ort_ops.cli.doctor import Finding
 from ort_ops.cli.terminal import listed, say
-from ort_ops.rewrite.report import Report, by_reason
+from ort_ops.passes.report import Report, by_reason
 
 _SHORT_LIST = 3
 _LEVEL_STYLES = {"ok": "green", "absent": "dim", "warning": "yellow", "problem": "red"}

@@ -11,11 +11,10 @@ import onnx
 import onnxruntime
 
 from ort_ops.cli.feeds import Feeds
-from ort_ops.cuda import driver
+from ort_ops.cuda import driver, libraries
 from ort_ops.errors import OrtOpsError, Unavailable
-from ort_ops.rewrite import external_data, files
-from ort_ops.runtime import cuda_libraries
-from ort_ops.runtime.registration import register
+from ort_ops.graph import external_data, files
+from ort_ops.registration import register
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
@@ -62,7 +61,7 @@ def open_session(
     model: onnx.ModelProto, source: Path | None, device: str, *, with_ops: bool, use_tf32: bool = False
 ) -> onnxruntime.InferenceSession:
     """A stock session, which has our kernels if `with_ops`. The locations of `model`'s external data are edited."""
-    cuda_libraries.load()
+    libraries.load()
     options = quiet_options()
     if source is not None and (folder := external_data.point_at_real_files(model, source)):
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 
 from ort_ops.errors import DeviceError, Unavailable
+from ort_ops.plan.recording import Function
 
 _INSTALL = "Install the cuda extra, as in: pip install '.[cuda]'."
 _OLDEST_DRIVER = 13000
@@ -59,13 +60,6 @@ def why_unusable() -> str | None:
         if importlib.util.find_spec(package) is None:
             return f"the package {package} is missing. {_INSTALL}"
     return None
-
-
-class Function:
-    """A kernel, which stays loaded for as long as this object lives."""
-
-    def __init__(self, handle: int) -> None:
-        self.handle = handle
 
 
 class Gpu:

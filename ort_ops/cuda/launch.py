@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from ort_ops.codegen.kernel import THREADS
 from ort_ops.cuda import compiler
 from ort_ops.cuda.driver import Function, Gpu
-from ort_ops.cuda.plan import Plan, record
 from ort_ops.dtypes import DType
 from ort_ops.errors import DeviceError, InvalidInput
 from ort_ops.ops import Op
+from ort_ops.plan.recording import Plan, record
 
 MAX_PLANS = 32  # For one operator; the bridge has the same bound for one node.
 _MAX_BLOCKS = (1 << 31) - 1

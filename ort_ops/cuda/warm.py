@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ort_ops.cuda import compiler, driver, signature
+from ort_ops.cuda import compiler, driver
 from ort_ops.cuda.driver import Function
-from ort_ops.cuda.plan import record
 from ort_ops.dtypes import DType
 from ort_ops.errors import CompileError, InvalidInput
 from ort_ops.ops import Op
+from ort_ops.plan import signature
+from ort_ops.plan.recording import record
 
 _ALIGNED_ADDRESS = 1 << 20
 

@@ -8,10 +8,11 @@ import numpy as np
 import onnx
 
 from ort_ops.errors import InvalidInput, InvalidModel
-from ort_ops.rewrite import editing, extensions, files, inlining, pipeline
-from ort_ops.rewrite.report import Report
-from ort_ops.rewrite.rules import Rule
-from ort_ops.rewrite.selection import Goal
+from ort_ops.graph import editing, files, inlining
+from ort_ops.passes import extensions, pipeline
+from ort_ops.passes.report import Report
+from ort_ops.passes.rules import Rule
+from ort_ops.passes.selection import Goal
 
 _GOALS = {"profitable": Goal.SPEED, "all": Goal.ALL}
 _TARGETS = ("native", "extensions")

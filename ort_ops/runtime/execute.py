@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ort_ops import dtypes
-from ort_ops.cuda import driver, signature
+from ort_ops.cuda import driver
 from ort_ops.cuda.launch import StreamRun
 from ort_ops.cuda.views import cupy
 from ort_ops.dtypes import DType
@@ -15,6 +15,7 @@ from ort_ops.errors import InvalidInput
 from ort_ops.ops import Cast, Op, Split
 from ort_ops.ops.base import HostValue
 from ort_ops.ops.twin import NumpyAlgebra
+from ort_ops.plan import signature
 
 # A strided input needs code for each part, so for more than these it is made contiguous first.
 _MAX_STRIDED_PARTS = 8

@@ -13,10 +13,10 @@ from ort_ops import dtypes, ops
 from ort_ops.cuda import driver
 from ort_ops.cuda.driver import Gpu
 from ort_ops.cuda.launch import MAX_PLANS, StreamRun
-from ort_ops.cuda.plan import Plan
 from ort_ops.dtypes import DType
 from ort_ops.errors import CompileError, InvalidInput, Unavailable
 from ort_ops.ops.fused import HOST_SLOTS
+from ort_ops.plan.recording import Plan
 from ort_ops.runtime.bridge import operators
 from ort_ops.runtime.bridge.calls import Borrowed, Call, NodeInfo
 from ort_ops.runtime.bridge.library import library

@@ -75,7 +75,7 @@ def test_equal_bodies_are_one_function():
 def test_another_process_writes_the_same_bytes_whichever_way_it_imports(tmp_path):
     source = models.DATA / "paddle2onnx" / "detect_post.op11.onnx"
     code = (
-        "import sys; from ort_ops.rewrite.report import Report; import ort_ops; from ort_ops.rewrite import files;"
+        "import sys; from ort_ops.rewrite.files import save; import ort_ops; from ort_ops.rewrite import files;"
         "ort_ops.rewrite(sys.argv[1]).save(sys.argv[2])"
     )
     subprocess.run([sys.executable, "-c", code, source, tmp_path / "out.onnx"], check=True, cwd=models.DATA.parents[1])

@@ -66,7 +66,7 @@ def uncached(monkeypatch):
 def test_a_missing_piece_is_named_with_its_remedy(load, missing, message, uncached, monkeypatch):
     monkeypatch.setattr(ctypes, "CDLL", load)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == missing else name)
-    monkeypatch.setattr("ort_ops.runtime.cuda_libraries.load", lambda: None)
+    monkeypatch.setattr("ort_ops.cuda.libraries.load", lambda: None)
     with pytest.raises(Unavailable, match=message):
         run_through_gpu(ops.Cast(1), [np.zeros(1)])
     with pytest.raises(Unavailable, match=message):

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from ort_ops import ops
+from ort_ops.graph import editing
 from ort_ops.ops.fused import HOST_SLOTS, Program, Step
-from ort_ops.rewrite import editing
 from ort_ops.runtime.execute import run_numpy
 from tools.soak import memory
 

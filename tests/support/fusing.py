@@ -4,8 +4,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ort_ops.rewrite import fusion, shapes
-from ort_ops.rewrite.bodies import Bodies
+from ort_ops import shapes
+from ort_ops.graph.bodies import Bodies
+from ort_ops.passes import fusion
 from tests.support.models import nodes
 
 

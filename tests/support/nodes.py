@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_ops import dtypes, ops
-from ort_ops.rewrite import extensions
-from ort_ops.rewrite.bodies import Bodies, make_node
-from ort_ops.rewrite.standard import standard_body
+from ort_ops.graph.bodies import Bodies, make_node
+from ort_ops.graph.standard import standard_body
+from ort_ops.passes import extensions
 from tests.support import models
 
 

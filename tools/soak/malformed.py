@@ -9,10 +9,10 @@ import numpy as np
 from onnx import helper
 
 from ort_ops import dtypes, ops
-from ort_ops.cuda.plan import record
 from ort_ops.errors import InvalidInput, OrtOpsError
 from ort_ops.ops.fused import HOST_SLOTS
 from ort_ops.ops.steps import STEPS
+from ort_ops.plan.recording import record
 from ort_ops.runtime.execute import run_numpy
 from tests.support import models
 from tools.soak import plans, workload

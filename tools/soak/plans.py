@@ -3,8 +3,8 @@
 import numpy as np
 
 from ort_ops.cuda import warm
-from ort_ops.cuda.plan import record
 from ort_ops.errors import InvalidInput
+from ort_ops.plan.recording import record
 from ort_ops.runtime.execute import run_numpy
 from tests.support import emulator
 from tools.soak.programs import TooLarge, random_call

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ort_ops import dtypes
-from ort_ops.cuda.plan import Plan
-from ort_ops.cuda.signature import Layout
 from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput
 from ort_ops.ops.base import HostValue
+from ort_ops.plan.recording import Plan
+from ort_ops.plan.signature import Layout
 from ort_ops.runtime.bridge.library import library
 from ort_ops.runtime.host_memory import host_view
 

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ort_ops.cuda import cache, compiler, signature
+from ort_ops.cuda import cache, compiler
 from ort_ops.cuda.driver import Gpu
 from ort_ops.cuda.launch import StreamRun
+from ort_ops.plan import signature
 from ort_ops.runtime.bridge.calls import Borrowed
 
 HERE = Path(__file__).parent

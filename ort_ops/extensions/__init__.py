@@ -1,0 +1,1 @@
+"""The extensions route: the operators as onnxruntime-extensions Python ops."""

@@ -1,0 +1,1 @@
+"""ONNX models as data: files, small edits, function bodies and inlining."""

@@ -1,0 +1,249 @@
+"""Loads and saves models, leaving external weights on disk."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError, EncodeError
+
+from ort_ops import ops
+from ort_ops.errors import FileError, InvalidModel, NewerFormat, OrtOpsError
+from ort_ops.graph import editing, external_data
+
+MAX_NESTING = 30
+"""Of subgraphs and function calls. Protobuf itself gives up at about 32 subgraphs."""
+
+DOMAINS = (ops.DOMAIN, f"{ops.DOMAIN}.ext")
+
+PathLike = str | os.PathLike[str]
+ModelLike = PathLike | bytes | onnx.ModelProto
+
+SIGNS_OF_DAMAGE = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    TypeError,
+    ValueError,
+    ir.serde.SerdeError,
+)
+
+_SET_ASIDE = "ort_ops.set_aside"
+
+
+def read(model: ModelLike) -> onnx.ModelProto:
+    """The checked proto of a path, of bytes or of a proto, which is returned as it is. Large weights stay on disk."""
+    if isinstance(model, onnx.ModelProto):
+        proto, what = model, "The model"
+    elif isinstance(model, bytes):
+        proto, what = _parse(model, "The model"), "The model"
+    elif isinstance(model, str | os.PathLike):
+        what = repr(os.fspath(model))
+        try:
+            content = Path(model).read_bytes()
+        except OSError as error:
+            raise FileError(f"Cannot read {what}: {error.strerror}. Check the path.") from None
+        proto = _parse(content, what)
+    else:
+        raise TypeError(f"A model is a path, bytes or an onnx.ModelProto, not {type(model).__name__}.")
+    if not proto.HasField("graph") or not proto.opset_import:
+        raise InvalidModel(
+            f"{what} has no graph or no opsets: it is cut off, or not ONNX. Export or download it again."
+        )
+    check_version(proto)
+    for _ in external_data.graphs_and_nodes(proto, MAX_NESTING):
+        pass
+    if isinstance(model, str | os.PathLike):
+        external_data.check_and_load_small(proto, Path(model))
+    return proto
+
+
+def _parse(content: bytes, what: str) -> onnx.ModelProto:
+    if not content:
+        raise InvalidModel(f"{what} is empty. Export or download it again.")
+    if content.startswith(external_data.LFS_POINTER):
+        raise InvalidModel(f"{what} is a Git LFS pointer, not a model. Run `git lfs pull`.")
+    try:
+        return onnx.ModelProto.FromString(content)
+    except DecodeError:
+        raise InvalidModel(
+            f"{what} cannot be parsed: it is cut off, not ONNX, or nests subgraphs more than {MAX_NESTING} deep. "
+            "Export or download it again."
+        ) from None
+
+
+def our_domains(proto: onnx.ModelProto) -> set[str]:
+    """Those that a node uses. The imports do not tell: ORT adds all that it knows, at version 1000, when it saves."""
+    if not any(opset.domain in DOMAINS for opset in proto.opset_import):
+        return set()
+    holders = external_data.graphs_and_nodes(proto, MAX_NESTING)
+    return {node.domain for node in holders if isinstance(node, onnx.NodeProto)} & set(DOMAINS)
+
+
+def check_version(proto: onnx.ModelProto) -> None:
+    for opset in proto.opset_import:
+        # ONNX Runtime writes an import of version 1000 for every domain that it knows, used or not.
+        if (
+            opset.domain in DOMAINS
+            and opset.version > ops.DOMAIN_VERSION
+            and (opset.version != 1000 or opset.domain in our_domains(proto))
+        ):
+            raise NewerFormat(
+                f"The model uses version {opset.version} of domain {opset.domain!r}, and this release reads up to "
+                f"{ops.DOMAIN_VERSION}. Upgrade with `pip install --upgrade ort-ops`."
+            )
+
+
+def source_path(model: ModelLike) -> Path | None:
+    return Path(model).absolute() if isinstance(model, str | os.PathLike) else None
+
+
+@contextlib.contextmanager
+def refusing_damage() -> Iterator[None]:
+    """onnx-ir and the passes trust a model to be sound. What they raise when it is not becomes `InvalidModel`."""
+    try:
+        yield
+    except OrtOpsError:
+        raise
+    except SIGNS_OF_DAMAGE as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise InvalidModel(
+            f"The model cannot be read: {type(cause).__name__}: {str(cause)[:300]!r}. "
+            "Check it with onnx.checker, and that its names are UTF-8."
+        ) from error
+
+
+@refusing_damage()
+def to_ir(proto: onnx.ModelProto, source: Path | None = None) -> ir.Model:
+    """The model in onnx-ir, with what that cannot hold set aside for `to_proto`."""
+    sparse = list(proto.graph.sparse_initializer)
+    inputs = {value.name for value in proto.graph.input}
+    stand_ins = {tensor.values.name for tensor in sparse} - inputs
+    described = {value.name for value in proto.graph.value_info}
+    training = list(proto.training_info)
+    for holder in external_data.graphs_and_nodes(proto, MAX_NESTING):
+        if isinstance(holder, onnx.GraphProto) and holder is not proto.graph and holder.sparse_initializer:
+            raise InvalidModel(f"Subgraph {holder.name!r} has sparse initializers. Make them dense to rewrite it.")
+    if stand_ins:
+        original, proto = proto, onnx.ModelProto()
+        proto.CopyFrom(original)
+        proto.graph.input.extend(
+            onnx.helper.make_tensor_value_info(tensor.values.name, tensor.values.data_type, tensor.dims)
+            for tensor in sparse
+            if tensor.values.name in stand_ins
+        )
+    model = ir.serde.deserialize_model(proto)
+    if "ai.onnx" in model.opset_imports:
+        model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
+    for domain in set(DOMAINS) - our_domains(proto):
+        model.opset_imports.pop(domain, None)
+    if source is not None:
+        ir.external_data.set_base_dir(model.graph, source.parent)
+    _sort(model.graph)
+    model.meta[_SET_ASIDE] = sparse, stand_ins, described, training
+    return model
+
+
+def _sort(graph: ir.Graph) -> None:
+    """ORT accepts nodes in any order, and the passes do not. A sorted graph keeps its order."""
+    seen: set[ir.Node | None] = {None}
+    for node in graph.all_nodes():
+        if any(value is not None and value.producer() not in seen for value in node.inputs):
+            try:
+                return graph.sort()
+            except ValueError:
+                raise InvalidModel("The graph has a cycle. Check it with onnx.checker.") from None
+        seen.add(node)
+
+
+@refusing_damage()
+@editing.collector_paused()
+def to_proto(model: ir.Model) -> onnx.ModelProto:
+    proto = ir.serde.serialize_model(model)
+    if _SET_ASIDE in model.meta:
+        sparse, stand_ins, described, training = model.meta[_SET_ASIDE]
+        graph = proto.graph
+        graph.sparse_initializer.extend(sparse)
+        proto.training_info.extend(training)
+        # onnx-ir describes every initializer, which says nothing that the tensor does not.
+        surplus = model.graph.initializers.keys() - described
+        for field, unwanted in ((graph.input, stand_ins), (graph.value_info, surplus)):
+            kept = [value for value in field if value.name not in unwanted]
+            del field[:]
+            field.extend(kept)
+    return proto
+
+
+def save(
+    model: onnx.ModelProto,
+    path: PathLike,
+    source: PathLike | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> list[Path]:
+    """Writes `model` whole or not at all, and returns the files written. Neither it nor its source is changed.
+
+    `source` is the file that the model came from, against which its external data is found. An output beside it
+    shares that data. One elsewhere gets a copy in `NAME.data`, while `progress` hears (bytes done, bytes in all).
+    """
+    path = Path(path)
+    origin = None if source is None else Path(source)
+    if os.path.isdir(path):
+        raise FileError(f"The output {str(path)!r} is a folder. Name a file.")
+    if os.path.exists(path) and not os.path.isfile(path):  # The rename would put a file in the place of /dev/null.
+        raise FileError(f"The output {str(path)!r} is a device or a pipe. Name a file.")
+    data_files = external_data.files_of(model, origin)
+    protected = [*data_files.values(), *([origin] if origin else [])]
+    _refuse_overwrite(path, protected)
+    shares_data = origin is not None and all(
+        path.parent.resolve() == origin.parent.resolve() and file.is_relative_to(path.parent.resolve())
+        for file in data_files.values()
+    )
+    written = [path]
+    if data_files and not shares_data:
+        written.append(path.with_name(f"{path.name}.data"))
+        _refuse_overwrite(written[1], protected)
+    try:
+        with contextlib.ExitStack() as stack:
+            model_file = stack.enter_context(_atomic(path))
+            if len(written) > 1:
+                data_file = stack.enter_context(_atomic(written[1]))
+                model = external_data.copy_data(model, data_files, data_file, written[1].name, progress)
+            model_file.write(serialize(model))
+            model_file.flush()
+    except OSError as error:
+        raise FileError(f"Cannot write {str(path)!r}: {error.strerror}. Choose another output.") from None
+    return written
+
+
+def serialize(model: onnx.ModelProto) -> bytes:
+    try:
+        return model.SerializeToString(deterministic=True)
+    except (EncodeError, ValueError):
+        raise InvalidModel(
+            "The model is over protobuf's 2 GB. Save it with external data, and pass its path."
+        ) from None
+
+
+def _refuse_overwrite(path: Path, protected: list[Path]) -> None:
+    if os.path.exists(path) and any(file.exists() and path.samefile(file) for file in protected):
+        raise FileError(f"The output {str(path)!r} is the input or its data. Choose another name.")
+
+
+@contextlib.contextmanager
+def _atomic(path: Path) -> Iterator[BinaryIO]:
+    # Not tempfile's, whose mode 0600 would ignore the umask.
+    temporary = path.with_name(f".ort-ops-{secrets.token_hex(8)}.tmp")
+    file = temporary.open("xb")
+    try:
+        with file:
+            yield file
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -1,0 +1,7 @@
+"""Finds the regions of a model that can run as one kernel, and replaces each by a Fused node."""
+
+from ort_ops.passes.fusion.ort_patterns import left_to_ort
+from ort_ops.passes.fusion.passes import fuse
+from ort_ops.passes.fusion.regions import Region
+
+__all__ = ["Region", "fuse", "left_to_ort"]

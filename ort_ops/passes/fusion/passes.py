@@ -1,0 +1,68 @@
+"""The passes of fusion, in order."""
+
+from collections.abc import Container
+
+import onnx_ir as ir
+
+from ort_ops import shapes
+from ort_ops.graph.bodies import Bodies
+from ort_ops.passes import lowering
+from ort_ops.passes.fusion import regions
+from ort_ops.passes.fusion.groups import Group
+from ort_ops.passes.fusion.merging import merge
+from ort_ops.passes.fusion.planning import plan
+from ort_ops.passes.fusion.units import Unit, translate
+from ort_ops.passes.simplification.cleanup import Sweeper
+from ort_ops.passes.simplification.matmuls import absorb_transposes
+from ort_ops.passes.simplification.patches import multiply_patches
+from ort_ops.passes.simplification.simplify import simplify
+
+
+def fuse(
+    model: ir.Model, facts: shapes.Facts, *, leave: Container[ir.Node], optimised: bool, bodies: Bodies
+) -> list[regions.Region]:
+    """Replaces regions of the main graph and its subgraphs by Fused nodes. `facts` is out of date afterwards.
+
+    The nodes in `leave` are not touched. `optimised` says that ORT's optimiser has run and will not run again;
+    otherwise the model is to be a portable file, which stays as it is unless something in it fuses.
+    """
+    opset = model.opset_imports.get("", 0)
+    if opset < lowering.OLDEST_OPSET:
+        return []
+
+    def choose(graph: ir.Graph) -> list[Group]:
+        units = _units(graph, facts, opset, leave, optimised)
+        return regions.worthwhile(merge(graph, plan(graph, units, facts), facts), facts)
+
+    if not optimised and not any(map(choose, model.graphs())):
+        return []
+    if optimised and multiply_patches(model, facts, bodies.names):
+        shapes.refresh(model, facts)
+    sweeper = Sweeper(model)
+    simplify(model, facts, leave, bodies.names)
+    sweeper.sweep()
+    if optimised:
+        absorb_transposes(model, facts)
+    shapes.refresh(model, facts)
+    chosen = [(graph, choose(graph)) for graph in model.graphs()]
+    # Inner graphs first: their bodies are copied while the outer values are still the original ones.
+    made = [
+        regions.replace(graph, groups, facts, bodies, name_sizes=not optimised) for graph, groups in reversed(chosen)
+    ]
+    model.graph.sort()
+    sweeper.sweep()
+    return [region for each in reversed(made) for region in each]
+
+
+def _units(graph: ir.Graph, facts: shapes.Facts, opset: int, leave: Container[ir.Node], optimised: bool) -> list[Unit]:
+    units = []
+    taken: set[ir.Node] = set()
+    for node in graph:
+        outputs = [facts[value] for value in node.outputs]
+        if node in taken or any(fact.host or (fact.fixed and not optimised) for fact in outputs):
+            continue
+        unit = translate(node, facts, opset, allow_contrib=optimised)
+        if unit is not None and not any(member in leave for member in unit.nodes):
+            units.append(unit)
+            taken.update(unit.nodes)
+    return units

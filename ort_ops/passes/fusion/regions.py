@@ -1,0 +1,184 @@
+"""Turns the chosen groups into Fused nodes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_ops import dtypes, ops
+from ort_ops.cuda.warm import TensorSpec
+from ort_ops.graph import editing
+from ort_ops.graph.bodies import Bodies, make_node
+from ort_ops.ops.fused import HOST_SLOTS, Fused, Program, Step
+from ort_ops.ops.steps import Kind
+from ort_ops.passes import lowering
+from ort_ops.passes.fusion import cost
+from ort_ops.passes.fusion.groups import Group, item_bytes, value_bytes
+from ort_ops.passes.fusion.recipes import Part
+from ort_ops.passes.fusion.units import Unit
+from ort_ops.shapes import Facts
+
+
+@dataclass(frozen=True)
+class Region:
+    """One Fused node."""
+
+    name: str
+    node_names: tuple[str, ...]
+    op_types: tuple[str, ...]
+    # The memory traffic that one run saves, at the typical sizes.
+    bytes_saved: int
+    op: ops.Op
+    # Typical inputs: the contents of those on the host, and the dtype and shape of the others.
+    sizes: tuple[np.ndarray, ...]
+    tensors: tuple[tuple[dtypes.DType, tuple[int, ...]], ...]
+
+    @property
+    def precompile(self) -> tuple[ops.Op, list[Any]]:
+        """The job that makes `cuda.warm.precompile` compile this node's kernel."""
+        unused = [None] * (HOST_SLOTS - len(self.sizes))
+        return self.op, [*self.sizes, *unused, *(TensorSpec(dtype, shape) for dtype, shape in self.tensors)]
+
+
+def worthwhile(groups: Sequence[Group], facts: Facts) -> list[Group]:
+    """The groups that beat their stock nodes."""
+    memberships = Counter(unit for group in groups for unit in group.units)
+    return [group for group in groups if _gains(group, memberships, facts) and not _would_run_on_cpu(group, facts)]
+
+
+def _kernels(group: Group) -> list[Unit]:
+    return [unit for unit in group.units if unit.kind is not Kind.RESHAPE or unit.op_type == "Transpose"]
+
+
+def _gains(group: Group, memberships: Counter[Unit], facts: Facts) -> bool:
+    kernels = _kernels(group)
+    if len(kernels) != 1:
+        return bool(kernels)
+    (unit,) = kernels
+    if memberships[unit] > 1 and unit.op_type == "Split":  # The stock node would copy the other parts too.
+        return True
+    if unit.kind is Kind.REDUCTION:
+        return sum(value_bytes(facts, value) for _, value in unit.tensors) > cost.SMALL_BYTES
+    if lowering.is_candidate(unit.nodes[0]) or value_bytes(facts, unit.outputs[0]) <= cost.SMALL_BYTES:
+        return False
+    if unit.kind is Kind.POINTWISE and unit.op_type not in cost.FAST_STOCK_BROADCASTS:
+        count = facts.count(unit.outputs[0])
+        if any(1 < facts.count(value) < count for _, value in unit.tensors):
+            return True
+        # Stock's functions of one tensor load an element at a time, which 16-bit elements make slow.
+        if len(unit.operands) == 1 and item_bytes(facts, unit.outputs[0]) == 2:
+            return True
+    return unit.op_type in cost.SLOW_STOCK_KERNELS and unit.kind is not Kind.RESHAPE
+
+
+def _would_run_on_cpu(group: Group, facts: Facts) -> bool:
+    """Whether ORT would take the Fused node for shape arithmetic, since it reads nothing that the GPU made."""
+    sizes, tensors = group.inputs()
+    if sizes or not any(facts[value].host for value in tensors):
+        return False
+    return all(facts.on_host(value) or value.is_graph_input() for value in tensors)
+
+
+def replace(
+    graph: ir.Graph, groups: Sequence[Group], facts: Facts, bodies: Bodies, *, name_sizes: bool
+) -> list[Region]:
+    """Adds a Fused node for each group, which takes over the readers of its outputs.
+
+    The original nodes are left for a sweep, and the graph for a sort. `name_sizes` writes the names of dynamic sizes
+    into `value_info`. ORT's optimiser needs them, but its planner then holds a buffer from the first tensor of a shape
+    to the last, which raises peak memory.
+    """
+    order = {node: index for index, node in enumerate(graph)}
+    regions = []
+    outputs: list[tuple[ir.Value, ir.Value]] = []
+    for group in groups:
+        group.units = dict.fromkeys(sorted(group.units, key=lambda unit: order[unit.nodes[0]]))
+        members = [node for unit in group.units for node in unit.nodes]
+        sizes, tensors = group.inputs()
+        inputs = [*sizes, *[None] * (HOST_SLOTS - len(sizes)), *tensors]
+        op = Fused(_program(group).encode())
+        node = make_node(op, inputs, len(group.written), bodies.names.node(f"{editing.label(members[-1])}/fused"))
+        bodies.attach(node, members, inputs, group.written, constant=facts.constant)
+        for old, new in zip(group.written, node.outputs, strict=True):
+            new.name = bodies.names.value(f"{old.name}/unfused")
+        graph.insert_after(members[-1], node)
+        outputs += zip(group.written, node.outputs, strict=True)
+        contents = tuple(_typical_contents(value, facts) for value in sizes)
+        specs = tuple((_dtype(value, facts), facts.guess(value) or ()) for value in tensors)
+        labels, op_types = zip(*((editing.label(member), member.op_type) for member in members), strict=True)
+        regions.append(Region(str(node.name), labels, op_types, _bytes_saved(group, facts), op, contents, specs))
+    # Only now, since each body is copied from nodes that still read the original values.
+    for old, new in outputs:
+        _take_over(old, new, facts, name_sizes)
+    return regions
+
+
+def _program(group: Group) -> Program:
+    sizes, tensors = group.inputs()
+    given = (each for unit in group.units for each in chain(unit.operands, *(part.inputs for part in unit.parts)))
+    constants = {_key(each): each for each in given if isinstance(each, np.ndarray)}
+    results = [each for unit in group.units for each in (*unit.parts[:-1], *unit.outputs)]
+    on_host = {value: number for number, value in enumerate(sizes)}
+    numbers = {key: number for number, key in enumerate([*tensors, *constants, *results], len(sizes))}
+    steps = []
+    for unit in group.units:
+        as_data = dict(unit.tensors)
+        operands: list[int | None] = []
+        for position, each in enumerate(unit.operands):
+            if isinstance(each, ir.Value):
+                operands.append(numbers[each] if position in as_data else on_host[each])
+            else:
+                operands.append(None if each is None else numbers[_key(each)])
+        if not unit.parts:
+            steps.append(Step(unit.op_type, tuple(operands), unit.attributes, len(unit.outputs)))
+        for part in unit.parts:
+            inputs = (
+                operands[each] if isinstance(each, int) else numbers[each if isinstance(each, Part) else _key(each)]
+                for each in part.inputs
+            )
+            steps.append(Step(part.op_type, tuple(inputs), part.attributes))
+    outputs = tuple(numbers[value] for value in group.written)
+    return Program(len(sizes), len(tensors), tuple(constants.values()), tuple(steps), outputs)
+
+
+def _key(array: np.ndarray) -> Hashable:
+    return array.dtype, array.shape, array.tobytes()
+
+
+def _dtype(value: ir.Value, facts: Facts) -> dtypes.DType:
+    return dtypes.from_onnx(facts.dtype(value) or 0)
+
+
+def _typical_contents(value: ir.Value, facts: Facts) -> np.ndarray:
+    contents = facts[value].typical_contents
+    return np.ones(facts.guess(value) or (), _dtype(value, facts)) if contents is None else contents
+
+
+def _bytes_saved(group: Group, facts: Facts) -> int:
+    def traffic(reads: Sequence[ir.Value], writes: Sequence[ir.Value]) -> int:
+        # A Gather or Slice reads no more than it writes.
+        most = sum(facts.count(value) for value in writes) if group.row is None and not group.compacts else None
+        read = (value_bytes(facts, v) * min(1, most / max(facts.count(v), 1) if most else 1) for v in reads)
+        return int(sum(read)) + sum(value_bytes(facts, value) for value in writes)
+
+    stock = sum(traffic([value for _, value in unit.tensors], unit.outputs) for unit in _kernels(group))
+    return max(stock - traffic(group.inputs()[1], group.written), 0)
+
+
+def _take_over(old: ir.Value, new: ir.Value, facts: Facts, name_sizes: bool) -> None:
+    spare = new.name
+    new.name, new.doc_string = old.name, old.doc_string
+    new.metadata_props.update(old.metadata_props)
+    new.meta.update(old.meta)
+    new.type = old.type or ir.TensorType(facts.dtype(old) or ir.DataType.UNDEFINED)
+    new.shape = old.shape
+    if old.shape is None and not old.is_graph_output() and (shape := facts.shape(old)) is not None:
+        new.shape = shape if name_sizes else ir.Shape([dim if isinstance(dim, int) else None for dim in shape])
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+    old.name = spare

@@ -1,0 +1,1 @@
+"""Passes that prepare a graph for fusion, and leave it in ONNX Runtime's own operators."""

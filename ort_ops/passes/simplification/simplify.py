@@ -1,0 +1,211 @@
+"""Cuts shape arithmetic loose from the tensors that it reads, and drops the nodes that provably do nothing.
+
+A Shape node keeps its input in memory, and so out of a region. What cannot be proven stays as it is.
+"""
+
+from collections.abc import Container, Hashable
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_ops.graph import editing
+from ort_ops.ops.steps import STEPS
+from ort_ops.passes import lowering
+from ort_ops.passes.fusion import cost, recipes
+from ort_ops.passes.simplification.cleanup import detach
+from ort_ops.passes.simplification.shape_tensors import ShapeTensors
+from ort_ops.shapes import Facts
+from ort_ops.shapes.movement import slice_bounds
+from ort_ops.symbolic.dims import product
+from ort_ops.symbolic.site import MEMCPY, Site, Unknown, attribute, host_inputs, operator
+
+_SIZE_READERS = ("Shape", "Size")
+# These change nothing when their output has the type and shape of their input.
+_IDLE_IF_ALIKE = frozenset(["Cast", "CastLike", "Expand", "Flatten", "Reshape", "Squeeze", "Tile"])
+_ALIASES = frozenset(["Flatten", "Reshape", "Squeeze", "Unsqueeze"])
+
+
+def simplify(model: ir.Model, facts: Facts, leave: Container[ir.Node], names: editing.Names) -> None:
+    """Edits the model, but for the nodes in `leave`. The nodes that lose their readers are left for a sweep."""
+    _Simplifier(model, facts, leave, names).walk(model.graph, None)
+
+
+class _Simplifier:
+    def __init__(self, model: ir.Model, facts: Facts, leave: Container[ir.Node], names: editing.Names) -> None:
+        self.facts = facts
+        self.leave = leave
+        self.names = names
+        self.opset = model.opset_imports[""]
+        # The values that need not be computed as the model says, and the graph that can build each.
+        self.rebuilt: dict[ir.Value, ShapeTensors] = {}
+
+    def walk(self, graph: ir.Graph, outer: ShapeTensors | None) -> None:
+        tensors = ShapeTensors(graph, outer, self.facts, self.names, self.opset)
+        seen: dict[Hashable, ir.Node] = {}
+        for value in graph.inputs:
+            tensors.offer(value)
+        for node in graph:
+            tensors.cursor = node
+            op = operator(node)
+            if op == "Constant" or (op == "If" and self._inline_branch(node)):
+                continue
+            if op in _SIZE_READERS and node.inputs[0] is not None and not self.facts[node.inputs[0]].host:
+                tensors.offer(node.inputs[0], pins=True)
+            if op in MEMCPY and self._bypass(node):  # ORT inserts again the copies that are still needed.
+                continue
+            if all(tensors.can_build(self.facts[value]) and not value.is_graph_output() for value in node.outputs):
+                self.rebuilt.update(dict.fromkeys(node.outputs, tensors))
+                continue
+            if node not in self.leave:
+                if self._bypass(node):
+                    continue
+                self._fix_reshape_target(node, tensors)
+                self._rebuild_inputs(node)
+                if self._reuse_twin(node, seen):
+                    continue
+            for inner in editing.subgraphs(node):
+                self.walk(inner, tensors)
+            for value in node.outputs:
+                if self._is_in_memory(node, value):
+                    tensors.offer(value)
+
+    def _inline_branch(self, node: ir.Node) -> bool:
+        """Puts the branch of an If whose condition is proven in its place. The walk then reaches those nodes."""
+        condition = self.facts[node.inputs[0]].constant
+        if condition is None or condition.size != 1 or node in self.leave:
+            return False
+        graph, branch = node.graph, attribute(node, "then_branch" if condition.item() else "else_branch")
+        results = list(branch.outputs)
+        if graph is None or len(results) != len(node.outputs) or any(v.is_graph_output() for v in node.outputs):
+            return False
+        nodes, constants = list(branch), list(branch.initializers.values())
+        branch.outputs.clear()
+        branch.initializers.clear()
+        branch.remove(nodes)
+        # A name in the branch may be used again by a later node of the outer graph, or in another subgraph.
+        for value in (*constants, *(value for inner in nodes for value in inner.outputs if value.name)):
+            value.name = self.names.value(str(value.name))
+        for inner in nodes:
+            inner.name = self.names.node(inner.name or inner.op_type)
+        for value in constants:
+            held = ir.Value(name=value.name)
+            nodes.insert(0, ir.Node("", "Constant", [], [ir.AttrTensor("value", value.const_value)], outputs=[held]))
+            nodes[0].name = self.names.node(str(value.name))
+            self.facts[held] = self.facts[value]
+            value.replace_all_uses_with(held)
+            results = [held if result is value else result for result in results]
+        graph.insert_after(node, nodes)
+        for output, result in zip(node.outputs, results, strict=True):
+            output.replace_all_uses_with(result)
+        detach(node)
+        return True
+
+    def _bypass(self, node: ir.Node) -> bool:
+        """Connects the readers of a node that does nothing to what it reads."""
+        same = self._same_value(node)
+        if same is None or node.outputs[0].is_graph_output():
+            return False
+        # ORT places a subgraph's nodes by their producers in that subgraph.
+        if self.facts[same].host and same.graph is not node.graph:
+            return False
+        node.outputs[0].replace_all_uses_with(same)
+        return True
+
+    def _same_value(self, node: ir.Node) -> ir.Value | None:
+        op = operator(node)
+        if len(node.outputs) != 1 or not node.inputs or (source := node.inputs[0]) is None:
+            return None
+        before, after = self.facts[source], self.facts[node.outputs[0]]
+        if op in MEMCPY or (op == "Identity" and before.dtype is not None):
+            return source
+        if before.dtype is None or before.dtype != after.dtype or after.dims is None:
+            return None
+        if before.dims == after.dims:
+            # A cast to a float8 type may saturate, even from that type.
+            if op in _IDLE_IF_ALIKE and "FLOAT8" not in before.dtype.name:
+                return source
+            if op == "Concat" and len(node.inputs) == 1:
+                return source
+            if op == "Transpose" and list(attribute(node, "perm", [-1])) == list(range(len(after.dims))):
+                return source
+            if op == "Slice" and self._slices_forward(node):
+                return source
+        earlier = source.producer()
+        undoes = op in _ALIASES and earlier is not None and operator(earlier) in _ALIASES
+        return earlier.inputs[0] if earlier and undoes and self.facts[earlier.inputs[0]].dims == after.dims else None
+
+    def _slices_forward(self, node: ir.Node) -> bool:
+        try:
+            return all(step > 0 for _, _, step in slice_bounds(Site(node, self.facts, self.opset)).values())
+        except (Unknown, ValueError):
+            return False
+
+    def _fix_reshape_target(self, node: ir.Node, tensors: ShapeTensors) -> None:
+        """Gives a Reshape a constant target, where 0 and -1 can stand for its run-time sizes."""
+        if operator(node) != "Reshape" or len(node.inputs) != 2 or self.facts[node.outputs[0]].host:
+            return
+        before, after = self.facts[node.inputs[0]].dims, self.facts[node.outputs[0]].dims
+        given = self.facts[node.inputs[1]]
+        if before is None or after is None or given.contents is None or given.constant is not None or 0 in after:
+            return
+        target = [
+            dim if isinstance(dim, int) else 0 if before[axis : axis + 1] == (dim,) else -1
+            for axis, dim in enumerate(after)
+        ]
+        inferred = [axis for axis, size in enumerate(target) if size == -1]
+        # ORT cannot infer a size beside one that is 0, so a new -1 may stand only among positive constants.
+        was_inferred = len(inferred) == 1 and given.contents.ravel()[inferred[0]] == -1
+        if not was_inferred and (product(before) != product(after) or len(inferred) > (0 not in target)):
+            return
+        if was_inferred and 0 in target and attribute(node, "allowzero", 0):
+            return
+        node.attributes.pop("allowzero", None)
+        node.replace_input_with(1, tensors.constant(np.array(target, np.int64)))
+
+    def _rebuild_inputs(self, node: ir.Node) -> None:
+        facts = [self.facts[value] for value in node.inputs]
+        # ORT would move this node to the GPU if it read no host tensor, and then copy its result back.
+        needs_anchor = any(self.facts[value].host for value in node.outputs) and not any(
+            fact.host and fact.constant is None for fact in facts
+        )
+        for position, (value, fact) in enumerate(zip(node.inputs, facts, strict=True)):
+            if value not in self.rebuilt or value is None or (needs_anchor and fact.host):
+                continue
+            if fact.constant is not None or fact.host or position in host_inputs(node):
+                node.replace_input_with(position, self.rebuilt[value].build(fact))
+
+    def _reuse_twin(self, node: ir.Node, seen: dict[Hashable, ir.Node]) -> bool:
+        """Gives the readers of a node the outputs of an earlier one that computes the same."""
+        if operator(node) not in STEPS and operator(node) not in ("NonZero", *_SIZE_READERS):
+            return False
+        if any(value.is_graph_output() or not value.name for value in node.outputs):
+            return False
+        # Sharing a broadcast would keep a large tensor alive, to save a kernel that reads next to nothing.
+        read = max((self.facts.count(value) for value in node.inputs if value is not None), default=0)
+        if self.facts.count(node.outputs[0]) > max(read, cost.SMALL_BYTES):
+            return False
+        operands = tuple(
+            value if (array := self.facts[value].constant) is None else (array.dtype, array.shape, array.tobytes())
+            for value in node.inputs
+        )
+        attributes = tuple(ir.serde.serialize_attribute(a).SerializeToString() for a in node.attributes.values())
+        twin = seen.setdefault((node.op_identifier(), operands, attributes, len(node.outputs)), node)
+        if twin is not node:
+            for value, same in zip(node.outputs, twin.outputs, strict=True):
+                value.replace_all_uses_with(same)
+        return twin is not node
+
+    def _is_in_memory(self, node: ir.Node, value: ir.Value) -> bool:
+        """Whether `value` is written whatever is fused, and reading its sizes breaks none of ORT's patterns."""
+        readers = [reader for reader in value.consumers() if operator(reader) not in _SIZE_READERS]
+        if self.facts[value].host or not value.name or (node in self.leave and any(r in self.leave for r in readers)):
+            return False
+        if operator(node) == "NonZero":
+            return not (len(readers) == 1 and operator(readers[0]) == "Transpose")
+        return value.is_graph_output() or any(self._stays(each) for each in (node, *readers))
+
+    def _stays(self, node: ir.Node) -> bool:
+        if node in self.leave:
+            return True
+        fuses = operator(node) in STEPS or lowering.is_candidate(node)
+        return not (fuses or recipes.find(Site(node, self.facts, self.opset)))

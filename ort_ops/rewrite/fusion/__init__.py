@@ -1,7 +1,0 @@
-"""Finds the regions of a model that can run as one kernel, and replaces each by a Fused node."""
-
-from ort_ops.rewrite.fusion.ort_patterns import left_to_ort
-from ort_ops.rewrite.fusion.passes import fuse
-from ort_ops.rewrite.fusion.regions import Region
-
-__all__ = ["Region", "fuse", "left_to_ort"]

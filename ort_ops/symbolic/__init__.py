@@ -1,0 +1,1 @@
+"""What shape rules are written in: symbolic sizes, the facts of a value, and a node as a rule sees it."""

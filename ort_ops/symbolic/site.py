@@ -1,0 +1,130 @@
+"""One node as the inference rules see it: its operands' facts, whether given as inputs or as attributes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_ops.symbolic.dims import Dim, Dims
+from ort_ops.symbolic.facts import Facts
+
+# The guess for a size about which nothing at all is known.
+TYPICAL_SIZE = 512
+# The most elements of a computed tensor whose contents are tracked. ORT's own limit for the CPU is 100.
+MAX_TRACKED = 64
+
+CONTRIB = "com.microsoft"
+MEMCPY = ("MemcpyFromHost", "MemcpyToHost")
+REDUCTIONS = frozenset(
+    f"Reduce{name}" for name in ["Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "LogSum", "LogSumExp", "SumSquare"]
+)
+
+# The inputs that ORT's CUDA kernels read on the host.
+_HOST_INPUTS: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(REDUCTIONS, (1,)),
+    **dict.fromkeys(["Reshape", "Expand", "Squeeze", "Unsqueeze", "Tile", "Split", "TopK", "Trilu"], (1,)),
+    **dict.fromkeys(["CumSum", "Upsample"], (1,)),
+    **dict.fromkeys(["OneHot", "Dropout"], (1, 2)),
+    **dict.fromkeys(["Pad", "Resize"], (1, 2, 3)),
+    **dict.fromkeys(["ConstantOfShape", "If"], (0,)),
+    "Loop": (0, 1),
+    "NonMaxSuppression": (2, 3, 4),
+    "Range": (0, 1, 2),
+    "Slice": (1, 2, 3, 4),
+}
+
+
+class Unknown(Exception):
+    """A rule needs a fact that is missing."""
+
+
+def operator(node: ir.Node) -> str:
+    """The node's type if it is one of ONNX's or ORT's own, and otherwise a name that no table holds."""
+    return node.op_type if node.domain in ("", "ai.onnx", CONTRIB) else f"{node.domain}::{node.op_type}"
+
+
+def host_inputs(node: ir.Node) -> tuple[int, ...]:
+    return _HOST_INPUTS.get(operator(node), ())
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    found = node.attributes.get(name)
+    return default if found is None else found.value
+
+
+def normal_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise Unknown
+    return axis % rank
+
+
+class Site:
+    """Methods raise `Unknown` where a fact is missing."""
+
+    def __init__(self, node: ir.Node, facts: Facts, opset: int) -> None:
+        self.node = node
+        self.op = operator(node)
+        self.facts = facts
+        self.symbols = facts.symbols
+        self.opset = opset
+        self.inputs = [facts[value] for value in node.inputs]
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return attribute(self.node, name, default)
+
+    def has(self, position: int) -> bool:
+        return position < len(self.inputs) and self.node.inputs[position] is not None
+
+    def dims(self, position: int = 0) -> Dims:
+        dims = self.inputs[position].dims
+        if dims is None:
+            raise Unknown
+        return dims
+
+    def axis(self, default: int = 0) -> int:
+        """The `axis` attribute, as an axis of the first input."""
+        return normal_axis(self.attribute("axis", default), len(self.dims()))
+
+    def contents(self, position: int) -> np.ndarray:
+        """The elements of an input. Those of a short integer tensor that are not known get a symbol each."""
+        fact = self.inputs[position]
+        if fact.contents is not None:
+            return fact.contents
+        shape = [dim for dim in self.dims(position) if isinstance(dim, int)]
+        if fact.dtype not in (ir.DataType.INT64, ir.DataType.INT32) or shape != list(self.dims(position)):
+            raise Unknown
+        if len(shape) > 1 or sum(shape) > MAX_TRACKED:
+            raise Unknown
+        value = self.node.inputs[position]
+        typical = np.full(shape, TYPICAL_SIZE) if fact.guessed_contents is None else fact.guessed_contents
+        items = [self.symbols.fresh(int(item), key=(value, i), signed=True) for i, item in enumerate(typical.flat)]
+        return np.array(items, dtype=object).reshape(shape)
+
+    def sizes(self, position: int, name: str = "") -> list[Dim] | None:
+        """A list operand, from the attribute `name` of older opsets or from an input. None if it is absent."""
+        if name in self.node.attributes:
+            return list(self.attribute(name))
+        if not self.has(position):
+            return None
+        contents = self.contents(position)
+        if contents.dtype.kind not in "iuO":
+            raise Unknown
+        return list(contents.ravel().tolist())
+
+    def numbers(self, position: int, name: str = "") -> list[int] | None:
+        """Like `sizes`, for an operand that must be constant."""
+        sizes = self.sizes(position, name)
+        if sizes is None:
+            return None
+        numbers = [size for size in sizes if isinstance(size, int)]
+        if len(numbers) != len(sizes):
+            raise Unknown
+        return numbers
+
+    def required(self, position: int, name: str = "") -> list[Dim]:
+        sizes = self.sizes(position, name)
+        if sizes is None:
+            raise Unknown
+        return sizes
