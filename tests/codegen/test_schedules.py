@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.soak import schedules
 from tests.support.kernels import assert_matches_twin
-from tools.soak import schedules
 
 
 @pytest.mark.gpu

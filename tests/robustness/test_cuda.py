@@ -10,10 +10,10 @@ from ort_ops import ops
 from ort_ops.cuda import compiler, driver, launch
 from ort_ops.cuda.views import cupy
 from ort_ops.runtime.execute import run_numpy
+from tests.soak import workload
 from tests.support import models
 from tests.support.kernels import Region
 from tests.support.nodes import Call, feeds_of
-from tools.soak import workload
 
 pytestmark = pytest.mark.gpu
 

@@ -16,8 +16,8 @@ from ort_ops import ops
 from ort_ops.cuda import compiler, driver, views
 from ort_ops.errors import Unavailable
 from ort_ops.runtime.execute import run_through_gpu
+from tests.soak import architectures, schedules
 from tests.support.kernels import sources
-from tools.soak import architectures, schedules
 
 
 def test_the_compact_set_reaches_every_schedule():

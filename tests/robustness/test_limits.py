@@ -9,9 +9,9 @@ from ort_ops.cuda.views import cupy
 from ort_ops.errors import InvalidInput
 from ort_ops.ops.fused import HOST_SLOTS, Program, Step
 from ort_ops.runtime.execute import run_numpy
+from tests.soak import workload
 from tests.support import models
 from tests.support.nodes import Call, feeds_of
-from tools.soak import workload
 
 X = np.arange(8, dtype=np.float32).reshape(2, 4)
 EXPAND = ops.Fused(Program(1, 1, (), (Step("Expand", (1, 0)),), (2,)).encode())

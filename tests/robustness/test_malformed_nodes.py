@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.soak import malformed
 from tests.support import models
-from tools.soak import malformed
 
 
 @pytest.mark.parametrize("first_seed", [0, 250])

@@ -12,7 +12,7 @@ from ort_ops import ops
 from ort_ops.graph import editing
 from ort_ops.ops.fused import HOST_SLOTS, Program, Step
 from ort_ops.runtime.execute import run_numpy
-from tools.soak import memory
+from tests.soak import memory
 
 ROOT = Path(__file__).parents[2]
 
@@ -35,7 +35,7 @@ def test_the_interpreter_exits_with_sessions_alive(device):
     script = """
 import atexit, ctypes, sys
 from tests.support.nodes import feeds_of
-from tools.soak import workload
+from tests.soak import workload
 
 device, kept = sys.argv[1], []
 for route in ("native", "extensions"):

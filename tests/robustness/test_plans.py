@@ -4,7 +4,7 @@ import pytest
 
 from ort_ops.errors import DeviceError
 from ort_ops.indexmap.sizes import Traced, value_of
-from tools.soak import large, plans
+from tests.soak import large, plans
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -1,6 +1,6 @@
 import pytest
 
-from tools.soak import threads
+from tests.soak import threads
 
 
 def test_every_run_gets_its_own_result_or_error(device, route):

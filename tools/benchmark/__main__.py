@@ -9,10 +9,13 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from tools.benchmark import custom, graphs, kernels, models, overheads, sizes, sweep, workloads
-from tools.benchmark.node_runner import OURS, PEER_TITLES
-from tools.benchmark.report import Report
-from tools.benchmark.workers import WorkerFailed
+from tools.benchmark.harness.report import Report
+from tools.benchmark.harness.workers import WorkerFailed
+from tools.benchmark.models import graphs
+from tools.benchmark.models import runner as models
+from tools.benchmark.nodes import kernels, sizes, sweep, workloads
+from tools.benchmark.nodes.runner import OURS, PEER_TITLES
+from tools.benchmark.overheads import built_in, custom
 
 app = typer.Typer(
     help="GPU benchmarks of ort_ops. The exit status is 1 if a case failed; a missed target is only reported.",
@@ -63,11 +66,11 @@ def run_sizes(out: Out, only: Only = "", processes: Processes = 1) -> None:
         sizes.run(chosen, processes, report)
 
 
-@app.command("overheads", help=overheads.__doc__)
+@app.command("overheads", help=built_in.__doc__)
 def run_overheads(out: Out, only: Only = "") -> None:
-    parts = _matching(list(overheads.PARTS), only)
+    parts = _matching(list(built_in.PARTS), only)
     with _reporting("overheads", out) as report:
-        overheads.run(parts, report)
+        built_in.run(parts, report)
 
 
 @app.command("custom", help=custom.__doc__)

@@ -6,7 +6,8 @@ import time
 import traceback
 
 from ort_ops.cuda.driver import why_unusable
-from tools.soak import architectures, large, malformed, memory, plans, sanitizers, threads
+from tests.soak import architectures, large, malformed, memory, plans, threads
+from tools.soak import sanitizers
 
 # Each check's default size, what that counts, and how it is called.
 CHECKS = {

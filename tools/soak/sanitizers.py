@@ -9,17 +9,17 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tools.soak import schedules
+from tests.soak import schedules
 
 ROOT = Path(__file__).parents[2]
 _REPORTS = {"memcheck": "Invalid __global__ read", "racecheck": "Race reported"}
 # cuBLAS's large matrix products fault under racecheck, even in a test with no kernel of ours. These have no product.
-_GPU_TESTS = {"memcheck": ["tests"], "racecheck": ["tests/codegen", "tests/ops", "tests/runtime/test_arrays.py"]}
+_GPU_TESTS = {"memcheck": ["tests"], "racecheck": ["tests/codegen", "tests/ops", "tests/test_arrays.py"]}
 # Under ASan, a C++ allocation that fails ends the process, so tests that ask ONNX Runtime for too much are left out.
 _FIT = "not (huge and cpu) and not (a_fault_names_the_node and large)"
 _BRIDGE_TESTS = [
     "tests/runtime/test_native.py",
-    "tests/runtime/custom",
+    "tests/custom",
     "tests/robustness/test_limits.py",
     "tests/robustness/test_malformed_nodes.py",
     "tests/robustness/test_threads.py",

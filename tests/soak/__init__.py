@@ -1,0 +1,1 @@
+"""Checks that the suite runs briefly, and `python -m tools.soak` at length."""

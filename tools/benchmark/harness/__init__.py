@@ -1,0 +1,1 @@
+"""What every benchmark shares: worker processes, CUDA sessions, clocks and the report."""

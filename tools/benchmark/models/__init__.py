@@ -1,0 +1,1 @@
+"""The stored graphs beside stock ORT: the `models` subcommand."""

@@ -1,0 +1,1 @@
+"""One node at a time: the `kernels`, `sweep` and `sizes` subcommands."""

@@ -1,0 +1,1 @@
+"""Fixed costs: the `overheads` and `custom` subcommands."""
