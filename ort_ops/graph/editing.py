@@ -1,4 +1,9 @@
-"""Small edits of onnx-ir graphs that the passes share: fresh names, copies of nodes, and splices."""
+"""Small edits of onnx-ir graphs that the passes share: fresh names, copies of nodes, and splices.
+
+An edit takes time in proportion to what it changes. onnx-ir's own go through all the outputs of the graph, all the
+inputs of a reader or all the readers of a value, which makes a pass quadratic. So passes call `use_count`, `set_input`,
+`replace_uses` and `remove`, and only those reach into onnx-ir's private fields.
+"""
 
 import contextlib
 import gc
@@ -9,6 +14,10 @@ import numpy as np
 import onnx_ir as ir
 
 ValueMap = dict[ir.Value, ir.Value | None]
+
+# Up to this many, copying a node's inputs costs no more than the rest of an edit.
+_FEW_INPUTS = 32
+_OUTPUT_POSITIONS = "ort_ops.output_positions"
 
 
 @contextlib.contextmanager
@@ -149,6 +158,70 @@ def _copy_graph(graph: ir.Graph, values: ValueMap, attributes: Mapping[str, ir.A
     )
 
 
+def use_count(value: ir.Value) -> int:
+    """How many inputs of nodes are `value`."""
+    return len(value._uses)
+
+
+def is_read(value: ir.Value) -> bool:
+    return use_count(value) > 0 or value.is_graph_output()
+
+
+def set_input(node: ir.Node, position: int, value: ir.Value | None) -> None:
+    if len(node.inputs) <= _FEW_INPUTS:
+        return node.replace_input_with(position, value)
+    inputs: Any = node.inputs if isinstance(node.inputs, list) else list(node.inputs)
+    old, inputs[position], node._inputs = inputs[position], value, inputs
+    if old is not None:
+        old._remove_usage(node, position)
+        node._drop_sharding_for_value(old)
+    if value is not None:
+        value._add_usage(node, position)
+
+
+def set_inputs(node: ir.Node, values: Sequence[ir.Value | None]) -> None:
+    """Gives `node` these inputs, however many it had."""
+    values = tuple(values)
+    for position in range(len(node.inputs)):
+        set_input(node, position, None)
+    node._inputs = (None,) * len(values)
+    for position, value in enumerate(values):
+        set_input(node, position, value)
+
+
+def replace_uses(old: ir.Value, new: ir.Value) -> None:
+    """Makes the readers of `old` read `new`, which also takes its places among the graph's outputs."""
+    for node, position in old.uses():
+        set_input(node, position, new)
+    replace_output(old, new)
+
+
+def replace_output(old: ir.Value, new: ir.Value) -> None:
+    """Puts `new` in each place that `old` has among its graph's outputs, if it has any."""
+    while old is not new and old.is_graph_output() and (graph := old.graph) is not None:
+        positions: dict[ir.Value, list[int]] = graph.meta.setdefault(_OUTPUT_POSITIONS, {})
+        position = positions[old].pop() if positions.get(old) else len(graph.outputs)
+        if position < len(graph.outputs) and graph.outputs[position] is old:
+            graph.outputs[position] = new
+            positions.setdefault(new, []).append(position)
+        else:  # This is the first call, or the outputs were edited in another way.
+            positions.clear()
+            for position, value in enumerate(graph.outputs):
+                positions.setdefault(value, []).append(position)
+
+
+def remove(*nodes: ir.Node) -> None:
+    """Takes out nodes that only each other read, and the uses that they and their subgraphs make of other values."""
+    for node in nodes:
+        for each in (node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())):
+            set_inputs(each, ())
+    for node in nodes:
+        if node.graph is None or any(map(is_read, node.outputs)):
+            raise ValueError(f"Node {label(node)!r} cannot be removed: it is still read, or in no graph.")
+        node.graph._nodes.remove(node)
+        node.graph = None
+
+
 def splice(
     old: Sequence[ir.Node],
     new: Sequence[ir.Node],
@@ -168,17 +241,17 @@ def splice(
         now.doc_string = before.doc_string
         now.metadata_props.update(before.metadata_props)
         now.meta.update(before.meta)
-        before.replace_all_uses_with(now, replace_graph_outputs=True)
-    graph.remove(old, safe=True)
+        replace_uses(before, now)
+    remove(*old)
 
 
 def remove_if_unused(values: Iterable[ir.Value]) -> None:
     """Removes the initializers and Constant nodes among `values` that nothing reads any more."""
     for value in values:
         graph, producer = value.graph, value.producer()
-        if graph is None or value.uses() or value.is_graph_output() or value.is_graph_input():
+        if graph is None or is_read(value) or value.is_graph_input():
             continue
         if value.is_initializer():
             del graph.initializers[str(value.name)]
         elif producer is not None and producer.op_identifier() == ("", "Constant", ""):
-            graph.remove(producer)
+            remove(producer)

@@ -151,7 +151,7 @@ def _wrap(node: ir.Node, model: ir.Model, names: editing.Names) -> None:
     node.domain, node.op_type = carriers.DOMAIN, carriers.UNPACK
     node.name, node.doc_string = names.node(f"{stem}/unpack"), None
     node.metadata_props.clear()
-    _set_inputs(node, [*compute.outputs, *inputs])
+    editing.set_inputs(node, [*compute.outputs, *inputs])
 
 
 def _unwrap(unpack: ir.Node) -> None:
@@ -159,9 +159,8 @@ def _unwrap(unpack: ir.Node) -> None:
     pack, call = _producer(compute, 0), _producer(compute, 2)
     if compute is None or call is None or pack is None or not _is(pack, carriers.PACK):
         raise InvalidModel(f"node {unpack.name!r} has lost the nodes that feed it. Start from the original model.")
-    assert unpack.graph is not None
-    _set_inputs(unpack, [None if value in call.outputs else value for value in unpack.inputs[len(_PACKED) :]])
-    unpack.graph.remove([compute, call, pack], safe=True)
+    editing.set_inputs(unpack, [None if value in call.outputs else value for value in unpack.inputs[len(_PACKED) :]])
+    editing.remove(compute, call, pack)
     unpack.domain, unpack.op_type, unpack.overload = _unpacked_identifier(unpack.overload)
     unpack.name, unpack.doc_string = compute.name, compute.doc_string
     unpack.metadata_props.update(compute.metadata_props)
@@ -170,12 +169,6 @@ def _unwrap(unpack: ir.Node) -> None:
 def _producer(node: ir.Node | None, position: int) -> ir.Node | None:
     value = node.inputs[position] if node is not None and position < len(node.inputs) else None
     return None if value is None else value.producer()
-
-
-def _set_inputs(node: ir.Node, inputs: list[ir.Value | None]) -> None:
-    node.resize_inputs(len(inputs))
-    for position, value in enumerate(inputs):
-        node.replace_input_with(position, value)
 
 
 def _add_empty_body(model: ir.Model, node: ir.Node) -> None:

@@ -36,15 +36,14 @@ def add(model: ir.Model, runs_on_cpu: Callable[[ir.Node], bool], names: editing.
                     if value not in fenced:
                         graph.insert_before(node, nodes := _fence(value, names))
                         fenced[value] = nodes[-1].outputs[0]
-                    node.replace_input_with(position, fenced[value])
+                    editing.set_input(node, position, fenced[value])
             for value in node.outputs:
                 uses = [use for use in value.uses() if not runs_on_cpu(use.node)]
                 if uses or value.is_graph_output():
                     graph.insert_after(node, nodes := _fence(value, names))
                     for reader, position in uses:
-                        reader.replace_input_with(position, nodes[-1].outputs[0])
-                    for position, output in enumerate(graph.outputs):
-                        graph.outputs[position] = nodes[-1].outputs[0] if output is value else output
+                        editing.set_input(reader, position, nodes[-1].outputs[0])
+                    editing.replace_output(value, nodes[-1].outputs[0])
 
 
 def remove(model: ir.Model) -> None:
@@ -54,10 +53,10 @@ def remove(model: ir.Model) -> None:
                 continue
             source, sizes = node.inputs
             assert source is not None and sizes is not None
-            node.outputs[0].replace_all_uses_with(source, replace_graph_outputs=True)
-            graph.remove(node, safe=True)
-            if (shape := sizes.producer()) and not sizes.uses():
-                graph.remove(shape, safe=True)
+            editing.replace_uses(node.outputs[0], source)
+            editing.remove(node)
+            if (shape := sizes.producer()) and not editing.is_read(sizes):
+                editing.remove(shape)
 
 
 def _may_enter(graph: ir.Graph, value: ir.Value, runs_on_cpu: Callable[[ir.Node], bool]) -> bool:

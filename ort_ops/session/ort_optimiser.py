@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
-from ort_ops.graph import external_data
+from ort_ops.graph import editing, external_data
 
 FILE_NAME = "optimised.onnx"
 
@@ -49,5 +49,5 @@ def strip_copies(model: ir.Model) -> None:
                 continue
             source.name, source.type, source.shape = copy.name, copy.type, copy.shape
             source.doc_string = copy.doc_string
-        copy.replace_all_uses_with(source, replace_graph_outputs=True)
-        graph.remove(node, safe=True)
+        editing.replace_uses(copy, source)
+        editing.remove(node)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Container, Iterable
 
 import onnx_ir as ir
 
+from ort_ops.graph import editing
 from ort_ops.shapes import Facts
 from ort_ops.symbolic.site import attribute, operator
 
@@ -43,8 +44,8 @@ def _maker(node: ir.Node | None, types: Container[str], position: int | None = N
 
 def _readers(node: ir.Node | None) -> list[ir.Node]:
     """The nodes that read the elements of the first output, unless they are too many for a pattern."""
-    uses = node.outputs[0].uses() if node else ()
-    return [use.node for use in uses if operator(use.node) != "Shape"] if len(uses) <= _REACH else []
+    uses = node.outputs[0].uses() if node and editing.use_count(node.outputs[0]) <= _REACH else ()
+    return [use.node for use in uses if operator(use.node) != "Shape"]
 
 
 def _reader(node: ir.Node | None, types: Container[str]) -> ir.Node | None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from ort_ops.codegen.rows import LONGEST_HELD_ROW
+from ort_ops.graph import editing
 from ort_ops.ops.steps import Kind
 from ort_ops.passes.fusion import cost
 from ort_ops.passes.fusion.groups import Group, item_bytes, value_bytes
@@ -63,12 +64,13 @@ class _Planner:
             self.last_read.update(dict.fromkeys(node.inputs, kernels))
             kernels += node not in members and not all(map(facts.on_host, node.outputs))
         as_data = Counter(value for unit in units for _, value in unit.tensors)
+        self.shared = {value for unit in units for value in unit.outputs if len(value.consumers()) > 1}
         # The values that something other than a region's kernel reads.
         self.stored = {
             value
             for unit in units
             for value in unit.outputs
-            if value.is_graph_output() or len(value.uses()) > as_data[value]
+            if value.is_graph_output() or editing.use_count(value) > as_data[value]
         }
 
     def run(self) -> list[Group]:
@@ -95,7 +97,7 @@ class _Planner:
                 cone = self.cones.get(value)
                 if self._last(output) == 1:
                     row = row or (unit.row if unit.kind is Kind.REDUCTION else cone and cone.reduced_row)
-                if cone is None or value in self.stored or len(value.consumers()) > 1:
+                if cone is None or value in self.stored or value in self.shared:
                     cone = _Cone(0, size)
                 weight = 1.0
                 if unit.op_type == "Concat" or (unit.kind is Kind.REDUCTION and ratio > 1):
@@ -124,10 +126,10 @@ class _Planner:
                 if unit in read.group.units:
                     self._join(unit, value, read)
         sources = [value for _, value in unit.tensors]
-        is_dead = not any(value.uses() or value.is_graph_output() for value in unit.outputs)
+        is_dead = not any(map(editing.is_read, unit.outputs))
         # A stock reshape copies nothing, so its shared input is written in its stead.
         is_alias = unit.kind is Kind.RESHAPE and unit.op_type != "Transpose"
-        if is_dead or (written and is_alias and any(len(value.uses()) > 1 for value in sources)):
+        if is_dead or (written and is_alias and any(editing.use_count(value) > 1 for value in sources)):
             self.stored.update(sources)
             return None
         if not written:

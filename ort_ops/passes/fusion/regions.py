@@ -180,5 +180,5 @@ def _take_over(old: ir.Value, new: ir.Value, facts: Facts, name_sizes: bool) -> 
     new.shape = old.shape
     if old.shape is None and not old.is_graph_output() and (shape := facts.shape(old)) is not None:
         new.shape = shape if name_sizes else ir.Shape([dim if isinstance(dim, int) else None for dim in shape])
-    old.replace_all_uses_with(new, replace_graph_outputs=True)
+    editing.replace_uses(old, new)
     old.name = spare

@@ -3,21 +3,8 @@
 import onnx_ir as ir
 
 from ort_ops.graph import editing
+from ort_ops.graph.editing import is_read
 from ort_ops.symbolic.site import operator
-
-
-def is_read(value: ir.Value) -> bool:
-    return bool(value.uses()) or value.is_graph_output()
-
-
-def detach(node: ir.Node) -> None:
-    """Removes `node`, and the uses that it and its subgraphs make of other values."""
-    for graph in editing.subgraphs(node):
-        for inner in graph.all_nodes():
-            for position in range(len(inner.inputs)):
-                inner.replace_input_with(position, None)
-    assert node.graph is not None
-    node.graph.remove(node, safe=True)
 
 
 class Sweeper:
@@ -39,7 +26,7 @@ class Sweeper:
             for each in inner:
                 self._sweep(each)
             if not (inner or node in self._kept_nodes or "::" in operator(node) or any(map(is_read, node.outputs))):
-                detach(node)
+                editing.remove(node)
         for name, value in list(graph.initializers.items()):
             if not (is_read(value) or value.is_graph_input() or value in self._kept_constants):
                 del graph.initializers[name]

@@ -12,7 +12,6 @@ from ort_ops.graph import editing
 from ort_ops.ops.steps import STEPS
 from ort_ops.passes import lowering
 from ort_ops.passes.fusion import cost, recipes
-from ort_ops.passes.simplification.cleanup import detach
 from ort_ops.passes.simplification.shape_tensors import ShapeTensors
 from ort_ops.shapes import Facts
 from ort_ops.shapes.movement import slice_bounds
@@ -92,12 +91,12 @@ class _Simplifier:
             nodes.insert(0, ir.Node("", "Constant", [], [ir.AttrTensor("value", value.const_value)], outputs=[held]))
             nodes[0].name = self.names.node(str(value.name))
             self.facts[held] = self.facts[value]
-            value.replace_all_uses_with(held)
+            editing.replace_uses(value, held)
             results = [held if result is value else result for result in results]
         graph.insert_after(node, nodes)
         for output, result in zip(node.outputs, results, strict=True):
-            output.replace_all_uses_with(result)
-        detach(node)
+            editing.replace_uses(output, result)
+        editing.remove(node)
         return True
 
     def _bypass(self, node: ir.Node) -> bool:
@@ -108,7 +107,7 @@ class _Simplifier:
         # ORT places a subgraph's nodes by their producers in that subgraph.
         if self.facts[same].host and same.graph is not node.graph:
             return False
-        node.outputs[0].replace_all_uses_with(same)
+        editing.replace_uses(node.outputs[0], same)
         return True
 
     def _same_value(self, node: ir.Node) -> ir.Value | None:
@@ -172,7 +171,7 @@ class _Simplifier:
             if value not in self.rebuilt or value is None or (needs_anchor and fact.host):
                 continue
             if fact.constant is not None or fact.host or position in host_inputs(node):
-                node.replace_input_with(position, self.rebuilt[value].build(fact))
+                editing.set_input(node, position, self.rebuilt[value].build(fact))
 
     def _reuse_twin(self, node: ir.Node, seen: dict[Hashable, ir.Node]) -> bool:
         """Gives the readers of a node the outputs of an earlier one that computes the same."""
@@ -192,7 +191,7 @@ class _Simplifier:
         twin = seen.setdefault((node.op_identifier(), operands, attributes, len(node.outputs)), node)
         if twin is not node:
             for value, same in zip(node.outputs, twin.outputs, strict=True):
-                value.replace_all_uses_with(same)
+                editing.replace_uses(value, same)
         return twin is not node
 
     def _is_in_memory(self, node: ir.Node, value: ir.Value) -> bool:
