@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 
 from ort_ops.errors import DeviceError, Unavailable
-from ort_ops.plan.recording import Function
+from ort_ops.plan.card import Card
 
 _INSTALL = "Install the cuda extra, as in: pip install '.[cuda]'."
 _OLDEST_DRIVER = 13000
 _OLDEST_ARCHITECTURE = 75
-_COMPUTE_CAPABILITY = (75, 76)
+_MAJOR, _MINOR, _MULTIPROCESSORS = 75, 76, 16  # Device attributes.
 _PORTABLE_AND_MAPPED = 0x1 | 0x2
 
 MAILBOXES = 1024
@@ -62,6 +62,13 @@ def why_unusable() -> str | None:
     return None
 
 
+class Function:
+    """A kernel, which stays loaded for as long as this object lives."""
+
+    def __init__(self, handle: int) -> None:
+        self.handle = handle
+
+
 class Gpu:
     """One device's primary context, which ORT and CuPy use too."""
 
@@ -69,15 +76,15 @@ class Gpu:
         self.library, self.ordinal = library, ordinal
         for name, parameters in _SIGNATURES.items():
             getattr(library, name).argtypes = parameters
-        device, context, major, minor = c_int(), c_void_p(), c_int(), c_int()
+        device, context, major, minor, multiprocessors = c_int(), c_void_p(), c_int(), c_int(), c_int()
         self._call("cuDeviceGet", byref(device), ordinal)
         self._call("cuDevicePrimaryCtxRetain", byref(context), device)
-        for value, attribute in zip((major, minor), _COMPUTE_CAPABILITY, strict=True):
+        for value, attribute in ((major, _MAJOR), (minor, _MINOR), (multiprocessors, _MULTIPROCESSORS)):
             self._call("cuDeviceGetAttribute", byref(value), attribute, device)
         memory_bytes = c_size_t()
         self._call("cuDeviceTotalMem_v2", byref(memory_bytes), device)
-        self.context, self.memory_bytes = context.value, memory_bytes.value
-        self.architecture = 10 * major.value + minor.value
+        self.context, self.architecture = context.value, 10 * major.value + minor.value
+        self.card = Card(self.architecture, multiprocessors.value, memory_bytes.value)
         if self.architecture < _OLDEST_ARCHITECTURE:
             raise Unavailable(f"GPU {ordinal} is sm_{self.architecture}. Kernels need sm_75 or later; run on the CPU.")
         # Pinned host memory that kernels write to: half for Python, and half for the bridge.

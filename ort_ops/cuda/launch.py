@@ -4,6 +4,7 @@ import collections
 import ctypes
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ort_ops.codegen.kernel import THREADS
 from ort_ops.cuda import compiler
@@ -11,7 +12,8 @@ from ort_ops.cuda.driver import Function, Gpu
 from ort_ops.dtypes import DType
 from ort_ops.errors import DeviceError, InvalidInput
 from ort_ops.ops import Op
-from ort_ops.plan.recording import Plan, record
+from ort_ops.plan.program import Mail, Plan
+from ort_ops.plan.recording import record
 
 MAX_PLANS = 32  # For one operator; the bridge has the same bound for one node.
 _MAX_BLOCKS = (1 << 31) - 1
@@ -19,22 +21,30 @@ _MAX_BLOCKS = (1 << 31) - 1
 _Mail = ctypes.c_int64 * 2
 
 
+class Loaded(NamedTuple):
+    """A plan, and its kernels on one GPU."""
+
+    plan: Plan
+    functions: tuple[Function, ...]
+
+
 class StreamRun:
     """Implements `Machine` for one call, whose GPU must be the current one. A subclass says where memory comes from."""
 
     def __init__(self, gpu: Gpu, stream: int) -> None:
-        self.gpu, self.stream, self.memory_bytes = gpu, stream, gpu.memory_bytes
+        self.gpu, self.stream = gpu, stream
         self._mailbox = 0
+        self._mails: list[Mail] = []
 
-    def run(self, op: Op, words: Sequence[int]) -> Plan:
+    def run(self, op: Op, words: Sequence[int]) -> Loaded:
         plans = _plans(op, self.gpu)
         try:
-            for plan in tuple(plans):
-                if plan.replay(words, self):
+            for loaded in tuple(plans):
+                if self.replay(loaded, words):
                     break
             else:
-                plan = record(op, words, self)
-                plans.appendleft(plan)
+                loaded = self._record(op, words)
+                plans.appendleft(loaded)
         except BaseException:
             if self._mailbox:  # A queued kernel may yet write to it.
                 self.gpu.synchronise(self.stream)
@@ -43,8 +53,24 @@ class StreamRun:
             if self._mailbox:
                 self.gpu.free_mailboxes.append(self._mailbox)
         if self.stream and self.gpu.is_capturing(self.stream):  # The default stream is never captured.
-            self.gpu.captured.update(plan.functions)
-        return plan
+            self.gpu.captured.update(loaded.functions)
+        return loaded
+
+    def replay(self, loaded: Loaded, words: Sequence[int]) -> bool:
+        self._mails = []
+        return loaded.plan.replay(words, self, loaded.functions)
+
+    def _record(self, op: Op, words: Sequence[int]) -> Loaded:
+        """Runs a new plan. What follows a wait is recorded for zeros, and again if the GPU says otherwise."""
+        mails: list[Mail] = []
+        while True:
+            plan = record(op, words, self.gpu.card, mails)
+            loaded = Loaded(plan, tuple(self.function(*kernel) for kernel in plan.kernels))
+            if self.replay(loaded, words):
+                return loaded
+            if self._mails == mails:
+                raise DeviceError("the allocator gave memory that is not aligned to 16 bytes.")
+            mails = self._mails
 
     def output(self, position: int, dtype: DType, shape: tuple[int, ...]) -> int:
         raise NotImplementedError
@@ -74,12 +100,13 @@ class StreamRun:
         if blocks:
             self.gpu.launch(function, blocks, THREADS, shared_bytes, self.stream, words)
 
-    def wait(self) -> tuple[int, int]:
+    def wait(self) -> Mail:
         self.gpu.synchronise(self.stream)
         first, second = _Mail.from_address(self._mailbox)
+        self._mails.append((first, second))
         return first, second
 
 
 @functools.lru_cache(maxsize=1024)
-def _plans(op: Op, gpu: Gpu) -> collections.deque[Plan]:
+def _plans(op: Op, gpu: Gpu) -> collections.deque[Loaded]:
     return collections.deque(maxlen=MAX_PLANS)

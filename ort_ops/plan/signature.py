@@ -6,6 +6,7 @@ sizes and address. A host input's words follow, or a strided input's strides in 
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
@@ -18,12 +19,34 @@ from ort_ops.indexmap.scalar import Buffer
 from ort_ops.indexmap.sizes import Shape, Size, maximum, minimum, pinned, product, total
 from ort_ops.ops.base import HostValue
 
+ALIGNED_ADDRESS = 1 << 20  # Stands for memory that does not exist yet.
+
 
 class Layout(IntEnum):
     ABSENT = 0
     CONTIGUOUS = 1
     HOST = 2
     STRIDED = 3
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    dtype: DType
+    shape: tuple[int, ...]
+
+
+Inputs = Sequence[TensorSpec | np.ndarray | None]
+
+
+def words_of(inputs: Inputs) -> list[int]:
+    """The signature of a call that is only expected. An array is an input on the host."""
+    words = [len(inputs)]
+    for each in inputs:
+        if isinstance(each, TensorSpec):
+            words += device_words(np.dtype(each.dtype), each.shape, ALIGNED_ADDRESS)
+        else:
+            words += [Layout.ABSENT] if each is None else host_words(each)
+    return words
 
 
 def device_words(dtype: DType, shape: Sequence[int], address: int, strides: Sequence[int] | None = None) -> list[int]:

@@ -12,11 +12,10 @@ import numpy as np
 from ort_ops import dtypes, ops
 from ort_ops.cuda import driver
 from ort_ops.cuda.driver import Gpu
-from ort_ops.cuda.launch import MAX_PLANS, StreamRun
+from ort_ops.cuda.launch import MAX_PLANS, Loaded, StreamRun
 from ort_ops.dtypes import DType
 from ort_ops.errors import CompileError, InvalidInput, Unavailable
 from ort_ops.ops.fused import HOST_SLOTS
-from ort_ops.plan.recording import Plan
 from ort_ops.runtime.bridge import operators
 from ort_ops.runtime.bridge.calls import Borrowed, Call, NodeInfo
 from ort_ops.runtime.bridge.library import library
@@ -64,7 +63,7 @@ class _Node:
         self._gives_float16 = dtypes.ONNX_CODE[dtypes.FLOAT16] in node.output_types
         self.gpu = gpu_for(node)
         self._lock = threading.Lock()
-        self._plans: collections.deque[Plan] = collections.deque(maxlen=MAX_PLANS)  # Keeps their kernels loaded.
+        self._plans: collections.deque[Loaded] = collections.deque(maxlen=MAX_PLANS)  # Keeps their kernels loaded.
         self._compiles = True
 
     def compute(self, call: Call) -> None:

@@ -109,6 +109,7 @@ import numpy as np, pytest
 import ort_ops
 from ort_ops import ops
 from ort_ops.cuda import warm
+from ort_ops.plan.signature import TensorSpec
 from ort_ops.errors import OrtOpsError
 
 def region(steps, constants=(), outputs=None):
@@ -116,7 +117,7 @@ def region(steps, constants=(), outputs=None):
     return ops.Fused(json.dumps({**stored, "outputs": outputs or [len(steps)]}, separators=(",", ":")))
 
 def plan(op):
-    warm.sources(op, [*[None] * 8, warm.TensorSpec(np.dtype("float32"), (3, 3))])
+    warm.sources(op, [*[None] * 8, TensorSpec(np.dtype("float32"), (3, 3))])
 
 # Each step reads the one before at two indices, which doubles the kernel.
 doubling = [["Concat", [n, n], {"axis": 0}, 1] for n in range(500)]

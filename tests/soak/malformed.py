@@ -12,6 +12,7 @@ from ort_ops import dtypes, ops
 from ort_ops.errors import InvalidInput, OrtOpsError
 from ort_ops.ops.fused import HOST_SLOTS
 from ort_ops.ops.steps import STEPS
+from ort_ops.plan.card import H100
 from ort_ops.plan.recording import record
 from ort_ops.runtime.execute import run_numpy
 from tests.soak import plans, workload
@@ -52,11 +53,12 @@ def _check_node(options, op_type, attributes, inputs, output_count):
             refusal = str(error)
         machine = plans.Shapes()
         try:
-            record(op, plans.words_of(op, inputs), machine)
+            plan = record(op, words := plans.words_of(op, inputs), H100)
         except OrtOpsError:
             assert expected is None, "the generator refuses what the twin accepts"
         else:
-            assert not any("planted" in source for source in machine.sources.values())
+            assert machine.fits(plan, words)
+            assert not any("planted" in kernel.source for kernel in plan.kernels)
             if expected is None:
                 assert any(cause in refusal for cause in _ABOUT_DATA), f"only the twin refuses: {refusal}"
             elif "WhereIndex" not in f"{op_type}{attributes}":

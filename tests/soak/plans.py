@@ -2,9 +2,11 @@
 
 import numpy as np
 
-from ort_ops.cuda import warm
 from ort_ops.errors import InvalidInput
+from ort_ops.plan import signature
+from ort_ops.plan.card import H100
 from ort_ops.plan.recording import record
+from ort_ops.plan.signature import TensorSpec
 from ort_ops.runtime.execute import run_numpy
 from tests.soak.programs import TooLarge, random_call
 from tests.support import emulator
@@ -24,17 +26,30 @@ def check(size, first_seed=0):
     return f"{size} random regions gave the twin's results in {replays} replays on other shapes"
 
 
-class Shapes(warm._DryRun):
-    """Launches nothing, so it shows what a plan accepts without compiling it."""
+class Shapes:
+    """A machine that launches nothing, so it shows what a plan accepts without compiling it."""
 
     def __init__(self):
-        super().__init__()
         self.outputs = {}
+
+    def fits(self, plan, words):
+        return plan.replay(words, self, plan.kernels)
 
     def output(self, position, dtype, shape):
         # The bridge cannot allocate an output again with another shape after a guard has failed.
         assert self.outputs.setdefault(position, (dtype, shape)) == (dtype, shape)
-        return super().output(position, dtype, shape)
+        return signature.ALIGNED_ADDRESS
+
+    def scratch(self, size_bytes=0):
+        return signature.ALIGNED_ADDRESS
+
+    mailbox = scratch
+
+    def launch(self, *launch):
+        pass
+
+    def wait(self):
+        return 0, 0
 
 
 def check_region(seed):
@@ -45,17 +60,19 @@ def check_region(seed):
         except (TooLarge, InvalidInput):
             continue
         words, machine = words_of(op, inputs), Shapes()
-        plan = next((plan for plan in groups if plan.replay(words, machine)), None) or record(op, words, machine)
+        plan = next((plan for plan in groups if machine.fits(plan, words)), None) or record(op, words, H100)
         groups.setdefault(plan, []).append(inputs)
         _check_damaged_sizes(op, inputs, plan, np.random.default_rng([seed, variant]))
     # Compiling is most of the time, so only the plans that fit the most inputs are run.
-    filled = [group for plan, group in groups.items() if plan.functions and len(group) > 1]
+    filled = [group for plan, group in groups.items() if plan.kernels and len(group) > 1]
     return sum(_check_replays(op, group[: 1 + _REPLAYS]) for group in sorted(filled, key=len)[-2:])
 
 
 def words_of(op, inputs):
-    specs = [x if x is None or n in op.host_inputs else warm.TensorSpec(x.dtype, x.shape) for n, x in enumerate(inputs)]
-    return warm._signature(specs)
+    specs = [
+        x if x is None or n in op.host_inputs else TensorSpec(x.dtype, x.shape) for n, x in enumerate(inputs)
+    ]
+    return signature.words_of(specs)
 
 
 def _check_damaged_sizes(op, inputs, plan, random):
@@ -69,7 +86,7 @@ def _check_damaged_sizes(op, inputs, plan, random):
         shape[random.integers(x.ndim)] = random.choice([0, 1, 2, 4, 5])
         x = np.zeros(shape, x.dtype)
     damaged, machine = [*inputs[:position], x, *inputs[position + 1 :]], Shapes()
-    if not plan.replay(words_of(op, damaged), machine):
+    if not machine.fits(plan, words_of(op, damaged)):
         return
     try:
         expected = run_numpy(op, damaged)
@@ -87,8 +104,8 @@ def _check_replays(op, group):
         try:
             words = emulator.signature_of(op, inputs)
             if plan is None:
-                plan = record(op, words, machine)
-            elif plan.replay(words, machine):
+                plan = machine._record(op, words)
+            elif machine.replay(plan, words):
                 replays += 1
             else:
                 continue  # A guard on the count of hits, which the dry run did not have.

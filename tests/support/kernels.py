@@ -8,6 +8,7 @@ from ort_ops.cuda import warm
 from ort_ops.cuda.views import cupy
 from ort_ops.ops import Fused
 from ort_ops.ops.fused import HOST_SLOTS, Program, Step
+from ort_ops.plan.signature import TensorSpec
 from ort_ops.runtime.execute import run_cupy, run_numpy
 from tests.support import emulator
 
@@ -53,7 +54,7 @@ def random_bits(shape, dtype, seed=0):
 
 
 def sources(op, *inputs):
-    specs = [x if x is None or n in op.host_inputs else warm.TensorSpec(x.dtype, x.shape) for n, x in enumerate(inputs)]
+    specs = [x if x is None or n in op.host_inputs else TensorSpec(x.dtype, x.shape) for n, x in enumerate(inputs)]
     return warm.sources(op, specs)
 
 

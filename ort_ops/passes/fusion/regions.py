@@ -12,7 +12,6 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_ops import dtypes, ops
-from ort_ops.cuda.warm import TensorSpec
 from ort_ops.graph import editing
 from ort_ops.graph.bodies import Bodies, make_node
 from ort_ops.ops.fused import HOST_SLOTS, Fused, Program, Step
@@ -22,6 +21,7 @@ from ort_ops.passes.fusion import cost
 from ort_ops.passes.fusion.groups import Group, item_bytes, value_bytes
 from ort_ops.passes.fusion.recipes import Part
 from ort_ops.passes.fusion.units import Unit
+from ort_ops.plan.signature import TensorSpec
 from ort_ops.shapes import Facts
 
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ort_ops import dtypes
+from ort_ops.cuda.launch import Loaded
 from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput
 from ort_ops.ops.base import HostValue
-from ort_ops.plan.recording import Plan
 from ort_ops.plan.signature import Layout
 from ort_ops.runtime.bridge.library import library
 from ort_ops.runtime.host_memory import host_view
@@ -113,9 +113,10 @@ class Call:
             raise InvalidInput(f"{size_bytes} bytes of scratch memory are too large to allocate.")
         return address
 
-    def add_plan(self, plan: Plan) -> bool:
-        """Lets the bridge run later calls that fit `plan` by itself. The caller keeps the plan's kernels alive."""
-        words = plan.encode()
+    def add_plan(self, loaded: Loaded) -> bool:
+        """Lets the bridge run later calls that fit the plan by itself. The caller keeps the plan's kernels alive."""
+        plan = loaded.plan
+        words = plan.encode([function.handle for function in loaded.functions])
         try:
             packed = _packed(words)
         except struct.error:

@@ -65,13 +65,13 @@ def _function(name, source):
 
 
 class Run(StreamRun):
-    def __init__(self, output_skew=0):
+    def __init__(self):
         super().__init__(gpu(), 0)
-        self.outputs, self.kernels, self._skew = {}, [], output_skew
+        self.outputs = {}
 
     def output(self, position, dtype, shape):
         size = int(np.prod(shape)) * dtype.itemsize
-        address = self.gpu.library.emulator_allocate(size, self._skew * dtype.itemsize)
+        address = self.gpu.library.emulator_allocate(size, 0)
         self.outputs[position] = Borrowed(dtype, shape, address, True)
         return address
 
@@ -101,7 +101,7 @@ def signature_of(op, inputs, skew=0):
 
 def run(op, inputs, skew=0):
     """Like `run_numpy`, through the generated kernels."""
-    machine = Run(skew)
+    machine = Run()
     try:
         machine.run(op, signature_of(op, inputs, skew))
         return [machine.outputs[position].numpy().copy() for position in range(len(machine.outputs))]

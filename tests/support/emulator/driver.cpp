@@ -144,7 +144,7 @@ int cuModuleGetFunction(void*** function, void* module, const char* name) {
 }
 int cuMemHostAlloc(void** address, size_t size, unsigned) { return !(*address = calloc(size, 1)); }
 int cuMemcpyAsync(void* to, void* from, size_t size, void*) { return memcpy(to, from, size), SUCCESS; }
-int cuDeviceGetAttribute(int* value, int attribute, int) { return *value = attribute == 75 ? 9 : 0, SUCCESS; }
+int cuDeviceGetAttribute(int* value, int attribute, int) { return *value = attribute == 75 ? 9 : attribute == 16 ? 132 : 0, SUCCESS; }
 int cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = ARENA_BYTES / 2, SUCCESS; }
 int cuGetErrorString(int status, const char** text) {
   *text = status == ILLEGAL_ADDRESS ? "illegal address" : status == MISALIGNED_ADDRESS ? "misaligned address"
