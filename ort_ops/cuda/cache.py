@@ -1,16 +1,20 @@
-"""The folder of compiled kernels. It is only ever a shortcut: an entry that cannot be read or written is compiled."""
+"""The folder of compiled kernels and other entries. It is only ever a shortcut: what cannot be read is made again."""
 
 import contextlib
+import functools
 import hashlib
 import logging
 import os
 import stat
 import tempfile
 from pathlib import Path
+from typing import BinaryIO
 
 MAX_ENTRIES = 4096
+"""Of one kind, in one folder."""
 
 _DIGEST_BYTES = 32
+_PARTIAL = "-partial"
 _log = logging.getLogger("ort_ops")
 
 
@@ -20,43 +24,87 @@ def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "ort_ops"
 
 
-def read(key: str) -> bytes | None:
+def open_trusted(path: Path) -> BinaryIO | None:
+    """An entry may hold machine code, so it is opened only if no one but root and this user can have written it."""
     try:
         # In a shared folder, anything may stand under an entry's name: a pipe, or a file that has no end.
-        with open(folder() / f"{key}.cubin", "rb", opener=lambda path, how: os.open(path, how | os.O_NONBLOCK)) as file:
-            status = os.fstat(file.fileno())
-            # An entry is machine code, so one that another user could have written is not run.
-            if not stat.S_ISREG(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o022:
-                return None
-            digest, image = file.read(_DIGEST_BYTES), file.read()
+        file = open(path, "rb", opener=lambda path, how: os.open(path, how | os.O_NONBLOCK))  # noqa: SIM115 (returned)
+    except PermissionError:
+        _say_once(folder(), "is not used, because this user cannot read it. Run `chmod -R a+rX` on it")
+        return None
     except OSError:
         return None
-    return image if digest == _digest(key, image) else None
+    status = os.fstat(file.fileno())
+    if stat.S_ISREG(status.st_mode):
+        if status.st_uid in (0, os.getuid()) and not status.st_mode & 0o022:
+            return file
+        _say_once(folder(), "has entries that another user can write, which are not used. Let root or this user own it")
+    file.close()
+    return None
 
 
-def write(key: str, image: bytes) -> None:
-    where = folder()
+def read(name: str) -> bytes | None:
+    """The content that `write` was given for this name, or None if it is missing, damaged or not trusted."""
+    with contextlib.suppress(OSError), open_trusted(folder() / name) or contextlib.nullcontext() as file:
+        if file:
+            digest, content = file.read(_DIGEST_BYTES), file.read()
+            return content if digest == _digest(name, content) else None
+    return None
+
+
+def write(name: str, content: bytes) -> None:
+    """Stores an entry whole or not at all. `name` is `KEY.KIND`, perhaps inside a sub-folder."""
+    path = folder() / name
     try:
-        where.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, partial = tempfile.mkstemp(".cubin-partial", dir=where)
+        make_folder(path.parent)
+        descriptor, partial = tempfile.mkstemp(path.suffix + _PARTIAL, dir=path.parent)
         try:
             with os.fdopen(descriptor, "wb") as file:
-                file.write(_digest(key, image) + image)
-            os.replace(partial, where / f"{key}.cubin")
+                file.write(_digest(name, content) + content)
+                os.fchmod(descriptor, file_mode())
+            os.replace(partial, path)
         finally:
             Path(partial).unlink(missing_ok=True)
-        _trim(where)
+        _trim(path.parent, path.suffix)
     except OSError as error:
-        _log.warning("A kernel was not cached (%s). Set ORT_OPS_CACHE_DIR to a folder that can be written.", error)
+        cannot_write(error)
 
 
-def _digest(key: str, image: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + image).digest()
+def make_folder(path: Path) -> None:
+    folder().mkdir(mode=_folder_mode(), parents=True, exist_ok=True)
+    path.mkdir(mode=_folder_mode(), parents=True, exist_ok=True)
 
 
-def _trim(where: Path) -> None:
+def _folder_mode() -> int:
+    """What root writes may be meant for the other users of an image. Anyone else's cache is private.
+
+    An entry that holds a model's weights or graph must besides be no easier to read than the model.
+    """
+    return 0o755 if os.getuid() == 0 else 0o700
+
+
+def file_mode() -> int:
+    return _folder_mode() & 0o644
+
+
+def cannot_write(error: OSError) -> None:
+    _say_once(
+        folder(), f"takes no new entries ({error.strerror}). Set ORT_OPS_CACHE_DIR to a folder that can be written"
+    )
+
+
+@functools.cache
+def _say_once(where: Path, trouble: str) -> None:
+    _log.warning("The cache %r %s.", str(where), trouble)
+
+
+def _digest(name: str, content: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + content).digest()
+
+
+def _trim(where: Path, kind: str) -> None:
     """Drops the oldest quarter of a full cache, with whatever killed processes left behind."""
-    entries = [entry for entry in os.scandir(where) if entry.name.endswith((".cubin", ".cubin-partial"))]
+    entries = [entry for entry in os.scandir(where) if entry.name.endswith((kind, kind + _PARTIAL))]
     if len(entries) > MAX_ENTRIES:
         # Another process may be trimming too.
         with contextlib.suppress(FileNotFoundError):

@@ -43,13 +43,13 @@ def cubin(source: str, architecture: int) -> bytes:
     """The source holds its headers, so the key covers them."""
     global _compiles
     key = hashlib.sha256(repr((source, _OPTIONS, _nvrtc_version(), architecture)).encode()).hexdigest()
-    image = cache.read(key)
+    image = cache.read(f"{key}.cubin")
     if image is None:
         _log.debug("Compiling for sm_%d:\n%s", architecture, source)
         image = _compile(source, architecture)
         with _lock:
             _compiles += 1
-        cache.write(key, image)
+        cache.write(f"{key}.cubin", image)
     return image
 
 

@@ -118,12 +118,35 @@ def test_eight_processes_write_read_and_trim_at_once(folder, monkeypatch):
     assert len(list(folder.iterdir())) <= 16
 
 
-def test_it_is_private_to_its_user(folder, monkeypatch):
+def modes(folder):
+    return [stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.iterdir())]
+
+
+def test_a_users_cache_is_private(folder, monkeypatch):
+    monkeypatch.setattr(os, "getuid", lambda: 1000)
     compiles()
-    (entry,) = folder.iterdir()
-    assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, entry)] == [0o700, 0o600]
-    entry.chmod(0o666)
-    assert [compiles(), compiles()] == [True, False]
-    another_user = os.getuid() + 1
-    monkeypatch.setattr(os, "getuid", lambda: another_user)
-    assert compiles()
+    assert modes(folder) == [0o700, 0o600]
+
+
+def test_an_entry_that_others_can_write_is_refused_and_that_is_said_once(folder, caplog):
+    compiles("a"), compiles("b")
+    for entry in folder.iterdir():
+        entry.chmod(0o666)
+    assert [compiles("a"), compiles("b"), compiles("a")] == [True, True, False]
+    assert caplog.text.count("entries that another user can write") == 1
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can act as other users")
+@pytest.mark.parametrize(("owner", "is_used"), [(0, True), (1001, False)])
+def test_another_user_reads_only_what_root_wrote(folder, monkeypatch, owner, is_used):
+    compiles()
+    assert modes(folder) == [0o755, 0o644]
+    os.chown(*folder.iterdir(), owner, owner)
+    monkeypatch.chdir(folder)  # The folders above it are closed to others.
+    monkeypatch.setenv("ORT_OPS_CACHE_DIR", ".")
+
+    def as_another_user():
+        os.setuid(1002)
+        assert [compiles(), compiles("new"), compiles("new")] == [not is_used, True, True]
+
+    assert exit_codes(as_another_user) == [0]

@@ -69,9 +69,7 @@ def check_region(seed):
 
 
 def words_of(op, inputs):
-    specs = [
-        x if x is None or n in op.host_inputs else TensorSpec(x.dtype, x.shape) for n, x in enumerate(inputs)
-    ]
+    specs = [x if x is None or n in op.host_inputs else TensorSpec(x.dtype, x.shape) for n, x in enumerate(inputs)]
     return signature.words_of(specs)
 
 
