@@ -1,9 +1,10 @@
-"""The operators of the domain. Each is defined once, in the primitives of `indexmap.algebra`."""
+"""The operators of the domain, and the table of all operators. Meanings are in the primitives of `indexmap.algebra`."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from ort_ops.errors import InvalidInput
+from ort_ops.ops import standard  # noqa: F401  # It fills the table.
 from ort_ops.ops.base import Op, build_op
 from ort_ops.ops.cast import Cast
 from ort_ops.ops.fused import Fused

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ort_ops import dtypes
 from ort_ops.indexmap.algebra import Algebra, Tensor
 from ort_ops.ops.base import Op
+from ort_ops.ops.table import Kind, always, define, meaning_of
 
 
 @dataclass(frozen=True)
@@ -20,3 +21,6 @@ class Cast(Op):
 
     def apply(self, t: Algebra, x: Tensor) -> list[Tensor]:
         return [t.cast(x, dtypes.from_onnx(self.to), self.saturate)]
+
+
+define("Cast", Kind.POINTWISE, 2, meaning=meaning_of(Cast), idle_if_alike=always)

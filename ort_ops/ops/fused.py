@@ -11,9 +11,9 @@ import numpy as np
 from ort_ops import dtypes
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, checked_shape
-from ort_ops.ops import steps
+from ort_ops.ops import table
 from ort_ops.ops.base import HostValue, Ints, Op, checked_attribute
-from ort_ops.ops.steps import Kind, Step
+from ort_ops.ops.table import Kind, Step
 
 __all__ = ["HOST_SLOTS", "MAX_DEVICE_INPUTS", "MAX_STEPS", "Fused", "Program", "Step"]
 
@@ -81,17 +81,18 @@ class Program:
         inputs = self.host_inputs + self.device_inputs
         defined = leaves = inputs + len(self.constants)
         for position, step in enumerate(self.steps):
-            steps.bind(step)
-            kind = steps.STEPS[step.op_type]
+            meaning = table.meaning(step.op_type)
+            meaning.bind(step)
             for slot, value in enumerate(step.inputs):
                 if value is None:
                     continue
                 if not 0 <= value < defined:
                     raise InvalidInput(f"step {position} ({step.op_type}) reads value {value} before it is defined.")
-                if slot in kind.host_inputs and not (value < self.host_inputs or inputs <= value < leaves):
+                if slot in meaning.host_inputs and not (value < self.host_inputs or inputs <= value < leaves):
                     raise InvalidInput(f"input {slot} of step {position} must be a host input or a constant.")
             results = tuple(range(defined, defined + step.output_count))
-            if kind.kind is Kind.COMPACTION and (position != len(self.steps) - 1 or self.outputs != results):
+            compacts = table.OPERATORS[step.op_type].kind is Kind.COMPACTION
+            if compacts and (position != len(self.steps) - 1 or self.outputs != results):
                 raise InvalidInput("WhereIndex must be the last step of a region, and give its only outputs.")
             defined += step.output_count
         if not all(0 <= value < defined for value in self.outputs):
@@ -116,9 +117,10 @@ def _decode_step(op_type: Any, inputs: Any, attributes: Any, output_count: Any) 
 
 
 @functools.lru_cache(maxsize=512)
-def _prepared(text: str) -> tuple[Program, list[HostValue], list[steps.Runner], list[list[int]]]:
+def _prepared(text: str) -> tuple[Program, list[HostValue], list[table.Runner], list[list[int]]]:
     program = Program.decode(text)
-    return program, list(map(HostValue.of, program.constants)), list(map(steps.bind, program.steps)), _spent(program)
+    runners = [table.meaning(step.op_type).bind(step) for step in program.steps]
+    return program, list(map(HostValue.of, program.constants)), runners, _spent(program)
 
 
 def _spent(program: Program) -> list[list[int]]:
@@ -172,11 +174,11 @@ class Fused(Op):
             checked_shape(value.shape)
         values += constants
         for step, runner, done in zip(program.steps, runners, spent, strict=True):
-            on_host = steps.STEPS[step.op_type].host_inputs
+            on_host = table.meaning(step.op_type).host_inputs
             operands = [None if value is None else values[value] for value in step.inputs]
             operands = [each if slot in on_host else _as_data(t, each) for slot, each in enumerate(operands)]
             try:
-                steps.check_dtypes(step, [None if each is None else each.dtype for each in operands])
+                table.check_dtypes(step.op_type, [None if each is None else each.dtype for each in operands])
                 values += runner(t, operands)
             except InvalidInput as error:
                 raise InvalidInput(f"in its {step.op_type} step, {error}") from None

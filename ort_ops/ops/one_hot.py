@@ -9,6 +9,7 @@ from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, checked_axis, checked_shape
 from ort_ops.indexmap.sizes import Size, product
 from ort_ops.ops.base import HostValue, Op, constant
+from ort_ops.ops.table import Kind, define, meaning_of
 
 
 @dataclass(frozen=True)
@@ -66,3 +67,6 @@ class OneHot(Op):
         if values.dtype != dtype or product(values.shape) != 2:
             raise InvalidInput(f"values is {values.dtype} of shape {values.shape}. Give [off, on] as {dtype}.")
         return [t.reshape(t.slice(t.reshape(values, (2,)), 0, position, 1), ()) for position in (0, 1)]
+
+
+define("OneHot", Kind.GATHER, 6, meaning=meaning_of(OneHot), host_inputs=(1, 2))

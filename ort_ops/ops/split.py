@@ -8,6 +8,7 @@ from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, checked_axis
 from ort_ops.indexmap.sizes import Shape, Size, ceiling_divide, total
 from ort_ops.ops.base import MAX_OUTPUTS, HostValue, Ints, Op
+from ort_ops.ops.table import Kind, Trait, define, meaning_of
 
 
 @dataclass(frozen=True)
@@ -91,3 +92,6 @@ class Split(Op):
                 "Make the others add up to less."
             )
         return (*sections[: negative[0]], size - known, *sections[negative[0] + 1 :])
+
+
+define("Split", Kind.MOVEMENT, 1, meaning=meaning_of(Split), traits=Trait.VIEW)

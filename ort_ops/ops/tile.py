@@ -6,6 +6,7 @@ from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, checked_shape
 from ort_ops.indexmap.sizes import Shape
 from ort_ops.ops.base import HostValue, Ints, Op
+from ort_ops.ops.table import Kind, Trait, always, define, meaning_of
 
 
 @dataclass(frozen=True)
@@ -49,3 +50,6 @@ class Tile(Op):
 
 def _padded(sizes: Shape, rank: int) -> Shape:
     return (1,) * (rank - len(sizes)) + tuple(sizes)
+
+
+define("Tile", Kind.MOVEMENT, 2, meaning=meaning_of(Tile), traits=Trait.BROADCAST, idle_if_alike=always)

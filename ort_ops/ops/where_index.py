@@ -6,6 +6,7 @@ from ort_ops import dtypes
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, checked_shape
 from ort_ops.ops.base import Op
+from ort_ops.ops.table import Kind, define, meaning_of
 
 
 @dataclass(frozen=True)
@@ -32,3 +33,7 @@ class WhereIndex(Op):
         if self.size is not None:
             checked_shape((self.size, len(x.shape)))
         return t.where_index(t.cast(x, dtypes.BOOL), self.transposed, self.size, self.fill)
+
+
+define("WhereIndex", Kind.COMPACTION, 4, meaning=meaning_of(WhereIndex))
+define("NonZero", Kind.COMPACTION, 4)

@@ -214,8 +214,8 @@ def _non_zero(node: ir.Node, facts: Facts, opset: int, repair: bool) -> Lowered:
 
 def transpose_after(node: ir.Node) -> ir.Node | None:
     """The Transpose that alone reads a NonZero's output. The two together are one plain WhereIndex."""
-    (coordinates,) = node.outputs
-    if len(coordinates.uses()) != 1 or coordinates.is_graph_output():
+    coordinates = node.outputs[0]
+    if node.op_type != "NonZero" or len(coordinates.uses()) != 1 or coordinates.is_graph_output():
         return None
     (reader,) = coordinates.consumers()
     if reader.op_identifier() != ("", "Transpose", "") or reader.graph is not node.graph:

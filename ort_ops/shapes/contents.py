@@ -11,8 +11,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from ort_ops.ops.standard.movement import permutation
 from ort_ops.shapes.compute import BROADCASTING, UNARY
-from ort_ops.shapes.movement import permutation, shape_part, slice_bounds, slice_range
+from ort_ops.shapes.movement import shape_part, slice_bounds, slice_range
 from ort_ops.symbolic.dims import Dim, Symbols, exact_quotient, non_negative, product
 from ort_ops.symbolic.facts import Fact
 from ort_ops.symbolic.site import MAX_TRACKED, MEMCPY, Site, Unknown

@@ -14,11 +14,12 @@ import onnx_ir as ir
 from ort_ops.custom import definition
 from ort_ops.errors import OrtOpsError
 from ort_ops.graph.editing import subgraphs
+from ort_ops.ops.table import entry
 from ort_ops.shapes import compute, movement, schemas, user_operators
 from ort_ops.shapes.contents import guessed_contents, output_contents
 from ort_ops.symbolic.dims import Dim, Dims, guess
 from ort_ops.symbolic.facts import Fact, Facts, tensor_dtype
-from ort_ops.symbolic.site import TYPICAL_SIZE, Site, Unknown, host_inputs
+from ort_ops.symbolic.site import TYPICAL_SIZE, Site, Unknown
 
 TYPICAL_BATCH = 8
 # The guess for a signal that strided convolutions would otherwise shrink to almost nothing: five seconds of speech.
@@ -226,7 +227,7 @@ class _Inference:
                 return False
             if (fact.fixed and self.facts.count(value) <= _MAX_HOST_CONSTANT) or value.is_graph_input():
                 continue
-            if not fact.host or position in host_inputs(site.node):
+            if not fact.host or position in entry(site.node).host_inputs:
                 return False
         return True
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from ort_ops.ops.standard.movement import permutation
 from ort_ops.symbolic.dims import Dim, Dims, Symbols, exact_quotient, guess, non_negative, product
 from ort_ops.symbolic.site import TYPICAL_SIZE, Site, Unknown, normal_axis, operator
 
@@ -108,14 +109,6 @@ def _unsqueeze(site: Site) -> list[Dims]:
     for axis in sorted(added):
         dims.insert(axis, 1)
     return [tuple(dims)]
-
-
-def permutation(site: Site) -> list[int]:
-    rank = len(site.dims())
-    perm = list(site.attribute("perm", range(rank)[::-1]))
-    if sorted(perm) != list(range(rank)):
-        raise Unknown
-    return perm
 
 
 def _expand(site: Site) -> list[Dims]:

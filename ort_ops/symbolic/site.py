@@ -2,38 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx_ir as ir
 
-from ort_ops.symbolic.dims import Dim, Dims
-from ort_ops.symbolic.facts import Facts
+from ort_ops import dtypes
+
+# The operators' table imports this module, and must load without ONNX.
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from ort_ops.symbolic.dims import Dim, Dims
+    from ort_ops.symbolic.facts import Facts
 
 # The guess for a size about which nothing at all is known.
 TYPICAL_SIZE = 512
 # The most elements of a computed tensor whose contents are tracked. ORT's own limit for the CPU is 100.
 MAX_TRACKED = 64
 
+_INDEX_TYPES = (dtypes.ONNX_CODE[dtypes.INT64], dtypes.ONNX_CODE[dtypes.INT32])
+
 CONTRIB = "com.microsoft"
 MEMCPY = ("MemcpyFromHost", "MemcpyToHost")
 REDUCTIONS = frozenset(
     f"Reduce{name}" for name in ["Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "LogSum", "LogSumExp", "SumSquare"]
 )
-
-# The inputs that ORT's CUDA kernels read on the host.
-_HOST_INPUTS: dict[str, tuple[int, ...]] = {
-    **dict.fromkeys(REDUCTIONS, (1,)),
-    **dict.fromkeys(["Reshape", "Expand", "Squeeze", "Unsqueeze", "Tile", "Split", "TopK", "Trilu"], (1,)),
-    **dict.fromkeys(["CumSum", "Upsample"], (1,)),
-    **dict.fromkeys(["OneHot", "Dropout"], (1, 2)),
-    **dict.fromkeys(["Pad", "Resize"], (1, 2, 3)),
-    **dict.fromkeys(["ConstantOfShape", "If"], (0,)),
-    "Loop": (0, 1),
-    "NonMaxSuppression": (2, 3, 4),
-    "Range": (0, 1, 2),
-    "Slice": (1, 2, 3, 4),
-}
 
 
 class Unknown(Exception):
@@ -43,10 +36,6 @@ class Unknown(Exception):
 def operator(node: ir.Node) -> str:
     """The node's type if it is one of ONNX's or ORT's own, and otherwise a name that no table holds."""
     return node.op_type if node.domain in ("", "ai.onnx", CONTRIB) else f"{node.domain}::{node.op_type}"
-
-
-def host_inputs(node: ir.Node) -> tuple[int, ...]:
-    return _HOST_INPUTS.get(operator(node), ())
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
@@ -93,7 +82,7 @@ class Site:
         if fact.contents is not None:
             return fact.contents
         shape = [dim for dim in self.dims(position) if isinstance(dim, int)]
-        if fact.dtype not in (ir.DataType.INT64, ir.DataType.INT32) or shape != list(self.dims(position)):
+        if fact.dtype not in _INDEX_TYPES or shape != list(self.dims(position)):
             raise Unknown
         if len(shape) > 1 or sum(shape) > MAX_TRACKED:
             raise Unknown

@@ -7,7 +7,7 @@ import pytest
 
 from ort_ops import dtypes
 from ort_ops.ops import Cast
-from ort_ops.ops.steps import STEPS, Kind
+from ort_ops.ops.table import OPERATORS, Kind
 from ort_ops.runtime.execute import run_numpy
 from tests.support.kernels import Region, assert_matches_twin, on_kernels, random_bits, run_kernels
 
@@ -51,8 +51,8 @@ LOGICAL = ["Not", "BitwiseNot"]
 
 
 def test_the_lists_above_hold_every_pointwise_step():
-    pointwise = {name for name, kind in STEPS.items() if kind.kind is Kind.POINTWISE}
-    assert pointwise == {*UNARY, *BINARY, *LOGICAL, "Cast", "Where"}
+    pointwise = {name for name, entry in OPERATORS.items() if entry.kind is Kind.POINTWISE}
+    assert pointwise == {*UNARY, *BINARY, *LOGICAL, "BatchNormalization", "Cast", "Expand", "Where"}
 
 
 @on_kernels
@@ -65,7 +65,7 @@ def test_pointwise_steps(machine, dtype):
         values = np.concatenate([np.array([1, -1, 2, 7, -7]).astype(dtype), random_bits((9,), dtype) | dtype.type(1)])
     a, b = (each.ravel() for each in np.meshgrid(values, values))
     region = Region()
-    names = [name for name in UNARY + LOGICAL + BINARY if dtype in STEPS[name].dtypes]
+    names = [name for name in UNARY + LOGICAL + BINARY if dtype in OPERATORS[name].meaning.takes]
     op, *inputs = region.build(*(getattr(region, name)(*([a, b] if name in BINARY else [a])) for name in names))
     # The two maths libraries may differ in the last places, and cancellation magnifies that near zero.
     tolerance = 8 * np.finfo(dtype).eps if dtype.kind == "f" else 0

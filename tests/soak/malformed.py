@@ -11,7 +11,7 @@ from onnx import helper
 from ort_ops import dtypes, ops
 from ort_ops.errors import InvalidInput, OrtOpsError
 from ort_ops.ops.fused import HOST_SLOTS
-from ort_ops.ops.steps import STEPS
+from ort_ops.ops.table import OPERATORS
 from ort_ops.plan.card import H100
 from ort_ops.plan.recording import record
 from ort_ops.runtime.execute import run_numpy
@@ -19,6 +19,7 @@ from tests.soak import plans, workload
 from tests.soak.programs import TooLarge, pick, random_call
 from tests.support import models
 
+STEPS = {name: entry.meaning for name, entry in OPERATORS.items() if entry.meaning}
 _TEXT = '"); planted(); //\n#error planted'
 _INTEGERS = [0, 0, 1, 1, 1, 2, 2, 3, 4, 7, 10, -1, -1, -2, 2**47, 2**62, 2**63 - 1, -(2**63)]
 _DTYPES = [*sorted(dtypes.ALL, key=str), *[dtypes.INT64, dtypes.FLOAT32] * 8]

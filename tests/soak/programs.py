@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from ort_ops import dtypes
-from ort_ops.ops import Fused, steps
+from ort_ops.ops import Fused, table
 from ort_ops.ops.base import HostValue
 from ort_ops.ops.fused import HOST_SLOTS, Program, Step
 from ort_ops.ops.twin import NumpyAlgebra
@@ -62,10 +62,10 @@ class _Builder:
 
     def step(self, op_type, *inputs, outputs=1, **attributes):
         self.steps.append(step := Step(op_type, tuple(map(id, inputs)), attributes, outputs))
-        on_host = steps.STEPS[op_type].host_inputs
+        on_host = table.meaning(op_type).host_inputs
         operands = [HostValue.of(x) if slot in on_host else x for slot, x in enumerate(inputs)]
         with np.errstate(all="ignore"):
-            results = [np.array(x) for x in steps.bind(step)(NumpyAlgebra(), operands)]
+            results = [np.array(x) for x in table.meaning(op_type).bind(step)(NumpyAlgebra(), operands)]
         if any(x.size > _MAX_ELEMENTS for x in results):
             raise TooLarge
         self.results += results

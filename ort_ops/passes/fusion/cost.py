@@ -12,8 +12,6 @@ CACHED_READ = 0.4
 LANES = 4
 # The extra instructions that a read across the last axis is charged.
 STRIDED_READ_INSTRUCTIONS = 40
-# The instructions that finding an element behind a Reshape is charged.
-RESHAPE_INSTRUCTIONS = 6
 # A step this cheap that only widens one tensor is computed by its readers, so that the narrow tensor is stored.
 TRIVIAL_INSTRUCTIONS = 3
 # A shared value that is computed from this many times its own bytes is written as a second output.
@@ -22,16 +20,11 @@ WORTH_KEEPING_RATIO = 1.5
 # Each index at which a region reads a value computes it again.
 MAX_PATHS = 4
 MAX_STEPS = 64
-MAX_CONCAT_INPUTS = 16
-MAX_SPLIT_OUTPUTS = 16
+# The inputs of a Concat, or the outputs of a Split.
+MAX_PARTS = 16
 MAX_OUTPUTS = 8
 # Inputs in memory. A kernel's arguments are limited to 4 KB.
 MAX_INPUTS = 32
-
-# Whether a Transpose that moves the last axis may share a kernel with a reduction. Its reads would be strided.
-TRANSPOSES_JOIN_REDUCTIONS = False
-# Whether large siblings share a launch when only some of them move the last axis.
-TRANSPOSES_JOIN_SIBLINGS = False
 
 # Below this size only the launch matters: no kernel beats another, and no lifetime counts.
 SMALL_BYTES = 256 << 10
@@ -45,15 +38,8 @@ MAX_HOLD_KERNELS = 6
 MAX_MERGE_READERS = 32
 MAX_MERGE_DISTANCE = 256
 
-# Stock kernels that ours replace even when there is nothing to fuse them with. So is a broadcasting operator.
-SLOW_STOCK_KERNELS = frozenset(
-    {"Transpose", "Expand", "Concat", "Slice", "Pad", "Trilu", "Where", "Gather", "GatherElements", "GatherND"}
-    | {"Gelu", "BiasGelu", "FastGelu", "QuickGelu", "DepthToSpace", "SpaceToDepth", "Resize", "Upsample"}
-)
 # How often a region computes each element of a row that no block holds: for the mean, the variance and the result.
 SWEEPS = 3
-# Operators whose stock kernel broadcasts at full speed.
-FAST_STOCK_BROADCASTS = frozenset({"BatchNormalization", "BiasGelu", "FastGelu"})
 
 
 def read_bytes(reads: float, count: int, bytes_each: float) -> float:

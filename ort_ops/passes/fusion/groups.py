@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from ort_ops.ops.fused import HOST_SLOTS
-from ort_ops.ops.steps import Kind
+from ort_ops.ops.table import Kind
 from ort_ops.passes.fusion import cost
 from ort_ops.passes.fusion.units import Unit
 from ort_ops.shapes import Facts
@@ -28,7 +28,7 @@ class Group:
 
     @property
     def moves_last_axis(self) -> bool:
-        return any(unit.moves_last_axis for unit in self.units)
+        return any(unit.form.moves_last_axis for unit in self.units)
 
     @property
     def compacts(self) -> bool:
@@ -41,8 +41,7 @@ class Group:
     def has_room(self, units: Iterable[Unit]) -> bool:
         joined = {**self.units, **dict.fromkeys(units)}
         sizes, tensors = _inputs(joined)
-        steps = sum(len(unit.parts) or 1 for unit in joined)
-        return steps <= cost.MAX_STEPS and len(sizes) <= HOST_SLOTS and len(tensors) <= cost.MAX_INPUTS
+        return len(joined) <= cost.MAX_STEPS and len(sizes) <= HOST_SLOTS and len(tensors) <= cost.MAX_INPUTS
 
 
 def _inputs(units: dict[Unit, None]) -> tuple[list[ir.Value], list[ir.Value]]:

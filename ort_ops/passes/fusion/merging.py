@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import onnx_ir as ir
 
 from ort_ops.graph import editing
-from ort_ops.ops.steps import Kind
+from ort_ops.ops.table import Kind
 from ort_ops.passes.fusion import cost
 from ort_ops.passes.fusion.groups import Group, value_bytes
 from ort_ops.shapes import Facts
@@ -119,7 +119,7 @@ class _Merger:
         """Whether one kernel does the work of both at least as fast."""
         passed = [(reader, value) for writer, reader in ((a, b), (b, a)) for value in self._passed(writer, reader)]
         if a.row is not None or b.row is not None:
-            if (a.moves_last_axis or b.moves_last_axis) and not cost.TRANSPOSES_JOIN_REDUCTIONS:
+            if a.moves_last_axis or b.moves_last_axis:  # The rows would be read across memory.
                 return False
             if not passed or (a.row and b.row and a.row != b.row):
                 return False
@@ -134,9 +134,9 @@ class _Merger:
         size = max(self._bytes(a.written), self._bytes(b.written))
         if size <= cost.SMALL_BYTES:
             return True
-        if a.moves_last_axis != b.moves_last_axis and not cost.TRANSPOSES_JOIN_SIBLINGS:
+        if a.moves_last_axis != b.moves_last_axis:
             return False
-        if any(unit.op_type == "Split" and unit in b.units for unit in a.units):
+        if any(len(unit.outputs) > 1 and unit in b.units for unit in a.units):
             return True
         if self._shared_bytes(a, b) >= size // 2:
             return a.count == b.count

@@ -10,14 +10,12 @@ import onnx_ir as ir
 
 from ort_ops.codegen.rows import LONGEST_HELD_ROW
 from ort_ops.graph import editing
-from ort_ops.ops.steps import Kind
+from ort_ops.ops.table import Kind, Trait
 from ort_ops.passes.fusion import cost
 from ort_ops.passes.fusion.groups import Group, item_bytes, value_bytes
 from ort_ops.passes.fusion.units import Unit
 from ort_ops.shapes import Facts
 
-_BROADCASTS = frozenset(["Expand", "Tile", "ConstantOfShape"])
-_VIEWS = _BROADCASTS | {"Slice", "Split", "Range"}
 # The path of a value that is read at the position being written.
 _IN_PLACE = 0
 
@@ -90,7 +88,7 @@ class _Planner:
 
     def _estimate(self, unit: Unit) -> None:
         for output in unit.outputs:
-            instructions = float(unit.instructions + unit.moves_last_axis * cost.STRIDED_READ_INSTRUCTIONS)
+            instructions = float(unit.form.cost + unit.form.moves_last_axis * cost.STRIDED_READ_INSTRUCTIONS)
             loaded, row = 0.0, None
             for value in dict.fromkeys(value for _, value in unit.tensors):
                 size, ratio = item_bytes(self.facts, value), self._count(value) / self._count(output)
@@ -100,7 +98,7 @@ class _Planner:
                 if cone is None or value in self.stored or value in self.shared:
                     cone = _Cone(0, size)
                 weight = 1.0
-                if unit.op_type == "Concat" or (unit.kind is Kind.REDUCTION and ratio > 1):
+                if unit.kind is Kind.JOIN or (unit.kind is Kind.REDUCTION and ratio > 1):
                     weight = ratio
                 elif ratio < 1:  # Were it costly, it would be written at its own small size.
                     cone = _Cone(0, size * cost.CACHED_READ / (cost.LANES if self._last(value) == 1 else 1))
@@ -114,7 +112,7 @@ class _Planner:
         all_reads = {value: list(self.reads.pop(value, {}).values()) for value in unit.outputs}
         for value, reads in all_reads.items():
             # Even a broadcast that must be written is cheaper to make again than to read.
-            may_inline = value not in self.stored or unit.op_type in _BROADCASTS
+            may_inline = value not in self.stored or unit.has(Trait.BROADCAST)
             inlined = may_inline and self._can_inline(unit, reads) and self._should_inline(unit, value, reads)
             for read in reads if inlined else ():
                 self._join(unit, value, read)
@@ -128,8 +126,7 @@ class _Planner:
         sources = [value for _, value in unit.tensors]
         is_dead = not any(map(editing.is_read, unit.outputs))
         # A stock reshape copies nothing, so its shared input is written in its stead.
-        is_alias = unit.kind is Kind.RESHAPE and unit.op_type != "Transpose"
-        if is_dead or (written and is_alias and any(editing.use_count(value) > 1 for value in sources)):
+        if is_dead or (written and unit.is_alias and any(editing.use_count(value) > 1 for value in sources)):
             self.stored.update(sources)
             return None
         if not written:
@@ -145,15 +142,13 @@ class _Planner:
             return False
         if not all(group.has_room([unit]) for group in paths):
             return False
-        if unit.moves_last_axis and not cost.TRANSPOSES_JOIN_REDUCTIONS:
+        if unit.form.moves_last_axis:  # A reduction would read its rows across memory.
             return all(group.row is None for group in paths)
         if unit.kind is not Kind.REDUCTION or not reads:
             return True
         read, *others = reads
         group = read.group
-        if others or unit.across or group.compacts or not unit.attributes.get("keepdims", 1):
-            return False
-        if group.moves_last_axis and not cost.TRANSPOSES_JOIN_REDUCTIONS:
+        if others or unit.across or group.compacts or group.moves_last_axis or not unit.form.keeps_axes:
             return False
         # Reshapes leave each row of a norm where it was, whatever they make the last axis.
         counts = {self._count(value) for value in (*unit.outputs, *(value for _, value in unit.tensors[:1]))}
@@ -165,13 +160,13 @@ class _Planner:
         count, size, cone = self._count(value), item_bytes(self.facts, value), self.cones[value]
         if self._holds_memory(unit, value, reads):
             return False
-        if unit.kind is Kind.RESHAPE or unit.op_type in _VIEWS:
+        if unit.kind is Kind.RESHAPE or unit.has(Trait.VIEW | Trait.BROADCAST):
             return True
         computing = cone.instructions / cost.INSTRUCTIONS_PER_BYTE
         wasted = computing * sum(read.times * (read.repeats - 1) for read in reads)
         if sum(read.times for read in reads) <= count:
             return wasted <= cost.LAUNCH_BYTES + 2 * count * size
-        is_trivial = unit.kind is Kind.POINTWISE and unit.instructions <= cost.TRIVIAL_INSTRUCTIONS
+        is_trivial = unit.kind is Kind.POINTWISE and unit.form.cost <= cost.TRIVIAL_INSTRUCTIONS
         if is_trivial and sum(item_bytes(self.facts, source) for _, source in unit.tensors) < size:
             return True
 
@@ -205,7 +200,7 @@ class _Planner:
             group.row = unit.row
         for position, value in unit.tensors:
             through = self._through(unit, output, position, value, read)
-            share = self._count(value) / self._count(output) if unit.op_type == "Concat" else 1
+            share = self._count(value) / self._count(output) if unit.kind is Kind.JOIN else 1
             known = self.reads[value].get((group, through.path), through)
             times, repeats = max(known.times, through.times), max(known.repeats, read.repeats / share)
             through = _Read(group, through.path, times, known.by_row and through.by_row, repeats)
@@ -227,7 +222,7 @@ class _Planner:
             return _Read(group, path, sweeps * times * count / total, by_row and not unit.across)
         if unit.kind is Kind.RESHAPE:
             return _Read(group, path, times, by_row and keeps_last_axis)
-        if unit.kind in (Kind.POINTWISE, Kind.REDUCTION) or unit.op_type == "Expand":
+        if unit.kind in (Kind.POINTWISE, Kind.REDUCTION):
             if count == total:
                 return read
             if self._last(value) == 1 and not keeps_last_axis:
@@ -236,11 +231,11 @@ class _Planner:
                     return _Read(group, path, times * count / total, True)
                 times = max(times / cost.LANES, times * count / total)
             return _Read(group, self._path(path, self._shape(value), self._shape(output)), times, False)
-        if unit.op_type == "Concat":
+        if unit.kind is Kind.JOIN:
             times = times * count / total
-        elif unit.kind is Kind.GATHER and unit.op_type != "GatherElements" and position == 1:
+        elif unit.kind is Kind.GATHER and position == 1:
             times = max(times / cost.LANES, times * count / total)
-        by_row = by_row and unit.op_type == "Transpose" and keeps_last_axis and not unit.moves_last_axis
+        by_row = by_row and unit.form.moves_rows and keeps_last_axis
         return _Read(group, self._path(path, output, position), times, by_row)
 
     def _path(self, *key: Hashable) -> int:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,11 +14,10 @@ from ort_ops import dtypes, ops
 from ort_ops.graph import editing
 from ort_ops.graph.bodies import Bodies, make_node
 from ort_ops.ops.fused import HOST_SLOTS, Fused, Program, Step
-from ort_ops.ops.steps import Kind
+from ort_ops.ops.table import Kind, Trait
 from ort_ops.passes import lowering
 from ort_ops.passes.fusion import cost
 from ort_ops.passes.fusion.groups import Group, item_bytes, value_bytes
-from ort_ops.passes.fusion.recipes import Part
 from ort_ops.passes.fusion.units import Unit
 from ort_ops.plan.signature import TensorSpec
 from ort_ops.shapes import Facts
@@ -53,7 +51,7 @@ def worthwhile(groups: Sequence[Group], facts: Facts) -> list[Group]:
 
 
 def _kernels(group: Group) -> list[Unit]:
-    return [unit for unit in group.units if unit.kind is not Kind.RESHAPE or unit.op_type == "Transpose"]
+    return [unit for unit in group.units if not unit.is_alias]
 
 
 def _gains(group: Group, memberships: Counter[Unit], facts: Facts) -> bool:
@@ -61,20 +59,20 @@ def _gains(group: Group, memberships: Counter[Unit], facts: Facts) -> bool:
     if len(kernels) != 1:
         return bool(kernels)
     (unit,) = kernels
-    if memberships[unit] > 1 and unit.op_type == "Split":  # The stock node would copy the other parts too.
+    if memberships[unit] > 1 and len(unit.outputs) > 1:  # The stock node would copy the other parts too.
         return True
     if unit.kind is Kind.REDUCTION:
         return sum(value_bytes(facts, value) for _, value in unit.tensors) > cost.SMALL_BYTES
     if lowering.is_candidate(unit.nodes[0]) or value_bytes(facts, unit.outputs[0]) <= cost.SMALL_BYTES:
         return False
-    if unit.kind is Kind.POINTWISE and unit.op_type not in cost.FAST_STOCK_BROADCASTS:
+    if unit.kind is Kind.POINTWISE and not unit.has(Trait.FAST_STOCK_BROADCAST):
         count = facts.count(unit.outputs[0])
         if any(1 < facts.count(value) < count for _, value in unit.tensors):
             return True
         # Stock's functions of one tensor load an element at a time, which 16-bit elements make slow.
-        if len(unit.operands) == 1 and item_bytes(facts, unit.outputs[0]) == 2:
+        if len(unit.form.operands) == 1 and item_bytes(facts, unit.outputs[0]) == 2:
             return True
-    return unit.op_type in cost.SLOW_STOCK_KERNELS and unit.kind is not Kind.RESHAPE
+    return unit.has(Trait.SLOW_STOCK) and unit.kind is not Kind.RESHAPE
 
 
 def _would_run_on_cpu(group: Group, facts: Facts) -> bool:
@@ -121,28 +119,21 @@ def replace(
 
 def _program(group: Group) -> Program:
     sizes, tensors = group.inputs()
-    given = (each for unit in group.units for each in chain(unit.operands, *(part.inputs for part in unit.parts)))
+    given = (each for unit in group.units for each in unit.form.operands)
     constants = {_key(each): each for each in given if isinstance(each, np.ndarray)}
-    results = [each for unit in group.units for each in (*unit.parts[:-1], *unit.outputs)]
+    results = [each for unit in group.units for each in unit.outputs]
     on_host = {value: number for number, value in enumerate(sizes)}
     numbers = {key: number for number, key in enumerate([*tensors, *constants, *results], len(sizes))}
     steps = []
     for unit in group.units:
         as_data = dict(unit.tensors)
         operands: list[int | None] = []
-        for position, each in enumerate(unit.operands):
+        for position, each in enumerate(unit.form.operands):
             if isinstance(each, ir.Value):
                 operands.append(numbers[each] if position in as_data else on_host[each])
             else:
                 operands.append(None if each is None else numbers[_key(each)])
-        if not unit.parts:
-            steps.append(Step(unit.op_type, tuple(operands), unit.attributes, len(unit.outputs)))
-        for part in unit.parts:
-            inputs = (
-                operands[each] if isinstance(each, int) else numbers[each if isinstance(each, Part) else _key(each)]
-                for each in part.inputs
-            )
-            steps.append(Step(part.op_type, tuple(inputs), part.attributes))
+        steps.append(Step(unit.form.op_type, tuple(operands), unit.form.attributes, len(unit.outputs)))
     outputs = tuple(numbers[value] for value in group.written)
     return Program(len(sizes), len(tensors), tuple(constants.values()), tuple(steps), outputs)
 

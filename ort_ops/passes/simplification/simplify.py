@@ -9,19 +9,14 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_ops.graph import editing
-from ort_ops.ops.steps import STEPS
-from ort_ops.passes import lowering
-from ort_ops.passes.fusion import cost, recipes
+from ort_ops.ops.table import Kind, entry, form_of
+from ort_ops.passes.fusion import cost
 from ort_ops.passes.simplification.shape_tensors import ShapeTensors
 from ort_ops.shapes import Facts
-from ort_ops.shapes.movement import slice_bounds
 from ort_ops.symbolic.dims import product
-from ort_ops.symbolic.site import MEMCPY, Site, Unknown, attribute, host_inputs, operator
+from ort_ops.symbolic.site import MEMCPY, Site, Unknown, attribute, operator
 
 _SIZE_READERS = ("Shape", "Size")
-# These change nothing when their output has the type and shape of their input.
-_IDLE_IF_ALIKE = frozenset(["Cast", "CastLike", "Expand", "Flatten", "Reshape", "Squeeze", "Tile"])
-_ALIASES = frozenset(["Flatten", "Reshape", "Squeeze", "Unsqueeze"])
 
 
 def simplify(model: ir.Model, facts: Facts, leave: Container[ir.Node], names: editing.Names) -> None:
@@ -119,23 +114,16 @@ class _Simplifier:
             return source
         if before.dtype is None or before.dtype != after.dtype or after.dims is None:
             return None
-        if before.dims == after.dims:
-            # A cast to a float8 type may saturate, even from that type.
-            if op in _IDLE_IF_ALIKE and "FLOAT8" not in before.dtype.name:
-                return source
-            if op == "Concat" and len(node.inputs) == 1:
-                return source
-            if op == "Transpose" and list(attribute(node, "perm", [-1])) == list(range(len(after.dims))):
-                return source
-            if op == "Slice" and self._slices_forward(node):
-                return source
+        # A cast to a float8 type may saturate, even from that type.
+        if before.dims == after.dims and "FLOAT8" not in before.dtype.name and self._is_idle(node):
+            return source
         earlier = source.producer()
-        undoes = op in _ALIASES and earlier is not None and operator(earlier) in _ALIASES
+        undoes = earlier is not None and entry(node).kind is entry(earlier).kind is Kind.RESHAPE
         return earlier.inputs[0] if earlier and undoes and self.facts[earlier.inputs[0]].dims == after.dims else None
 
-    def _slices_forward(self, node: ir.Node) -> bool:
+    def _is_idle(self, node: ir.Node) -> bool:
         try:
-            return all(step > 0 for _, _, step in slice_bounds(Site(node, self.facts, self.opset)).values())
+            return entry(node).idle_if_alike(Site(node, self.facts, self.opset))
         except (Unknown, ValueError):
             return False
 
@@ -170,12 +158,12 @@ class _Simplifier:
         for position, (value, fact) in enumerate(zip(node.inputs, facts, strict=True)):
             if value not in self.rebuilt or value is None or (needs_anchor and fact.host):
                 continue
-            if fact.constant is not None or fact.host or position in host_inputs(node):
+            if fact.constant is not None or fact.host or position in entry(node).host_inputs:
                 editing.set_input(node, position, self.rebuilt[value].build(fact))
 
     def _reuse_twin(self, node: ir.Node, seen: dict[Hashable, ir.Node]) -> bool:
         """Gives the readers of a node the outputs of an earlier one that computes the same."""
-        if operator(node) not in STEPS and operator(node) not in ("NonZero", *_SIZE_READERS):
+        if entry(node).kind is None and operator(node) not in _SIZE_READERS:
             return False
         if any(value.is_graph_output() or not value.name for value in node.outputs):
             return False
@@ -204,7 +192,4 @@ class _Simplifier:
         return value.is_graph_output() or any(self._stays(each) for each in (node, *readers))
 
     def _stays(self, node: ir.Node) -> bool:
-        if node in self.leave:
-            return True
-        fuses = operator(node) in STEPS or lowering.is_candidate(node)
-        return not (fuses or recipes.find(Site(node, self.facts, self.opset)))
+        return node in self.leave or form_of(Site(node, self.facts, self.opset)) is None

@@ -130,12 +130,9 @@ def test_a_reduction_is_written_before_its_rows_are_moved_or_repeated(regions_of
     assert "Neg Softmax" in regions
 
 
-def test_a_transpose_of_the_last_axis_stays_out_of_a_reduction(regions_of, monkeypatch):
+def test_a_transpose_of_the_last_axis_stays_out_of_a_reduction(regions_of):
     text = "g (float[b,64,s] x) => (y) { t = Transpose<perm=[0,2,1]>(x)  n = Neg(t)  y = Softmax(n) }"
-    monkeypatch.setattr(cost, "TRANSPOSES_JOIN_REDUCTIONS", False)
     assert regions_of(text)[0] == ["Neg Softmax", "Transpose"]
-    monkeypatch.setattr(cost, "TRANSPOSES_JOIN_REDUCTIONS", True)
-    assert regions_of(text)[0] == ["Transpose Neg Softmax"]
 
 
 @pytest.mark.parametrize(("opset", "expected"), [(13, (["Neg Softmax"], [])), (11, ([], ["Neg", "Softmax"]))])

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+import numpy as np
+
 from ort_ops import dtypes
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import (
@@ -15,11 +17,12 @@ from ort_ops.indexmap.algebra import (
 )
 from ort_ops.indexmap.sizes import Size, ceiling_divide, maximum, minimum, product, total
 from ort_ops.ops.base import HostValue, Ints
-from ort_ops.ops.steps.formula import Term
-from ort_ops.ops.steps.table import Kind, step
+from ort_ops.ops.standard.formula import Term
+from ort_ops.ops.table import Form, Kind, Trait, always, input_dtype, step
+from ort_ops.symbolic.site import Site, Unknown
 
 
-def _distinct_axes(axes: HostValue, rank: int) -> list[int]:
+def distinct_axes(axes: HostValue, rank: int) -> list[int]:
     resolved = [checked_axis(axis, rank) for axis in axes.ints("axes")]
     if len(set(resolved)) != len(resolved):
         raise InvalidInput(f"axes {axes.words} names an axis twice.")
@@ -30,12 +33,13 @@ def _number(t: Algebra, size: Size) -> Term:
     return Term(t, t.size(size))
 
 
-@step("Identity", Kind.RESHAPE, 0)
+@step("Identity", Kind.RESHAPE, 0, idle_if_alike=always)
 def identity(t: Algebra, x: Tensor) -> Tensor:
     return x
 
 
-@step("Reshape", Kind.RESHAPE, 0)
+# The cost is that of finding an element behind it.
+@step("Reshape", Kind.RESHAPE, 6, idle_if_alike=always)
 def reshape(t: Algebra, x: Tensor, shape: HostValue, *, allowzero: bool = False) -> Tensor:
     sizes = list(shape.ints("shape"))
     mismatch = InvalidInput(f"a tensor of shape {tuple(x.shape)} cannot be reshaped to {shape.words}.")
@@ -60,13 +64,17 @@ def reshape(t: Algebra, x: Tensor, shape: HostValue, *, allowzero: bool = False)
     return t.reshape(x, tuple(sizes))
 
 
-@step("Flatten", Kind.RESHAPE, 0)
+@step("Flatten", Kind.RESHAPE, 0, idle_if_alike=always)
 def flatten(t: Algebra, x: Tensor, *, axis: int = 1) -> Tensor:
     cut = axis if axis == len(x.shape) else checked_axis(axis, len(x.shape))
     return t.reshape(x, (product(x.shape[:cut]), product(x.shape[cut:])))
 
 
-@step("Squeeze", Kind.RESHAPE, 0)
+def _axes_node(site: Site, form: Form) -> None:
+    form.take_attributes("axes")
+
+
+@step("Squeeze", Kind.RESHAPE, 0, idle_if_alike=always, translate=_axes_node)
 def squeeze(t: Algebra, x: Tensor, axes: HostValue | None = None) -> Tensor:
     if axes is None or not axes.words:
         return t.reshape(x, tuple(size for size in x.shape if size != 1))
@@ -76,15 +84,35 @@ def squeeze(t: Algebra, x: Tensor, axes: HostValue | None = None) -> Tensor:
     return t.reshape(x, tuple(size for axis, size in enumerate(x.shape) if axis not in dropped))
 
 
-@step("Unsqueeze", Kind.RESHAPE, 0)
+@step("Unsqueeze", Kind.RESHAPE, 0, translate=_axes_node)
 def unsqueeze(t: Algebra, x: Tensor, axes: HostValue) -> Tensor:
     shape = list(x.shape)
-    for axis in sorted(_distinct_axes(axes, len(shape) + len(axes.words))):
+    for axis in sorted(distinct_axes(axes, len(shape) + len(axes.words))):
         shape.insert(axis, 1)
     return t.reshape(x, checked_shape(shape))
 
 
-@step("Transpose", Kind.MOVEMENT, 2)
+def permutation(site: Site) -> list[int]:
+    rank = len(site.dims())
+    perm = list(site.attribute("perm", range(rank)[::-1]))
+    if sorted(perm) != list(range(rank)):
+        raise Unknown
+    return perm
+
+
+def _keeps_order(site: Site) -> bool:
+    return permutation(site) == sorted(permutation(site))
+
+
+def _transpose_node(site: Site, form: Form) -> None:
+    order = [axis for axis in permutation(site) if site.dims()[axis] != 1]
+    if order == sorted(order):
+        form.kind = Kind.RESHAPE
+    form.moves_last_axis = bool(order) and order[-1] != max(order)
+    form.moves_rows = not form.moves_last_axis
+
+
+@step("Transpose", Kind.MOVEMENT, 2, traits=Trait.SLOW_STOCK, idle_if_alike=_keeps_order, translate=_transpose_node)
 def transpose(t: Algebra, x: Tensor, *, perm: Ints | None = None) -> Tensor:
     axes = list(range(len(x.shape)))
     if perm is not None and sorted(perm) != axes:
@@ -92,12 +120,22 @@ def transpose(t: Algebra, x: Tensor, *, perm: Ints | None = None) -> Tensor:
     return t.transpose(x, axes[::-1] if perm is None else perm)
 
 
-@step("Expand", Kind.MOVEMENT, 1)
+@step("Expand", Kind.POINTWISE, 1, traits=Trait.BROADCAST | Trait.SLOW_STOCK, idle_if_alike=always)
 def expand(t: Algebra, x: Tensor, shape: HostValue) -> Tensor:
     return t.broadcast(x, broadcast_shape(x.shape, shape.ints("shape")))
 
 
-@step("Slice", Kind.MOVEMENT, 1)
+def _goes_forward(site: Site) -> bool:
+    return all(stride > 0 for stride in site.numbers(4) or ())
+
+
+def _slice_node(site: Site, form: Form) -> None:
+    form.take_attributes("starts", "ends", "axes")
+
+
+@step(
+    "Slice", Kind.MOVEMENT, 1, traits=Trait.VIEW | Trait.SLOW_STOCK, idle_if_alike=_goes_forward, translate=_slice_node
+)
 def strided_slice(
     t: Algebra,
     x: Tensor,
@@ -107,7 +145,7 @@ def strided_slice(
     steps: HostValue | None = None,
 ) -> Tensor:
     firsts, lasts = starts.ints("starts"), ends.ints("ends")
-    along = _distinct_axes(
+    along = distinct_axes(
         HostValue(dtypes.INT64, (), tuple(range(len(firsts)))) if axes is None else axes, len(x.shape)
     )
     strides = (1,) * len(firsts) if steps is None else steps.ints("steps")
@@ -132,7 +170,7 @@ def _clamped_range(size: Size, start: Size, end: Size, stride: Size) -> tuple[Si
     return maximum(start, 0), ceiling_divide(maximum(start - end, 0), -stride), stride
 
 
-@step("Concat", Kind.MOVEMENT, 3)
+@step("Concat", Kind.JOIN, 3, traits=Trait.SLOW_STOCK, idle_if_alike=lambda site: len(site.inputs) == 1)
 def concat(t: Algebra, first: Tensor, *others: Tensor, axis: int) -> Tensor:
     parts = [first, *others]
     common_dtype(parts)
@@ -148,7 +186,12 @@ def concat(t: Algebra, first: Tensor, *others: Tensor, axis: int) -> Tensor:
     return t.concat(filled, along)
 
 
-@step("Pad", Kind.MOVEMENT, 5)
+def _pad_node(site: Site, form: Form) -> None:
+    form.take_attributes("pads")
+    form.take_attributes("value", dtype=input_dtype(site))
+
+
+@step("Pad", Kind.MOVEMENT, 5, traits=Trait.SLOW_STOCK, host_inputs=(1, 2, 3), translate=_pad_node)
 def pad(
     t: Algebra,
     x: Tensor,
@@ -158,7 +201,7 @@ def pad(
     *,
     mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
 ) -> Tensor:
-    along = range(len(x.shape)) if axes is None else _distinct_axes(axes, len(x.shape))
+    along = range(len(x.shape)) if axes is None else distinct_axes(axes, len(x.shape))
     amounts = pads.ints("pads")
     if len(amounts) != 2 * len(along):
         raise InvalidInput(f"pads {amounts} needs two entries for each of {len(along)} axes.")
@@ -195,7 +238,7 @@ def _grown(t: Algebra, x: Tensor, axis: int, before: Size, after: Size, mode: st
     return t.take(x, position.tensor, axis)
 
 
-@step("Trilu", Kind.MOVEMENT, 4)
+@step("Trilu", Kind.MOVEMENT, 4, traits=Trait.SLOW_STOCK)
 def trilu(t: Algebra, x: Tensor, k: HostValue | None = None, *, upper: bool = True) -> Tensor:
     if len(x.shape) < 2:
         raise InvalidInput(f"Trilu needs a matrix, not shape {tuple(x.shape)}.")
@@ -206,7 +249,7 @@ def trilu(t: Algebra, x: Tensor, k: HostValue | None = None, *, upper: bool = Tr
     return t.map("select", outside.tensor, t.scalar(x.dtype, 0), x)
 
 
-@step("Range", Kind.SOURCE, 2, dtypes.INTEGERS)
+@step("Range", Kind.SOURCE, 2, dtypes.INTEGERS, traits=Trait.VIEW)
 def arange(t: Algebra, start: HostValue, limit: HostValue, delta: HostValue) -> Tensor:
     first, stride = start.one_int("start"), delta.one_int("delta")
     if stride == 0:
@@ -215,7 +258,12 @@ def arange(t: Algebra, start: HostValue, limit: HostValue, delta: HostValue) -> 
     return (Term(t, t.iota(count)) * _number(t, stride) + _number(t, first)).to(start.dtype)
 
 
-@step("ConstantOfShape", Kind.SOURCE, 0, dtypes.INTEGERS)
+def _filler_node(site: Site, form: Form) -> None:
+    if "value" in form.attributes:
+        form.operands.append(np.array(form.attributes.pop("value").numpy()))
+
+
+@step("ConstantOfShape", Kind.SOURCE, 0, dtypes.INTEGERS, traits=Trait.BROADCAST, translate=_filler_node)
 def constant_of_shape(t: Algebra, shape: HostValue, value: Tensor = None) -> Tensor:
     """ONNX's `value` attribute is the second input here."""
     if value is not None and product(value.shape) != 1:

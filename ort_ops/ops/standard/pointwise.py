@@ -10,10 +10,13 @@ from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, broadcast_shape
 from ort_ops.indexmap.sizes import product
-from ort_ops.ops.steps.formula import Term, term, terms
-from ort_ops.ops.steps.table import NUMBERS, REALS, Kind, step
+from ort_ops.ops.standard.formula import Term, term, terms
+from ort_ops.ops.table import NUMBERS, REALS, Form, Kind, Trait, input_dtype, step
+from ort_ops.symbolic.site import Site, Unknown
 
 BOOLS = frozenset({dtypes.BOOL})
+# These are computed as products.
+_CHEAP_POWERS = (2, 3)
 
 
 def _unary(op_type: str, function: str, cost: int, takes: frozenset[DType]) -> None:
@@ -88,17 +91,30 @@ def reciprocal(t: Algebra, x: Tensor) -> Tensor:
     return (1 / term(t, x)).to(x.dtype)
 
 
-@step("Pow", Kind.POINTWISE, 60, REALS)
+def _power_node(site: Site, form: Form) -> None:
+    exponent = site.inputs[1].constant
+    if exponent is not None and exponent.size == 1 and exponent.item() in _CHEAP_POWERS:
+        form.cost = 2
+
+
+@step("Pow", Kind.POINTWISE, 60, REALS, translate=_power_node)
 def power(t: Algebra, x: Tensor, exponent: Tensor) -> Tensor:
     base = term(t, x)
     number = t.known_number(exponent)
-    if number in (2, 3):
+    if number in _CHEAP_POWERS:
         result = base * base if number == 2 else base * base * base
         return t.broadcast(result.to(x.dtype), broadcast_shape(x.shape, exponent.shape))
     return base.call("power", Term(t, t.convert(exponent, base.tensor.dtype))).to(x.dtype)
 
 
-@step("Mod", Kind.POINTWISE, 30, NUMBERS)
+def _modulo_node(site: Site, form: Form) -> None:
+    # The stock kernel raises an error for an integer divisor of zero, which a region cannot do without waiting.
+    divisor = site.inputs[1].constant
+    if input_dtype(site) in dtypes.INTEGERS and (divisor is None or not divisor.all()):
+        raise Unknown
+
+
+@step("Mod", Kind.POINTWISE, 30, NUMBERS, translate=_modulo_node)
 def modulo(t: Algebra, a: Tensor, b: Tensor, *, fmod: bool = False) -> Tensor:
     left, right = terms(t, a, b)
     rest = left.call("fmod", right)
@@ -109,12 +125,19 @@ def modulo(t: Algebra, a: Tensor, b: Tensor, *, fmod: bool = False) -> Tensor:
     return rest.to(a.dtype)
 
 
-@step("Where", Kind.POINTWISE, 1, BOOLS)
+@step("Where", Kind.POINTWISE, 1, BOOLS, traits=Trait.SLOW_STOCK)
 def where(t: Algebra, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return t.map("select", condition, a, b)
 
 
-@step("Clip", Kind.POINTWISE, 4, NUMBERS)
+def _clip_node(site: Site, form: Form) -> None:
+    if site.opset < 11:
+        if input_dtype(site).kind != "f" or form.attributes.keys() != {"min", "max"}:
+            raise Unknown
+        form.take_attributes("min", "max", dtype=input_dtype(site))
+
+
+@step("Clip", Kind.POINTWISE, 4, NUMBERS, translate=_clip_node)
 def clip(t: Algebra, x: Tensor, low: Tensor = None, high: Tensor = None) -> Tensor:
     def bound(given: Tensor, sign: int) -> Term | float | None:
         if given is None:  # The default is the largest finite number, so an infinity is clipped too.

@@ -71,7 +71,7 @@ def assert_close(got, wanted, exact):
 
 @pytest.mark.parametrize("dtype", ["float", "float16"])
 @pytest.mark.parametrize(("opset", "call"), MOVES + COMPUTES)
-def test_a_recipe_agrees_with_stock_at_any_size(opset, call, dtype):
+def test_a_step_agrees_with_stock_at_any_size(opset, call, dtype):
     model = model_of(opset, call, dtype)
     smallest = 3 if call.startswith("SpaceToDepth") else 1
     # An older stock reduction ignores a negative axis of an empty tensor.
@@ -83,7 +83,7 @@ def test_a_recipe_agrees_with_stock_at_any_size(opset, call, dtype):
 
 @on_kernels
 @pytest.mark.parametrize(("opset", "call"), [*MOVES[1:5], *COMPUTES[:4]])
-def test_a_recipe_is_one_kernel(machine, opset, call):
+def test_a_step_is_one_kernel(machine, opset, call):
     model = model_of(opset, call)
     feeds = feeds_for(model, 2, 6, 12)
     op, inputs = only_node(model, feeds)

@@ -5,8 +5,10 @@ from typing import Literal
 
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor
-from ort_ops.ops.steps.formula import Term, term, terms
-from ort_ops.ops.steps.table import REALS, Kind, step
+from ort_ops.ops.standard.formula import Term, term, terms
+from ort_ops.ops.table import REALS, Kind, Trait, step
+
+_GELU = Trait.CONTRIB | Trait.SLOW_STOCK
 
 
 def _sigmoid(x: Term) -> Term:
@@ -90,22 +92,22 @@ def hard_swish(t: Algebra, x: Tensor) -> Tensor:
     return (value * (value * (1 / 6) + 0.5).clipped(0, 1)).to(x.dtype)
 
 
-@step("Gelu", Kind.POINTWISE, 30, REALS)
+@step("Gelu", Kind.POINTWISE, 30, REALS, traits=_GELU)
 def gelu(t: Algebra, x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     return (_gelu if approximate == "none" else _tanh_gelu)(term(t, x)).to(x.dtype)
 
 
-@step("BiasGelu", Kind.POINTWISE, 30, REALS)
+@step("BiasGelu", Kind.POINTWISE, 30, REALS, traits=_GELU | Trait.FAST_STOCK_BROADCAST)
 def bias_gelu(t: Algebra, x: Tensor, bias: Tensor) -> Tensor:
     return _gelu(_biased(t, x, bias)).to(x.dtype)
 
 
-@step("FastGelu", Kind.POINTWISE, 24, REALS)
+@step("FastGelu", Kind.POINTWISE, 24, REALS, traits=_GELU | Trait.FAST_STOCK_BROADCAST)
 def fast_gelu(t: Algebra, x: Tensor, bias: Tensor = None) -> Tensor:
     return _tanh_gelu(_biased(t, x, bias)).to(x.dtype)
 
 
-@step("QuickGelu", Kind.POINTWISE, 20, REALS)
+@step("QuickGelu", Kind.POINTWISE, 20, REALS, traits=_GELU)
 def quick_gelu(t: Algebra, x: Tensor, *, alpha: float = 1.7020000219345093) -> Tensor:
     value = term(t, x)
     return (value * _sigmoid(value * alpha)).to(x.dtype)
@@ -116,7 +118,7 @@ def swish(t: Algebra, x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return quick_gelu(t, x, alpha=alpha)
 
 
-@step("SwiGLU", Kind.POINTWISE, 24, REALS)
+@step("SwiGLU", Kind.POINTWISE, 24, REALS, traits=Trait.CONTRIB)
 def swiglu(
     t: Algebra,
     gate: Tensor,

@@ -1,0 +1,5 @@
+"""The entries of ONNX's operators and of ORT's contrib ones. A step has the operator's newest form."""
+
+from ort_ops.ops.standard import activations, gathers, movement, norms, others, pointwise, reductions, resampling
+
+__all__ = ["activations", "gathers", "movement", "norms", "others", "pointwise", "reductions", "resampling"]

@@ -1,0 +1,93 @@
+"""Operators that change the resolution of an image without arithmetic."""
+
+from typing import Literal
+
+from ort_ops.errors import InvalidInput
+from ort_ops.indexmap.algebra import Algebra, Tensor, checked_shape
+from ort_ops.ops.base import Ints
+from ort_ops.ops.table import Form, Kind, Trait, define, step
+from ort_ops.symbolic.site import Site, Unknown, normal_axis
+
+_MAX_FACTOR = 1024
+# The coordinate and rounding modes under which a nearest Resize by a whole factor repeats each element.
+_REPEATING_MODES = {
+    ("asymmetric", "floor"),
+    *((mode, f"round_prefer_{way}") for mode in ("half_pixel", "pytorch_half_pixel") for way in ("floor", "ceil")),
+}
+
+
+def _block_node(site: Site, form: Form) -> None:
+    if len(site.dims()) != 4 or not 0 < site.attribute("blocksize") < _MAX_FACTOR:
+        raise Unknown
+
+
+def _misfit(x: Tensor, block: int) -> InvalidInput:
+    return InvalidInput(f"shape {tuple(x.shape)} is not a batch of images that blocks of side {block} divide.")
+
+
+@step("DepthToSpace", Kind.MOVEMENT, 12, traits=Trait.SLOW_STOCK, translate=_block_node)
+def depth_to_space(t: Algebra, x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
+    if len(x.shape) != 4 or not 0 < blocksize < _MAX_FACTOR or x.shape[1] % blocksize**2:
+        raise _misfit(x, blocksize)
+    batch, depth, height, width = x.shape
+    channels = depth // blocksize**2
+    parts = (blocksize, blocksize, channels) if mode == "DCR" else (channels, blocksize, blocksize)
+    order = (0, 3, 4, 1, 5, 2) if mode == "DCR" else (0, 1, 4, 2, 5, 3)
+    blocks = t.transpose(t.reshape(x, (batch, *parts, height, width)), order)
+    return t.reshape(blocks, checked_shape((batch, channels, height * blocksize, width * blocksize)))
+
+
+@step("SpaceToDepth", Kind.MOVEMENT, 12, traits=Trait.SLOW_STOCK, translate=_block_node)
+def space_to_depth(t: Algebra, x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
+    if len(x.shape) != 4 or not 0 < blocksize < _MAX_FACTOR or x.shape[2] % blocksize or x.shape[3] % blocksize:
+        raise _misfit(x, blocksize)
+    batch, channels, height, width = x.shape[0], x.shape[1], x.shape[2] // blocksize, x.shape[3] // blocksize
+    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    blocks = t.transpose(t.reshape(x, (batch, channels, height, blocksize, width, blocksize)), order)
+    return t.reshape(blocks, checked_shape((batch, channels * blocksize**2, height, width)))
+
+
+def _repeat_factors(site: Site) -> list[float]:
+    rank = len(site.dims())
+    axes = [normal_axis(axis, rank) for axis in site.attribute("axes") or range(rank)]
+    if site.has(3) and site.inputs[3].dims != (0,):
+        sizes = [site.dims()[axis] for axis in axes]
+        pairs = zip(site.numbers(3) or (), sizes, strict=True)
+        given = [wanted / size if isinstance(size, int) and size else 0.0 for wanted, size in pairs]
+    elif (scales := site.inputs[1 if site.opset < 11 else 2].constant) is not None:
+        given = scales.ravel().tolist()
+    else:
+        raise Unknown
+    factors = dict(zip(axes, given, strict=True))
+    return [factors.get(axis, 1.0) for axis in range(rank)]
+
+
+def _resize_node(site: Site, form: Form) -> None:
+    modes = (
+        site.attribute("coordinate_transformation_mode", "half_pixel"),
+        site.attribute("nearest_mode", "round_prefer_floor"),
+    )
+    if site.attribute("mode", "nearest") != "nearest" or (site.opset >= 11 and modes not in _REPEATING_MODES):
+        raise Unknown
+    if site.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":  # Stock then skips a negative axis.
+        raise Unknown
+    if any(site.has(each) and site.inputs[each].constant is None for each in range(1, len(site.inputs))):
+        raise Unknown
+    factors = _repeat_factors(site)
+    if not all(factor.is_integer() and 1 <= factor < _MAX_FACTOR for factor in factors) or max(factors) == 1:
+        raise Unknown
+    form.op_type, form.operands, form.attributes = "Resize", form.operands[:1], {"factors": tuple(map(int, factors))}
+
+
+@step("Resize", Kind.MOVEMENT, 8, traits=Trait.SLOW_STOCK, host_inputs=(1, 2, 3), translate=_resize_node)
+def repeat_elements(t: Algebra, x: Tensor, *, factors: Ints) -> Tensor:
+    """The nearest Resize by whole factors."""
+    if len(factors) != len(x.shape) or min(factors, default=1) < 1:
+        raise InvalidInput(f"factors {factors} is not one positive number for each axis of shape {tuple(x.shape)}.")
+    pairs = list(zip(x.shape, factors, strict=True))
+    shape = checked_shape([size * factor for size, factor in pairs])
+    single = t.reshape(x, tuple(extent for size, _ in pairs for extent in (size, 1)))
+    return t.reshape(t.broadcast(single, tuple(extent for pair in pairs for extent in pair)), shape)
+
+
+define("Upsample", Kind.MOVEMENT, 8, traits=Trait.SLOW_STOCK, host_inputs=(1,), translate=_resize_node)

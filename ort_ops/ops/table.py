@@ -1,0 +1,235 @@
+"""The table of operators: one entry holds all that the package knows about one.
+
+`define` enters an operator. `step` does the same for one that a region can run, and its function is the meaning.
+"""
+
+from __future__ import annotations
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, Flag, auto
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from ort_ops import dtypes
+from ort_ops.dtypes import DType
+from ort_ops.errors import InvalidInput
+from ort_ops.indexmap.algebra import Algebra, Tensor
+from ort_ops.ops.base import HostValue, Ints, Op, build_op, checked_attribute
+from ort_ops.symbolic.site import Site, Unknown, operator
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from ort_ops.symbolic.dims import Dims
+
+REALS = dtypes.FLOATS - dtypes.FLOAT8S
+NUMBERS = REALS | dtypes.INTEGERS
+
+
+class Kind(Enum):
+    """Where an output element finds its operands."""
+
+    POINTWISE = auto()  # At its own place, with broadcasting.
+    RESHAPE = auto()  # At its own offset, so that stock copies nothing.
+    MOVEMENT = auto()  # At a place that follows from its own.
+    JOIN = auto()  # In one of them. A kernel computes them all, and then picks.
+    GATHER = auto()  # At a place that another tensor holds.
+    SOURCE = auto()  # It has none in memory.
+    REDUCTION = auto()  # In a whole row.
+    COMPACTION = auto()  # Anywhere, and the data decides how many elements there are.
+
+
+class Trait(Flag):
+    NONE = 0
+    VIEW = auto()  # It costs next to nothing where it is read, so it is not worth writing.
+    BROADCAST = auto()  # A view that its readers make again even if it is written, since that is cheaper than reading.
+    SLOW_STOCK = auto()  # Ours beats the stock kernel with nothing to fuse it with.
+    FAST_STOCK_BROADCAST = auto()  # Unlike most, the stock kernel broadcasts at full speed.
+    CONTRIB = auto()  # ORT's own domain has an operator of this name, and the step has its meaning.
+    UNLISTED = auto()  # ORT runs it in ONNX's domain, at opsets where ONNX has no such operator.
+
+
+@dataclass(frozen=True)
+class Step:
+    """One operator of a region. Inputs are value numbers, or None for an optional input that is left out."""
+
+    op_type: str
+    inputs: tuple[int | None, ...]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    output_count: int = 1
+
+
+Runner = Callable[[Algebra, Sequence[Any]], list[Tensor]]
+
+
+@dataclass(frozen=True)
+class Meaning:
+    """How a region runs an operator."""
+
+    bind: Callable[[Step], Runner]  # Checks the step's arity and attributes.
+    attributes: tuple[str, ...]
+    host_inputs: Ints
+    takes: frozenset[DType] = dtypes.ALL  # The types of the first input.
+
+
+@dataclass
+class Form:
+    """One node as a step. It starts as a copy of the node and of its entry, which `Operator.translate` edits."""
+
+    op_type: str
+    operands: list[ir.Value | np.ndarray | None]
+    attributes: dict[str, Any]
+    kind: Kind
+    cost: int
+    # For a reduction: the axes of the first operand that make one row, and whether the output keeps their places.
+    folded_axes: Sequence[int] = (-1,)
+    keeps_axes: bool = True
+    # For a movement: whether it moves whole rows, or else reads across them.
+    moves_rows: bool = False
+    moves_last_axis: bool = False
+
+    def take_attributes(self, *names: str, dtype: DType = dtypes.INT64) -> None:
+        """Turns the attributes of older opsets into the inputs that they became."""
+        self.operands += [np.array(self.attributes.pop(name), dtype) for name in names if name in self.attributes]
+
+
+@dataclass(frozen=True)
+class Operator:
+    """The functions of a `Site` raise `Unknown` where they have no answer that holds in every run."""
+
+    # None for an operator that never fuses.
+    kind: Kind | None = None
+    # Roughly, instructions an element.
+    cost: int = 0
+    traits: Trait = Trait.NONE
+    # The shapes, and the ONNX element types, of the leading outputs.
+    shapes: Callable[[Site], list[Dims]] | None = None
+    types: Callable[[Site], Sequence[int | None]] | None = None
+    # The inputs that stock's CUDA kernel reads on the host. By default, those that the step does.
+    host_inputs: Ints = ()
+    # Whether a node does nothing, given that its output has the type and shape of its first input.
+    idle_if_alike: Callable[[Site], bool] = lambda site: False
+    # Edits a node of any opset into the step that has its meaning.
+    translate: Callable[[Site, Form], None] = lambda site, form: None
+    meaning: Meaning | None = None
+
+
+OPERATORS: dict[str, Operator] = {}
+_UNKNOWN = Operator()
+
+_Function = TypeVar("_Function", bound=Callable[..., Tensor])
+
+
+def entry(node: ir.Node) -> Operator:
+    """The entry of a node's operator; an empty one if the table has none."""
+    return OPERATORS.get(operator(node), _UNKNOWN)
+
+
+def define(names: str, kind: Kind | None = None, cost: int = 0, **fields: Any) -> None:
+    """Enters the operators `names`, which spaces separate. The other arguments are the fields of `Operator`."""
+    if "meaning" in fields:
+        fields.setdefault("host_inputs", fields["meaning"].host_inputs)
+    for name in names.split():
+        assert name not in OPERATORS, f"{name} has two entries"
+        OPERATORS[name] = Operator(kind, cost, **fields)
+
+
+def step(
+    names: str, kind: Kind, cost: int, takes: frozenset[DType] = dtypes.ALL, **fields: Any
+) -> Callable[[_Function], _Function]:
+    """`define`, with `function(t, inputs..., *, attributes...)` as the meaning. Its signature is the step's schema.
+
+    An input that is annotated `HostValue` is read on the host.
+    """
+
+    def register(function: _Function) -> _Function:
+        parameters = list(inspect.signature(function).parameters.values())[1:]
+        inputs = [each for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+        attributes = {each.name: each for each in parameters if each.kind is each.KEYWORD_ONLY}
+        variadic = any(each.kind is each.VAR_POSITIONAL for each in parameters)
+        required = sum(each.default is each.empty for each in inputs)
+
+        def bind(given: Step) -> Runner:
+            present = given.inputs if variadic else given.inputs[:required]
+            too_many = len(given.inputs) > len(inputs) and not variadic
+            if len(present) < required or None in present or too_many or given.output_count != 1:
+                raise InvalidInput(f"{given.op_type} has the wrong number of inputs or outputs.")
+            values = _checked_attributes(given, attributes)
+            return lambda t, operands: [function(t, *operands, **values)]
+
+        on_host = tuple(
+            position
+            for position, each in enumerate(inputs)
+            if HostValue in (each.annotation, *typing.get_args(each.annotation))
+        )
+        define(names, kind, cost, meaning=Meaning(bind, tuple(attributes), on_host, takes), **fields)
+        return function
+
+    return register
+
+
+def form_of(site: Site) -> Form | None:
+    """The node as a step, or None if no step has its meaning in every run."""
+    found, operands = entry(site.node), list(site.node.inputs)
+    if found.kind is None:
+        return None
+    while operands and operands[-1] is None:
+        operands.pop()
+    given = {name: each.value for name, each in site.node.attributes.items()}
+    form = Form(site.op, list(operands), given, found.kind, found.cost)
+    try:
+        found.translate(site, form)
+    except (Unknown, AttributeError, IndexError, TypeError, ValueError):  # An invalid node is left to fail in ORT.
+        return None
+    return form
+
+
+def meaning_of(op: type[Op]) -> Meaning:
+    """One of the domain's own operators as a step, with its own attributes."""
+    return Meaning(
+        lambda given: build_op(op, given.attributes, given.output_count).run,
+        tuple(op.attribute_types()),
+        op.host_inputs,
+    )
+
+
+def meaning(op_type: str) -> Meaning:
+    if (found := OPERATORS.get(op_type, _UNKNOWN).meaning) is None:
+        raise InvalidInput(f"a region cannot hold {op_type!r:.80}. A newer ort_ops may have that step.")
+    return found
+
+
+def check_dtypes(op_type: str, input_dtypes: Sequence[DType | None]) -> None:
+    for position, dtype in enumerate(input_dtypes):
+        if dtype is not None and dtype not in (dtypes.ALL if position else meaning(op_type).takes):
+            raise InvalidInput(f"{op_type} on {dtype} is not supported in a region.")
+
+
+def input_dtype(site: Site, position: int = 0) -> DType:
+    if (code := site.inputs[position].dtype) not in dtypes.BY_ONNX_CODE:
+        raise Unknown
+    return dtypes.from_onnx(code or 0)
+
+
+def always(site: Site) -> bool:
+    return True
+
+
+def _checked_attributes(given: Step, parameters: Mapping[str, inspect.Parameter]) -> dict[str, Any]:
+    if unknown := sorted(set(given.attributes) - set(parameters)):
+        raise InvalidInput(f"{given.op_type} has no attribute {unknown[0]!r}.")
+    values = {}
+    for name, parameter in parameters.items():
+        value = given.attributes.get(name, parameter.default)
+        if value is parameter.empty:
+            raise InvalidInput(f"{given.op_type} needs the attribute {name!r}.")
+        if typing.get_origin(parameter.annotation) is not typing.Literal:
+            value = checked_attribute(name, value, parameter.annotation)
+        elif value not in typing.get_args(parameter.annotation):
+            raise InvalidInput(f"{given.op_type} with {name}={value!r:.80} is not supported.")
+        values[name] = value
+    return values
