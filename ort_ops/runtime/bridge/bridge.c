@@ -5,10 +5,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { ABSENT, CONTIGUOUS, HOST };  // Layouts, as in cuda/signature.py.
+enum { ABSENT, CONTIGUOUS, HOST };  // Layouts, as in plan/signature.py.
 enum { ON_HOST = 4 };               // Added to an input's characteristic.
 enum { ATTRIBUTE_INT, ATTRIBUTE_FLOAT, ATTRIBUTE_STRING, ATTRIBUTE_INTS, ATTRIBUTE_FLOATS, NODE_NAME };
-enum { STACK_WORDS = 256 };
+enum { STACK_WORDS = 256, STACK_INPUTS = 64 };
 
 struct Operator {
   OrtCustomOp interface;
@@ -49,23 +49,6 @@ static OrtStatus* outcome(const Call* call) {
 
 // ---- Running a node
 
-EXPORT int64_t bridge_output(Call* call, size_t position, const int64_t* sizes, size_t rank) {
-  OrtValue* value = NULL;
-  void* data = NULL;
-  if (!ok(ort.KernelContext_GetOutput(call->context, position, sizes, rank, &value)) || !value) return -1;
-  return ok(ort.GetTensorMutableData(value, &data)) ? (int64_t)data : -1;
-}
-
-EXPORT int64_t bridge_scratch(Call* call, size_t size_bytes) {
-  OrtAllocator* allocator = call->node->allocator;
-  void **grown = realloc(call->scratch, (call->scratch_count + 1) * sizeof(void*)), *data = NULL;
-  if (!grown) return -1;
-  call->scratch = grown;
-  // Memory that is tied to the stream can be given back as soon as the kernels that use it are queued.
-  if (!ok(ort.KernelContext_GetScratchBuffer(call->context, allocator->Info(allocator), size_bytes, &data)) || !data) return -1;
-  return (int64_t)(call->scratch[call->scratch_count++] = data);
-}
-
 // Returns room for `count` more words of the signature, or null.
 static int64_t* more_words(Call* call, size_t count) {
   if (call->length + count > call->capacity) {
@@ -82,9 +65,7 @@ static int64_t* more_words(Call* call, size_t count) {
 }
 
 static bool append_host_words(Call* call, int type, const void* data, size_t count) {
-  // Element sizes by ONNX type, negative for the signed integers. Python refuses what is left out here.
-  static const int8_t sizes[] = {0, 4, 1, -1, 2, -2, -4, -8, 0, 1, 2, 8, 4, 8, 0, 0, 2, 1, 1, 1, 1};
-  const int size = type < (int)sizeof sizes ? sizes[type] : 0, bytes = abs(size), spare_bits = 64 - 8 * bytes;
+  const int size = element_size(type), bytes = abs(size), spare_bits = 64 - 8 * bytes;
   if (!size || count > MAX_HOST_ELEMENTS) return true;
   int64_t* words = more_words(call, count);
   for (size_t n = 0; words && n < count; ++n) {
@@ -112,13 +93,13 @@ static bool append_input(Call* call, const OrtValue* value, bool on_host) {
   words[2] = rank;
   words[3 + rank] = (int64_t)data;
   for (size_t axis = 0; axis < rank; ++axis) count *= words[3 + axis];
-  return !on_host || append_host_words(call, type, data, count);
+  Extent* input = &call->inputs[call->input_count++];
+  *input = (Extent){.place = call->length - 1, .size_bytes = count * abs(element_size(type))};
+  return on_host ? append_host_words(call, type, data, count) : !call->node->gpu || align_input(call, input);
 }
 
-static bool read_signature(Call* call) {
+static bool read_signature(Call* call, size_t inputs) {
   const Operator* operator = call->node->operator;
-  size_t inputs = 0;
-  if (!ok(ort.KernelContext_GetInputCount(call->context, &inputs))) return false;
   *more_words(call, 1) = inputs;
   for (size_t position = 0; position < inputs; ++position) {
     const OrtValue* value = NULL;
@@ -137,19 +118,23 @@ static bool read_signature(Call* call) {
 static OrtStatus* run_node(void* kernel, OrtKernelContext* context) {
   Node* node = kernel;
   int64_t words[STACK_WORDS];
+  Extent extents[STACK_INPUTS];
+  size_t inputs = 0;
   Call call = {.node = node, .context = context, .words = words, .capacity = STACK_WORDS};
   void* popped;
-  if (!read_signature(&call) || !ok(ort.KernelContext_GetGPUComputeStream(context, &call.stream))) {
-    bridge_finish(&call, "ort_ops cannot read the node's inputs: each must be a tensor.", true);
-  } else if (node->gpu && node->gpu->push_context(node->gpu->context)) {
-    bridge_finish(&call, "ort_ops cannot use the session's GPU. An earlier CUDA error may have disabled it.", false);
-  } else {
+  if (node->gpu && node->gpu->push_context(node->gpu->context)) {
+    return ort.CreateStatus(ORT_FAIL, "ort_ops cannot use the session's GPU. An earlier CUDA error may have disabled it.");
+  }
+  if (ok(ort.KernelContext_GetGPUComputeStream(context, &call.stream)) && ok(ort.KernelContext_GetInputCount(context, &inputs)) &&
+      (call.inputs = inputs > STACK_INPUTS ? malloc(inputs * sizeof(Extent)) : extents) && read_signature(&call, inputs)) {
     call.finished = node->gpu && replay_any(&call);
     if (!call.finished) python.compute(&call, node->handle, call.words, call.length, call.stream);
-    if (node->gpu) node->gpu->pop_context(&popped);
+  } else {
+    bridge_finish(&call, "ort_ops cannot read the node's inputs: each must be a tensor, and one that is not aligned to 16 bytes needs room for a copy.", true);
   }
-  while (call.scratch_count) node->allocator->Free(node->allocator, call.scratch[--call.scratch_count]);
-  free(call.scratch);
+  if (!return_scratch(&call, call.finished && !call.status)) bridge_finish(&call, "ort_ops cannot copy a result to its bound output.", false);
+  if (node->gpu) node->gpu->pop_context(&popped);
+  if (call.inputs != extents) free(call.inputs);
   if (call.capacity > STACK_WORDS) free(call.words);
   return outcome(&call);
 }
@@ -221,8 +206,11 @@ EXPORT int64_t bridge_collect(void) {
 }
 
 static OrtStatus* create_node(const OrtCustomOp* interface, const void* api, const OrtKernelInfo* info, void** kernel) {
-  Node* node = calloc(1, sizeof(Node));
+  size_t outputs = 0;
+  ok(ort.KernelInfo_GetOutputCount(info, &outputs));
+  Node* node = calloc(1, sizeof(Node) + outputs);
   if (!node) return ort.CreateStatus(ORT_FAIL, "ort_ops is out of memory.");
+  for (; node->output_count < outputs; ++node->output_count) node->output_types[node->output_count] = bridge_output_type(info, node->output_count);
   node->operator = (const Operator*)interface;
   pthread_rwlockattr_t preference;
   pthread_rwlockattr_init(&preference);

@@ -1,5 +1,5 @@
 // The bridge between ONNX Runtime and Python. It knows no operator: it lends a call's buffers and stream to Python,
-// and replays the plans that Python hands back. runtime/bridge/__init__.py is its Python side.
+// and replays the plans that Python hands back. The .py files beside it are its Python side.
 
 #pragma once
 
@@ -29,6 +29,7 @@ typedef struct {
   int (*is_capturing)(void*, int*);
   int (*push_context)(void*);
   int (*pop_context)(void**);
+  int (*copy)(int64_t, int64_t, size_t, void*);
   atomic_flag mailbox_taken[MAILBOXES];
 } Gpu;
 
@@ -49,16 +50,31 @@ typedef struct Node {
   size_t plans_added;
   atomic_size_t last_fit;
   struct Node* next_destroyed;
+  size_t output_count;
+  uint8_t output_types[];
 } Node;
+
+typedef struct {
+  size_t place;  // Of an input's address in the signature.
+  size_t size_bytes;
+} Extent;
+
+typedef struct {
+  int64_t address;
+  size_t size_bytes;
+  int64_t output;  // The address of the output that it stands in for, or 0.
+} Scratch;
 
 // One run of a node, or its creation.
 typedef struct {
   Node* node;
   OrtKernelContext* context;
   void* stream;
-  int64_t* words;  // The signature, as cuda/signature.py describes it.
+  int64_t* words;  // The signature, as plan/signature.py describes it.
   size_t length, capacity;
-  void** scratch;
+  Extent* inputs;
+  size_t input_count;
+  Scratch* scratch;
   size_t scratch_count;
   bool finished;
   OrtStatus* status;
@@ -72,9 +88,20 @@ static inline bool ok(OrtStatus* status) {
   return !status;
 }
 
+// Bytes by ONNX type, negative for the signed integers. 0 for a type that Python refuses.
+static inline int element_size(int type) {
+  static const int8_t sizes[] = {0, 4, 1, -1, 2, -2, -4, -8, 0, 1, 2, 8, 4, 8, 0, 0, 2, 1, 1, 1, 1};
+  return type < (int)sizeof sizes ? sizes[type] : 0;
+}
+
 // These return an address, or -1 if the memory cannot be had.
 EXPORT int64_t bridge_output(Call* call, size_t position, const int64_t* sizes, size_t rank);
 EXPORT int64_t bridge_scratch(Call* call, size_t size_bytes);
+
+// Puts an aligned copy in the place of a device input that needs one.
+bool align_input(Call* call, const Extent* input);
+// Ends a call. If it `worked`, what stood in for an output is copied there. Returns false if such a copy failed.
+bool return_scratch(Call* call, bool worked);
 
 // Runs the call by one of the node's plans. After any failure Python runs it instead, and explains what is wrong.
 bool replay_any(Call* call);

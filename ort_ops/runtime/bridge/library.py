@@ -31,6 +31,7 @@ _DRIVER_ENTRIES = [
     "cuStreamIsCapturing",
     "cuCtxPushCurrent_v2",
     "cuCtxPopCurrent_v2",
+    "cuMemcpyAsync",
 ]
 
 
