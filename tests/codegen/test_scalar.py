@@ -37,6 +37,16 @@ def test_every_cast_gives_the_same_bits(machine, source):
 
 
 @on_kernels
+@pytest.mark.parametrize("source", ["float16", "float32", "float64"])
+def test_nan_casts_to_the_integer_zero(machine, source):
+    """After Abs the compiler knows more about a value, and so has more to simplify."""
+    r, x = Region(), np.array([np.nan, -np.nan] * 35, source)
+    integers = [dtypes.ONNX_CODE[to] for to in TYPES if to in dtypes.INTEGERS]
+    op, *inputs = r.build(*(r.Cast(each, to=to) for each in (x, r.Abs(x)) for to in integers))
+    assert [each.tolist() for each in run_kernels(machine, op, inputs)] == [[0] * 70] * 16
+
+
+@on_kernels
 @pytest.mark.parametrize("skew", [0, 1])
 def test_cast_of_any_length(machine, skew):
     for length in (0, 1, 3, 4, 4095, 4096, 9001):

@@ -120,11 +120,24 @@ template <class T, bool SATURATE> DEVICE T narrow(f32 x) {
   return from_bits<T>(negative ? code | T::SIGN : code);
 }
 
-// Rounds toward zero and saturates. NaN gives 0.
+// Rounds toward zero and saturates, as the hardware's conversions do. NaN gives 0, which theirs promise only from
+// float32 to 32 bits. ptxas 13 forgets that, and drops a comparison that would keep a NaN from them. So the NaN is found
+// and cleared by its bits.
 template <class To, class From> DEVICE To truncate(From x) {
-  constexpr bool SIGNED = (To)-1 < (To)1;
-  constexpr To LOW = SIGNED ? (To)((u64)1 << (8 * sizeof(To) - 1)) : 0, HIGH = (To)~LOW;
-  return x >= (From)(HIGH / 2 + 1) * 2 ? HIGH : x > (From)LOW ? (To)x : x == x ? LOW : 0;
+  constexpr bool SIGNED = (To)-1 < (To)1, SINGLE = same<From, f32>;
+  constexpr Bits<From> INFINITE = (Bits<From>)(SINGLE ? 0x7f800000 : 0x7ff0000000000000);
+  if constexpr (sizeof(To) == 8 || !SINGLE) {
+    const Bits<From> bits = to_bits(x), is_nan = (INFINITE - (bits << 1 >> 1)) >> (8 * sizeof(From) - 1);
+    x = from_bits<From>(bits & (is_nan - 1));
+  }
+  if constexpr (sizeof(To) == 8 && SIGNED) return SINGLE ? __float2ll_rz(x) : __double2ll_rz(x);
+  else if constexpr (sizeof(To) == 8) return SINGLE ? __float2ull_rz(x) : __double2ull_rz(x);
+  else if constexpr (same<To, u32>) return SINGLE ? __float2uint_rz(x) : __double2uint_rz(x);
+  else {
+    constexpr i32 HIGH = (1ull << (8 * sizeof(To) - SIGNED)) - 1, LOW = SIGNED ? ~HIGH : 0;
+    const i32 wide = SINGLE ? __float2int_rz(x) : __double2int_rz(x);
+    return wide < LOW ? LOW : wide > HIGH ? HIGH : wide;
+  }
 }
 
 namespace op {

@@ -4,6 +4,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include <limits>
+
 #define __device__
 #define __global__
 #define __forceinline__ inline
@@ -25,6 +27,16 @@ inline unsigned __float_as_uint(float x) { return pun<unsigned>(x); }
 inline float __uint_as_float(unsigned x) { return pun<float>(x); }
 inline long long __double_as_longlong(double x) { return pun<long long>(x); }
 inline double __longlong_as_double(long long x) { return pun<double>(x); }
+// PTX's `cvt.rzi`. It saturates, and a NaN gives the top bit alone if either type has 64 bits.
+template <class To, class From> To cvt_rzi(From x) {
+  typedef std::numeric_limits<To> limits;
+  if (x != x) return sizeof(To) == 8 || sizeof(From) == 8 ? (To)(1ull << (8 * sizeof(To) - 1)) : 0;
+  return x <= (From)limits::min() ? limits::min() : x >= (From)limits::max() ? limits::max() : (To)x;
+}
+#define TRUNCATIONS(name, To)                                          \
+  inline To __float2##name##_rz(float x) { return cvt_rzi<To>(x); }    \
+  inline To __double2##name##_rz(double x) { return cvt_rzi<To>(x); }
+TRUNCATIONS(int, int) TRUNCATIONS(uint, unsigned) TRUNCATIONS(ll, long long) TRUNCATIONS(ull, unsigned long long)
 inline unsigned __umulhi(unsigned a, unsigned b) { return (uint64_t)a * b >> 32; }
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return (unsigned __int128)a * b >> 64; }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) { return ((uint64_t)high << 32 | low) >> by % 32; }
