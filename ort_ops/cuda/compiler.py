@@ -1,9 +1,11 @@
 """Compiles kernels with NVRTC, and keeps them in memory and on disk."""
 
+import collections
 import ctypes
 import functools
 import hashlib
 import logging
+import os
 import threading
 import weakref
 from pathlib import Path
@@ -11,6 +13,7 @@ from pathlib import Path
 from ort_ops.cuda import cache
 from ort_ops.cuda.driver import Function, Gpu
 from ort_ops.errors import CompileError, Unavailable
+from ort_ops.plan.program import KernelSource
 
 # Subnormals survive, and a product is rounded before it is added, as it is between two stock kernels.
 _OPTIONS = {"std": "c++17", "ftz": False, "fma": False}
@@ -19,6 +22,7 @@ _log = logging.getLogger("ort_ops")
 _lock = threading.Lock()
 _compiles = 0
 _loaded: weakref.WeakValueDictionary[tuple[Gpu, str], Function] = weakref.WeakValueDictionary()
+_recent: collections.deque[Function] = collections.deque(maxlen=512)  # Stay loaded for the next session.
 _building: weakref.WeakValueDictionary[str, "threading.Lock"] = weakref.WeakValueDictionary()
 
 
@@ -27,15 +31,19 @@ def compile_count() -> int:
     return _compiles
 
 
-@functools.lru_cache(maxsize=512)
-def function(gpu: Gpu, name: str, source: str) -> Function:
-    """The loaded kernel. Those that plans hold are found again even after they have left this cache."""
+def parallel_compiles() -> int:
+    return min(len(os.sched_getaffinity(0)), 16)
+
+
+def function(gpu: Gpu, kernel: KernelSource, image: bytes | None = None) -> Function:
+    """The loaded kernel, which is shared for as long as a plan holds it. `image` is its cubin, if that is at hand."""
     with _lock:
-        building = _building.setdefault(source, threading.Lock())
+        building = _building.setdefault(kernel.source, threading.Lock())
     with building:
-        found = _loaded.get((gpu, source))
+        found = _loaded.get((gpu, kernel.source))
         if found is None:
-            found = _loaded[gpu, source] = gpu.load(cubin(source, gpu.architecture), name)
+            found = _loaded[gpu, kernel.source] = gpu.load(image or cubin(kernel.source, gpu.architecture), kernel.name)
+        _recent.append(found)
         return found
 
 

@@ -17,6 +17,7 @@ _OLDEST_DRIVER = 13000
 _OLDEST_ARCHITECTURE = 75
 _MAJOR, _MINOR, _MULTIPROCESSORS = 75, 76, 16  # Device attributes.
 _PORTABLE_AND_MAPPED = 0x1 | 0x2
+_RELAXED_CAPTURE = 2
 
 MAILBOXES = 1024
 MAILBOX_BYTES = 64
@@ -65,8 +66,8 @@ def why_unusable() -> str | None:
 class Function:
     """A kernel, which stays loaded for as long as this object lives."""
 
-    def __init__(self, handle: int) -> None:
-        self.handle = handle
+    def __init__(self, handle: int, image: bytes) -> None:
+        self.handle, self.image = handle, image
 
 
 class Gpu:
@@ -109,12 +110,17 @@ class Gpu:
         """CUDA's runtime gives a new thread no context until the thread needs one."""
         self.library.cuCtxSetCurrent(self.context)
 
+    def ignore_captures(self) -> None:
+        """Lets this thread load kernels while another captures a CUDA graph."""
+        with self.current():
+            self._call("cuThreadExchangeStreamCaptureMode", byref(c_int(_RELAXED_CAPTURE)))
+
     def load(self, image: bytes, name: str) -> Function:
         module, handle = c_void_p(), c_void_p()
         with self.current():
             self._call("cuModuleLoadData", byref(module), image)
             self._call("cuModuleGetFunction", byref(handle), module, name.encode())
-        function = Function(handle.value or 0)
+        function = Function(handle.value or 0, image)
         weakref.finalize(function, self._unload, module).atexit = False
         return function
 

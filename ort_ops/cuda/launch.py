@@ -1,31 +1,21 @@
 """Runs an operator on a stream: by a plan that fits if there is one, and otherwise by recording a new one."""
 
-import collections
 import ctypes
-import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from ort_ops.codegen.kernel import THREADS
-from ort_ops.cuda import compiler
+from ort_ops.cuda import store
 from ort_ops.cuda.driver import Function, Gpu
+from ort_ops.cuda.store import Loaded, Plans
 from ort_ops.dtypes import DType
 from ort_ops.errors import DeviceError, InvalidInput
 from ort_ops.ops import Op
-from ort_ops.plan.program import Mail, Plan
+from ort_ops.plan.program import Mail
 from ort_ops.plan.recording import record
 
-MAX_PLANS = 32  # For one operator; the bridge has the same bound for one node.
 _MAX_BLOCKS = (1 << 31) - 1
 
 _Mail = ctypes.c_int64 * 2
-
-
-class Loaded(NamedTuple):
-    """A plan, and its kernels on one GPU."""
-
-    plan: Plan
-    functions: tuple[Function, ...]
 
 
 class StreamRun:
@@ -36,15 +26,13 @@ class StreamRun:
         self._mailbox = 0
         self._mails: list[Mail] = []
 
-    def run(self, op: Op, words: Sequence[int]) -> Loaded:
-        plans = _plans(op, self.gpu)
+    def run(self, plans: Plans, words: Sequence[int]) -> None:
         try:
-            for loaded in tuple(plans):
+            for loaded in (*plans.specialised, *plans.general):
                 if self.replay(loaded, words):
                     break
             else:
-                loaded = self._record(op, words)
-                plans.appendleft(loaded)
+                plans.add(loaded := self._record(plans.op, words))
         except BaseException:
             if self._mailbox:  # A queued kernel may yet write to it.
                 self.gpu.synchronise(self.stream)
@@ -54,7 +42,6 @@ class StreamRun:
                 self.gpu.free_mailboxes.append(self._mailbox)
         if self.stream and self.gpu.is_capturing(self.stream):  # The default stream is never captured.
             self.gpu.captured.update(loaded.functions)
-        return loaded
 
     def replay(self, loaded: Loaded, words: Sequence[int]) -> bool:
         self._mails = []
@@ -64,8 +51,7 @@ class StreamRun:
         """Runs a new plan. What follows a wait is recorded for zeros, and again if the GPU says otherwise."""
         mails: list[Mail] = []
         while True:
-            plan = record(op, words, self.gpu.card, mails)
-            loaded = Loaded(plan, tuple(self.function(*kernel) for kernel in plan.kernels))
+            loaded = store.load(record(op, words, self.gpu.card, mails), self.gpu)
             if self.replay(loaded, words):
                 return loaded
             if self._mails == mails:
@@ -91,9 +77,6 @@ class StreamRun:
         _Mail.from_address(self._mailbox)[:] = [0, 0]
         return self._mailbox
 
-    def function(self, name: str, source: str) -> Function:
-        return compiler.function(self.gpu, name, source)
-
     def launch(self, function: Function, blocks: int, shared_bytes: int, words: Sequence[int]) -> None:
         if blocks > _MAX_BLOCKS:
             raise InvalidInput("the tensor is too large for one kernel.")
@@ -105,8 +88,3 @@ class StreamRun:
         first, second = _Mail.from_address(self._mailbox)
         self._mails.append((first, second))
         return first, second
-
-
-@functools.lru_cache(maxsize=1024)
-def _plans(op: Op, gpu: Gpu) -> collections.deque[Loaded]:
-    return collections.deque(maxlen=MAX_PLANS)

@@ -36,6 +36,8 @@ class _Layout(NamedTuple):
 
 
 class UserNode:
+    shelf_address: int | None = None
+
     def __init__(self, body: Callable[..., Any], signature: Signature, node: NodeInfo) -> None:
         self._body, self._signature = body, signature
         self._attributes = signature.attributes({name: node.attribute(name) for name in signature.kinds})

@@ -1,6 +1,7 @@
 """A plan as plain data, and its replay in Python. It holds no address and no handle, so it can be stored."""
 
 import functools
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -46,13 +47,36 @@ class Plan:
     kernels: Sequence[KernelSource]
     output_dtypes: dict[int, DType]
 
-    def encode(self, handles: Sequence[int]) -> list[int]:
-        """The form that the bridge runs: for each instruction its code, literal, register count and registers."""
+    def is_like(self, other: "Plan") -> bool:
+        """Whether both are made of the same steps, and so fit the same calls."""
+        return self.instructions == other.instructions and self.kernels == other.kernels
+
+    @property
+    def never_waits(self) -> bool:
+        return all(each.code is not Code.WAIT for each in self.instructions)
+
+    def encode(self, handles: Sequence[int]) -> bytes:
+        """The form that the bridge runs, in int64 words: two counts, of the words that follow and of the instructions,
+        and then for each instruction its code, literal, register count and registers.
+        """
+        early, late = self._parts()
+        renumbered = {number: place for place, number in enumerate([*early, *late])}
         words: list[int] = []
-        for code, literal, registers in self.instructions:
+        for code, literal, registers in (*early.values(), *late.values()):
             words += [code, handles[literal] if code is Code.LAUNCH else literal, len(registers)]
-            words += registers
-        return words
+            words += [renumbered[register] for register in registers]
+        try:
+            return struct.pack(f"{2 + len(words)}q", len(words), len(renumbered), *words)
+        except struct.error:  # A constant is beyond int64, so only Python can replay it.
+            return _NEVER_FITS.encode(())
+
+    def _parts(self) -> tuple[dict[int, Instruction], dict[int, Instruction]]:
+        """What follows from the signature alone, and the rest. A plan that does not fit mostly does nothing at all."""
+        late: dict[int, Instruction] = {}
+        early: dict[int, Instruction] = {}
+        for number, each in enumerate(self.instructions):
+            (late if each.code >= Code.OUTPUT or not late.keys().isdisjoint(each.registers) else early)[number] = each
+        return early, late
 
     @functools.cached_property
     def replay(self) -> Callable[[Sequence[int], Machine, Sequence[Any]], bool]:
@@ -61,10 +85,7 @@ class Plan:
         It is compiled to Python, which is several times faster than a loop over the instructions, and what follows
         from the signature alone is remembered. Only integers that the trace recorded go into that source.
         """
-        late: dict[int, Instruction] = {}
-        early: dict[int, Instruction] = {}
-        for number, each in enumerate(self.instructions):
-            (late if each.code >= Code.OUTPUT or not late.keys().isdisjoint(each.registers) else early)[number] = each
+        early, late = self._parts()
         shared = sorted({register for each in late.values() for register in each.registers} - late.keys())
         names = "".join(f"r{register:d}, " for register in shared)
         lines = [
@@ -82,6 +103,9 @@ class Plan:
         exec("\n".join(lines), scope)
         scope["prepare"] = functools.lru_cache(maxsize=8)(scope["prepare"])
         return scope.pop("replay")
+
+
+_NEVER_FITS = Plan([Instruction(Code.CONSTANT, 0, ()), Instruction(Code.EXPECT_UNEQUAL, 0, (0, 0))], (), {})
 
 
 def _statement(result: str, instruction: Instruction) -> str:

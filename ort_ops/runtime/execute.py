@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ort_ops import dtypes
-from ort_ops.cuda import driver
+from ort_ops.cuda import driver, store
 from ort_ops.cuda.launch import StreamRun
 from ort_ops.cuda.views import cupy
 from ort_ops.dtypes import DType
@@ -82,7 +82,7 @@ def run_cupy(op: Op, inputs: Sequence[Any]) -> list[Any]:
             return run_cupy(op, inputs)
     run = _CupyRun(cp, device_id)
     try:
-        run.run(op, words)
+        run.run(store.shared(op, run.gpu), words)
     except MemoryError as error:
         raise _too_large(error) from None
     return [run.outputs[position] for position in range(len(run.outputs))]

@@ -1,26 +1,24 @@
 """The native route: the domain's nodes, on ORT's own buffers and stream."""
 
-import collections
 import contextlib
 import functools
-import threading
 import warnings
 from typing import Any
 
 import numpy as np
 
 from ort_ops import dtypes, ops
-from ort_ops.cuda import driver
+from ort_ops.cuda import background, driver
 from ort_ops.cuda.driver import Gpu
-from ort_ops.cuda.launch import MAX_PLANS, Loaded, StreamRun
-from ort_ops.dtypes import DType
 from ort_ops.errors import CompileError, InvalidInput, Unavailable
 from ort_ops.ops.fused import HOST_SLOTS
+from ort_ops.runtime import session_plans
 from ort_ops.runtime.bridge import operators
-from ort_ops.runtime.bridge.calls import Borrowed, Call, NodeInfo
+from ort_ops.runtime.bridge.calls import Borrowed, Call, NodeInfo, OrtRun
 from ort_ops.runtime.bridge.library import library
 from ort_ops.runtime.bridge.operators import Definition, Input
 from ort_ops.runtime.execute import numpy_views, run_numpy
+from ort_ops.runtime.shelf import Shelf
 
 
 def why_unavailable() -> str | None:
@@ -41,18 +39,6 @@ def gpu_for(node: NodeInfo) -> Gpu | None:
     return None if node.device_id is None else driver.gpu(node.device_id)
 
 
-class _OrtRun(StreamRun):
-    def __init__(self, gpu: Gpu, call: Call) -> None:
-        super().__init__(gpu, call.stream)
-        self._call = call
-
-    def output(self, position: int, dtype: DType, shape: tuple[int, ...]) -> int:
-        return self._call.output(position, dtype, shape)
-
-    def scratch(self, size_bytes: int) -> int:
-        return self._call.scratch(size_bytes)
-
-
 class _Node:
     """On a GPU, `compute` sees only the calls that fit none of the plans that the bridge holds."""
 
@@ -62,12 +48,12 @@ class _Node:
         self._name = node.name
         self._gives_float16 = dtypes.ONNX_CODE[dtypes.FLOAT16] in node.output_types
         self.gpu = gpu_for(node)
-        self._lock = threading.Lock()
-        self._plans: collections.deque[Loaded] = collections.deque(maxlen=MAX_PLANS)  # Keeps their kernels loaded.
+        self._shelf = self.gpu and session_plans.shelf_for(node.name, self._op, self.gpu)
+        self.shelf_address = self._shelf and self._shelf.address
         self._compiles = True
 
     def compute(self, call: Call) -> None:
-        if self.gpu is None:
+        if self._shelf is None:
             results = self._compute_on_cpu([each and each.numpy() for each in call.inputs()])
             for position, result in enumerate(results):
                 address = call.output(position, result.dtype, result.shape)
@@ -75,19 +61,23 @@ class _Node:
             return
         if self._compiles:
             try:
-                plan = _OrtRun(self.gpu, call).run(self._op, call.words)
+                return self._compute_on_gpu(self._shelf, call)
             except CompileError as error:
                 if not isinstance(self._op, ops.Fused):
                     raise
                 self._compiles = False
                 message = f"Fused node {self._name!r} runs step by step on the CPU, because {error}"
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
-            else:
-                with self._lock:
-                    if plan not in self._plans and call.add_plan(plan):
-                        self._plans.append(plan)
-                return
-        self._compute_through_host(self.gpu, call)
+        self._compute_through_host(self._shelf.plans.gpu, call)
+
+    def _compute_on_gpu(self, shelf: Shelf, call: Call) -> None:
+        gpu = shelf.plans.gpu
+        if shelf.specialises and gpu.is_capturing(call.stream):
+            background.wait()  # The graph keeps its kernels for good, so it is worth the specialised ones.
+        OrtRun(gpu, call).run(shelf.plans, call.words)
+        shelf.stock()
+        if watcher := shelf.watcher:
+            watcher(shelf, call)
 
     def _compute_on_cpu(self, inputs: list[np.ndarray | None]) -> list[np.ndarray]:
         """ORT may have turned a region's float16 inputs and outputs into float32, and not its constants and casts."""

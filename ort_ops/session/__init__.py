@@ -14,10 +14,12 @@ import onnxruntime
 from onnxruntime.capi.onnxruntime_inference_collection import check_and_normalize_provider_args
 
 from ort_ops.cuda import libraries
+from ort_ops.cuda.preparation import Prepared
 from ort_ops.graph import files
 from ort_ops.passes import pipeline
 from ort_ops.passes.report import Report
 from ort_ops.rewrite import api
+from ort_ops.runtime.session_plans import SessionPlans
 from ort_ops.session import session_options
 from ort_ops.session.loading import CUDA, Loader
 from ort_ops.session.ort_optimiser import Providers
@@ -29,6 +31,7 @@ class InferenceSession(onnxruntime.InferenceSession):
     With CUDA as the first provider, ONNX Runtime optimises the model, and what is left of its data movement and
     pointwise work is fused. With any other, only the nodes that stock ONNX Runtime cannot run are taken.
     `select`, `repair` and `example_inputs` are those of `ort_ops.rewrite`, and `report` says what was done.
+    Sizes that recur get kernels of their own in the background. `specialise=False` keeps every run on the same ones.
     """
 
     report: Report
@@ -43,6 +46,7 @@ class InferenceSession(onnxruntime.InferenceSession):
         select: str = "profitable",
         repair: bool = False,
         example_inputs: Mapping[str, np.ndarray] | None = None,
+        specialise: bool = True,
         **kwargs: Any,
     ) -> None:
         if not isinstance(path_or_bytes, str | os.PathLike | bytes):
@@ -52,13 +56,19 @@ class InferenceSession(onnxruntime.InferenceSession):
         self._source = path_or_bytes if isinstance(path_or_bytes, bytes) else os.path.abspath(path_or_bytes)
         self._callers_options = sess_options
         self._settings = pipeline.Settings(api.goal_of(select), repair=repair, example_inputs=example_inputs)
-        self._kwargs = kwargs
+        self._kwargs, self._specialises = kwargs, specialise
         self._open(providers, provider_options)
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         """Loads the original model again, and rewrites it for these providers."""
         self._kwargs["enable_fallback"] = self._enable_fallback
         self._open(providers, provider_options)
+
+    def warm(self, *feeds: Mapping[str, Any]) -> None:
+        """Runs each of the feeds, and returns once its sizes have their specialised and tuned kernels."""
+        options = onnxruntime.RunOptions()
+        options.add_run_config_entry("gpu_graph_id", "-1")  # A CUDA graph must not capture these buffers.
+        self._plans.warm([functools.partial(self.run, None, dict(each), options) for each in feeds])
 
     def get_session_options(self) -> onnxruntime.SessionOptions:
         """A copy of the options that were given."""
@@ -78,9 +88,11 @@ class InferenceSession(onnxruntime.InferenceSession):
                 made = tempfile.TemporaryDirectory(prefix="ort-ops-", ignore_cleanup_errors=True)
                 return Path(stack.enter_context(made))
 
+            prepared = Prepared()
+            self._plans = SessionPlans(prepared, self._specialises)
             start = functools.partial(self._start, providers)
             self.report = Loader(
-                self._source, self._callers_options, providers, self._kwargs, self._settings, folder, start
+                self._source, self._callers_options, providers, self._kwargs, self._settings, folder, start, prepared
             ).load()
         if CUDA in names and CUDA not in self.get_providers():
             message = "ONNX Runtime cannot use CUDA, so the model runs on the CPU. Run `ort-ops doctor` for the cause."
@@ -94,6 +106,7 @@ class InferenceSession(onnxruntime.InferenceSession):
     ) -> None:
         # A graph that was optimised for CUDA must not be retried on the CPU.
         kwargs = {**self._kwargs, "enable_fallback": 0} if tied else self._kwargs
-        super().__init__(model, options, providers or None, **kwargs)
+        with self._plans.offered():
+            super().__init__(model, options, providers or None, **kwargs)
         if tied and int(self._kwargs.get("enable_fallback", 1)):
             self.enable_fallback()

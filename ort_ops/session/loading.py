@@ -11,7 +11,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from ort_ops import ops, registration
-from ort_ops.cuda import driver, warm
+from ort_ops.cuda import driver, preparation
 from ort_ops.custom import definition
 from ort_ops.errors import FileError, InvalidModel, NewerFormat
 from ort_ops.extensions import python_ops as extensions_route
@@ -42,6 +42,8 @@ class Loader:
     """For temporary files, and made when first needed: a container may have none. It lasts until the session starts."""
     start: Callable[[str | bytes, onnxruntime.SessionOptions | None, bool], None]
     """Starts the session on a model and options. The flag says that the model suits these providers alone."""
+    prepared: preparation.Prepared
+    """Receives the nodes' plans, which the session takes as it starts."""
 
     def load(self) -> Report:
         """Starts the session in the best way that works, and warns of each step down."""
@@ -83,7 +85,7 @@ class Loader:
             return model
 
         outcome = pipeline.run(load, dataclasses.replace(self.settings, repair=False, optimised=True))
-        _compile_regions(outcome, self.providers)
+        _compile_regions(outcome, self.providers, self.prepared)
         outcome.report.taken[:0] = before.taken
         rewritten = files.to_proto(outcome.model)
 
@@ -185,7 +187,7 @@ class Loader:
             return model
 
         outcome = pipeline.run(load, settings)
-        _compile_regions(outcome, self.providers)
+        _compile_regions(outcome, self.providers, self.prepared)
         changed = was_rewritten or outcome.report.changed
         return files.to_proto(outcome.model) if changed else proto, outcome.report, changed
 
@@ -221,13 +223,14 @@ class _NoCuda(Exception):
     """ONNX Runtime fell back to the CPU."""
 
 
-def _compile_regions(outcome: pipeline.Outcome, providers: Providers) -> None:
+def _compile_regions(outcome: pipeline.Outcome, providers: Providers, prepared: preparation.Prepared) -> None:
     """Compiles the regions' kernels ahead of the first run, and puts back the nodes of any that fails."""
     if not outcome.regions:
         return
     device_id = int(dict(providers)[CUDA].get("device_id", 0))
-    errors = warm.precompile([region.precompile for region in outcome.regions], device_id)
-    failed = {region.name: error for region, error in zip(outcome.regions, errors, strict=True) if error}
+    made = preparation.prepare([preparation.Node(each.name, *each.precompile) for each in outcome.regions], device_id)
+    prepared.plans.update(made.plans)
+    failed = made.failures
     for name, error in failed.items():
         _warn(f"Region {name!r} runs as its original nodes, because its kernel did not compile: {error}")
         outcome.report.undo_region(name, "its region's kernel did not compile")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ort_ops.codegen import gather, kernel
-from ort_ops.cuda import launch
+from ort_ops.cuda import store
 from ort_ops.errors import DeviceError
 from ort_ops.ops import Split, Tile
 from tests.support.kernels import assert_matches_twin, on_kernels, random_bits, sources
@@ -53,7 +53,7 @@ def test_tile(machine, dtype, shape, repeats, schedule):
 def test_long_runs_at_odd_offsets_are_spliced(machine, dtype, shape, repeats, narrow_limit, monkeypatch):
     monkeypatch.setattr(kernel, "_NARROW_LIMIT", narrow_limit)
     monkeypatch.setattr(gather, "_FAR_REPEAT_BYTES", 1024)
-    launch._plans.cache_clear()
+    store.shared.cache_clear()
     x, op = random_bits(shape, dtype), Tile(repeats)
     assert ["copy_spliced" in source.partition("__global__")[2] for source in sources(op, x).values()] == [True]
     assert_matches_twin(machine, op, x)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ort_ops.codegen import rows
-from ort_ops.cuda import launch
+from ort_ops.cuda import store
 from ort_ops.runtime.execute import run_numpy
 from tests.support.kernels import Region, on_kernels, run_kernels, schedules, sources
 
@@ -50,7 +50,7 @@ def test_softmax_with_its_mask_is_one_kernel(machine, length, dtype):
 )
 def test_large_tensors_get_a_closer_fit(machine, monkeypatch, length, dtype, items):
     monkeypatch.setattr(rows, "_WORTH_A_CLOSER_FIT", 0)
-    launch._plans.cache_clear()
+    store.shared.cache_clear()
     built = masked_softmax(length, dtype)
     assert [f"Rows<{items}>" in source for source in sources(*built).values()] == [True]
     assert_close_to_twin(machine, *built)

@@ -3,11 +3,10 @@ import onnxruntime
 import pytest
 from packaging.version import Version
 
-from ort_ops.cuda import warm
 from ort_ops.ops.fused import HOST_SLOTS
 from ort_ops.runtime.execute import run_numpy
 from tests.support.fusing import fused, random_feeds, stock_nodes
-from tests.support.kernels import on_kernels, run_kernels, schedules
+from tests.support.kernels import on_kernels, run_kernels, schedules, sources
 from tests.support.models import parse
 from tests.support.random_regions import run_stock
 
@@ -87,7 +86,8 @@ def test_a_step_is_one_kernel(machine, opset, call):
     model = model_of(opset, call)
     feeds = feeds_for(model, 2, 6, 12)
     op, inputs = only_node(model, feeds)
-    assert len(warm.sources(*fused(model, example_inputs=feeds)[1][0].precompile)) == 1
+    op, inputs = fused(model, example_inputs=feeds)[1][0].precompile
+    assert len(sources(op, *inputs)) == 1
     assert_close(*run_kernels(machine, op, inputs), *run_stock(model, feeds), exact=(opset, call) in MOVES)
 
 
@@ -102,7 +102,8 @@ def test_a_group_norm_is_one_region_with_its_activation(machine, side, kernels):
     feeds = random_feeds(model, h=side, w=side)
     result, (region,) = fused(model, example_inputs=feeds)
     assert stock_nodes(result) == ["Shape"]
-    assert len(warm.sources(*region.precompile)) == kernels
+    op, inputs = region.precompile
+    assert len(sources(op, *inputs)) == kernels
     inputs = [np.array(feeds["x"].shape), *[None] * (HOST_SLOTS - 1), *feeds.values()]
     assert_close(*run_kernels(machine, region.op, inputs), *run_stock(model, feeds), exact=False)
 

@@ -7,7 +7,7 @@ import pytest
 
 import ort_ops
 from ort_ops import ops
-from ort_ops.cuda import compiler, driver, launch
+from ort_ops.cuda import compiler, driver, store
 from ort_ops.cuda.views import cupy
 from ort_ops.runtime.execute import run_numpy
 from tests.soak import workload
@@ -79,8 +79,8 @@ def test_a_session_that_rewrites_its_model_is_captured():
 
 def forget_kernels():
     """As happens when a long-lived process has used enough others."""
-    compiler.function.cache_clear()
-    launch._plans.cache_clear()
+    compiler._recent.clear()
+    store.shared.cache_clear()
     gc.collect()
 
 

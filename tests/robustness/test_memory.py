@@ -108,8 +108,9 @@ import json, resource
 import numpy as np, pytest
 import ort_ops
 from ort_ops import ops
-from ort_ops.cuda import warm
-from ort_ops.plan.signature import TensorSpec
+from ort_ops.plan.card import H100
+from ort_ops.plan.recording import record
+from ort_ops.plan.signature import TensorSpec, words_of
 from ort_ops.errors import OrtOpsError
 
 def region(steps, constants=(), outputs=None):
@@ -117,7 +118,7 @@ def region(steps, constants=(), outputs=None):
     return ops.Fused(json.dumps({**stored, "outputs": outputs or [len(steps)]}, separators=(",", ":")))
 
 def plan(op):
-    warm.sources(op, [*[None] * 8, TensorSpec(np.dtype("float32"), (3, 3))])
+    record(op, words_of([*[None] * 8, TensorSpec(np.dtype("float32"), (3, 3))]), H100)
 
 # Each step reads the one before at two indices, which doubles the kernel.
 doubling = [["Concat", [n, n], {"axis": 0}, 1] for n in range(500)]

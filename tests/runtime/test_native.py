@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ort_ops import ops
-from ort_ops.cuda import compiler, launch
+from ort_ops.cuda import compiler, store
 from ort_ops.errors import CompileError
 from ort_ops.runtime import native
 from ort_ops.runtime.bridge import operators
@@ -59,7 +59,9 @@ def test_new_sizes_are_replayed_without_python(machine, library, python_calls, o
 def test_more_kinds_of_input_than_the_bridge_keeps_plans_for(machine, library):
     op = ops.OneHot(cast_indices=True, allow_out_of_range=True)
     # A depth that is a float gets a plan of its own for each value.
-    calls = [Call(op, [np.arange(3), np.array(n, np.float32)], [np.float32]) for n in range(2, launch.MAX_PLANS + 6)]
+    calls = [
+        Call(op, [np.arange(3), np.array(n, np.float32)], [np.float32]) for n in range(2, store.MAX_SPECIALISED + 6)
+    ]
     session = library.session(model_of([calls[0]]))
     for call in calls * 2:
         models.assert_same(session.run(None, feeds_of([call])), run_numpy(op, call.inputs))

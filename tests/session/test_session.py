@@ -13,7 +13,7 @@ import onnxruntime_extensions
 import pytest
 
 import ort_ops
-from ort_ops.cuda import driver, warm
+from ort_ops.cuda import driver, preparation
 from ort_ops.errors import DeviceError, FileError
 from ort_ops.runtime import native
 from ort_ops.session import loading, ort_optimiser, session_options
@@ -52,7 +52,7 @@ def providers(setting, monkeypatch):
     if setting == "cuda's steps on the cpu":
         monkeypatch.setattr(loading, "CUDA", models.CPU[0])
         monkeypatch.setattr(driver, "why_unusable", lambda: None)
-        monkeypatch.setattr(warm, "precompile", lambda jobs, device_id: [None for _ in jobs])
+        monkeypatch.setattr(preparation, "prepare", lambda nodes, device_id: preparation.Prepared())
     return CUDA if setting == "cuda" else models.CPU
 
 
@@ -201,7 +201,11 @@ def test_on_the_cpu_a_fused_node_runs_as_its_body(source, tmp_path):
 
 @pytest.mark.parametrize("setting", ["cuda's steps on the cpu"])
 def test_a_region_that_does_not_compile_is_put_back(source, providers, monkeypatch):
-    monkeypatch.setattr(warm, "precompile", lambda jobs, device_id: [DeviceError("no luck") for _ in jobs])
+    monkeypatch.setattr(
+        preparation,
+        "prepare",
+        lambda nodes, device_id: preparation.Prepared({}, {node.name: DeviceError("no luck") for node in nodes}),
+    )
     with pytest.warns(RuntimeWarning, match="original nodes.*no luck"):
         session = ort_ops.InferenceSession(source, providers=providers)
     assert (session.report.regions, session.report.taken, len(session.report.declined)) == ([], [], 2)

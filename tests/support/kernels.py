@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 from ort_ops import dtypes
-from ort_ops.cuda import warm
 from ort_ops.cuda.views import cupy
 from ort_ops.ops import Fused
 from ort_ops.ops.fused import HOST_SLOTS, Program, Step
-from ort_ops.plan.signature import TensorSpec
+from ort_ops.plan.card import H100
+from ort_ops.plan.recording import record
+from ort_ops.plan.signature import TensorSpec, words_of
 from ort_ops.runtime.execute import run_cupy, run_numpy
 from tests.support import emulator
 
@@ -54,8 +55,9 @@ def random_bits(shape, dtype, seed=0):
 
 
 def sources(op, *inputs):
+    """The CUDA source of each kernel that `op` runs on such arrays, or on tensors of such specs, by name."""
     specs = [x if x is None or n in op.host_inputs else TensorSpec(x.dtype, x.shape) for n, x in enumerate(inputs)]
-    return warm.sources(op, specs)
+    return dict(record(op, words_of(specs), H100).kernels)
 
 
 def schedules(op, *inputs):

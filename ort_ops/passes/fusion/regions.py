@@ -39,7 +39,7 @@ class Region:
 
     @property
     def precompile(self) -> tuple[ops.Op, list[Any]]:
-        """The job that makes `cuda.warm.precompile` compile this node's kernel."""
+        """The operator and the inputs for which `cuda.preparation` readies this node."""
         unused = [None] * (HOST_SLOTS - len(self.sizes))
         return self.op, [*self.sizes, *unused, *(TensorSpec(dtype, shape) for dtype, shape in self.tensors)]
 

@@ -127,7 +127,7 @@ static OrtStatus* run_node(void* kernel, OrtKernelContext* context) {
   }
   if (ok(ort.KernelContext_GetGPUComputeStream(context, &call.stream)) && ok(ort.KernelContext_GetInputCount(context, &inputs)) &&
       (call.inputs = inputs > STACK_INPUTS ? malloc(inputs * sizeof(Extent)) : extents) && read_signature(&call, inputs)) {
-    call.finished = node->gpu && replay_any(&call);
+    call.finished = node->shelf && replay_any(&call);
     if (!call.finished) python.compute(&call, node->handle, call.words, call.length, call.stream);
   } else {
     bridge_finish(&call, "ort_ops cannot read the node's inputs: each must be a tensor, and one that is not aligned to 16 bytes needs room for a copy.", true);
@@ -177,17 +177,16 @@ EXPORT int bridge_output_type(const OrtKernelInfo* info, size_t position) {
   return type;
 }
 
-EXPORT void bridge_adopt(Call* call, int64_t handle, Gpu* gpu) {
+EXPORT void bridge_adopt(Call* call, int64_t handle, Gpu* gpu, Shelf* shelf) {
   call->node->handle = handle;
   call->node->gpu = gpu;
+  call->node->shelf = shelf;
 }
 
 static void destroy_node(void* kernel) {
   Node* node = kernel;
   if (!node) return;
-  for (size_t number = 0; number < MAX_PLANS; ++number) free(node->plans[number]);
   if (node->allocator) ort.ReleaseAllocator(node->allocator);
-  pthread_rwlock_destroy(&node->lock);
   pthread_mutex_lock(&destroyed_lock);
   node->next_destroyed = destroyed;
   destroyed = node;
@@ -212,14 +211,6 @@ static OrtStatus* create_node(const OrtCustomOp* interface, const void* api, con
   if (!node) return ort.CreateStatus(ORT_FAIL, "ort_ops is out of memory.");
   for (; node->output_count < outputs; ++node->output_count) node->output_types[node->output_count] = bridge_output_type(info, node->output_count);
   node->operator = (const Operator*)interface;
-  pthread_rwlockattr_t preference;
-  pthread_rwlockattr_init(&preference);
-#ifdef __GLIBC__
-  // By default, threads that keep replaying would lock out for good the one that has a plan to add.
-  pthread_rwlockattr_setkind_np(&preference, PTHREAD_RWLOCK_PREFER_WRITER_NONRECURSIVE_NP);
-#endif
-  pthread_rwlock_init(&node->lock, &preference);
-  pthread_rwlockattr_destroy(&preference);
   int device = 0;
   OrtStatus* status = ort.KernelInfoGetAllocator(info, ORT_MEMORY_DEFAULT, &node->allocator);
   if (!status) status = ort.MemoryInfoGetId(node->allocator->Info(node->allocator), &device);

@@ -11,7 +11,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-enum { MAX_PLANS = 32, MAX_HOST_ELEMENTS = 4096, THREADS = 256 };
+enum { MAX_HOST_ELEMENTS = 4096, THREADS = 256, RECENT_SIZES = 16 };
 enum { MAILBOXES = 1024, MAILBOX_BYTES = 64 };
 
 // indexmap/sizes.py has the same list.
@@ -39,16 +39,16 @@ typedef struct {
 } Plan;
 
 typedef struct Operator Operator;
+typedef struct Shelf Shelf;
 
 typedef struct Node {
   const Operator* operator;
   int64_t handle;  // Python's number for this node.
   Gpu* gpu;        // Null where Python computes on the host.
   OrtAllocator* allocator;
-  pthread_rwlock_t lock;  // Guards `plans`. No thread waits for the GIL while it holds this.
-  Plan* plans[MAX_PLANS];
-  size_t plans_added;
-  atomic_size_t last_fit;
+  Shelf* shelf;  // Null where every call is Python's.
+  atomic_size_t last_fit, general_runs;
+  _Atomic uint64_t recent[RECENT_SIZES];  // Hashes of the sizes that a general plan has served.
   struct Node* next_destroyed;
   size_t output_count;
   uint8_t output_types[];
@@ -102,6 +102,10 @@ EXPORT int64_t bridge_scratch(Call* call, size_t size_bytes);
 bool align_input(Call* call, const Extent* input);
 // Ends a call. If it `worked`, what stood in for an output is copied there. Returns false if such a copy failed.
 bool return_scratch(Call* call, bool worked);
+
+// Says whether the plan fitted. `slot` is the call's mailbox, which is -1 until a plan opens one.
+bool replay(const Plan* plan, Call* call, int* slot);
+void close_mailbox(const Call* call, int slot, bool done);
 
 // Runs the call by one of the node's plans. After any failure Python runs it instead, and explains what is wrong.
 bool replay_any(Call* call);

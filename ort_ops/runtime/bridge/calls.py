@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ort_ops import dtypes
-from ort_ops.cuda.launch import Loaded
+from ort_ops.cuda.driver import Gpu
+from ort_ops.cuda.launch import StreamRun
 from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput
 from ort_ops.ops.base import HostValue
-from ort_ops.plan.signature import Layout
+from ort_ops.plan.signature import Layout, TensorSpec, words_of
 from ort_ops.runtime.bridge.library import library
 from ort_ops.runtime.host_memory import host_view
 
@@ -93,13 +94,18 @@ class Call:
                 place += math.prod(shape)
         return inputs
 
+    def sizes(self) -> tuple[int, ...]:
+        """The signature, with no addresses to tell it from that of a like call."""
+        inputs = (x and (x.numpy() if x.on_host else TensorSpec(x.dtype, x.shape)) for x in self.inputs())
+        return tuple(words_of(list(inputs)))
+
     def output(self, position: int, dtype: DType, shape: tuple[int, ...]) -> int:
         """Allocates an output, and returns its address."""
         declared = self._output_types[position]
         if declared != dtypes.ONNX_CODE[dtype]:
             name = dtypes.BY_ONNX_CODE.get(declared, f"ONNX type {declared}")
             raise InvalidInput(f"output {position} is {dtype}, but the model says {name}. Correct its value_info.")
-        address = library().bridge_output(self._call, position, _packed(shape), len(shape))
+        address = library().bridge_output(self._call, position, struct.pack(f"{len(shape)}q", *shape), len(shape))
         if address == -1:
             raise InvalidInput(
                 f"output {position} of shape {shape} is too large to allocate, or is bound to a buffer of another "
@@ -113,16 +119,16 @@ class Call:
             raise InvalidInput(f"{size_bytes} bytes of scratch memory are too large to allocate.")
         return address
 
-    def add_plan(self, loaded: Loaded) -> bool:
-        """Lets the bridge run later calls that fit the plan by itself. The caller keeps the plan's kernels alive."""
-        plan = loaded.plan
-        words = plan.encode([function.handle for function in loaded.functions])
-        try:
-            packed = _packed(words)
-        except struct.error:
-            return False  # A constant of the plan is beyond int64.
-        return library().bridge_add_plan(self._call, packed, len(words), len(plan.instructions))
 
+class OrtRun(StreamRun):
+    """Replays plans in Python, on a call's memory and stream."""
 
-def _packed(words: Sequence[int]) -> bytes:
-    return struct.pack(f"{len(words)}q", *words)
+    def __init__(self, gpu: Gpu, call: Call) -> None:
+        super().__init__(gpu, call.stream)
+        self._call = call
+
+    def output(self, position: int, dtype: DType, shape: tuple[int, ...]) -> int:
+        return self._call.output(position, dtype, shape)
+
+    def scratch(self, size_bytes: int) -> int:
+        return self._call.scratch(size_bytes)

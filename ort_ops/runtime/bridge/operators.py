@@ -30,6 +30,8 @@ class NodeKernel(Protocol):
     """One node of one session. Several threads may run it at once."""
 
     gpu: Gpu | None
+    shelf_address: int | None
+    """Of the plans that the bridge tries before it calls `compute`."""
 
     def compute(self, call: Call) -> None: ...
 
@@ -135,7 +137,7 @@ def _on_create(call: int, operator: int, info: int, device_id: int) -> None:
         subject = f"{subject} {node.name!r}"
         kernel, handle = definition.create(node), next(_handles)
         _nodes[handle] = kernel, subject, node.output_types
-        bridge.bridge_adopt(call, handle, kernel.gpu and gpu_table(kernel.gpu))
+        bridge.bridge_adopt(call, handle, kernel.gpu and gpu_table(kernel.gpu), kernel.shelf_address)
         bridge.bridge_finish(call, None, False)
     except BaseException as error:
         _fail(call, subject, error)

@@ -1,7 +1,6 @@
-// Replays plans, without the GIL.
+// Replays a plan, without the GIL.
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "bridge.h"
 
@@ -72,7 +71,7 @@ static bool act(Call* call, const int64_t* instruction, const int64_t* registers
   return false;
 }
 
-static bool replay(const Plan* plan, Call* call, int* slot) {
+bool replay(const Plan* plan, Call* call, int* slot) {
   int64_t on_stack[STACK_REGISTERS];
   int64_t* registers = plan->registers <= STACK_REGISTERS ? on_stack : malloc(plan->registers * sizeof(int64_t));
   int64_t* result = registers;
@@ -87,39 +86,8 @@ static bool replay(const Plan* plan, Call* call, int* slot) {
   return fits;
 }
 
-bool replay_any(Call* call) {
-  Node* node = call->node;
-  int slot = -1, capturing = 0;
-  bool done = false;
-  // A capture is left to Python, which keeps the graph's kernels loaded and refuses a node that must wait.
-  if (node->gpu->is_capturing(call->stream, &capturing) || capturing) return false;
-  pthread_rwlock_rdlock(&node->lock);
-  const size_t count = node->plans_added < MAX_PLANS ? node->plans_added : MAX_PLANS;
-  const size_t first = atomic_load_explicit(&node->last_fit, memory_order_relaxed);
-  for (size_t tried = 0; tried < count && !done; ++tried) {
-    const size_t number = (first + tried) % count;
-    done = replay(node->plans[number], call, &slot);
-    if (done && tried) atomic_store_explicit(&node->last_fit, number, memory_order_relaxed);
-  }
-  pthread_rwlock_unlock(&node->lock);
-  if (slot >= 0 && !done) node->gpu->synchronise(call->stream);  // A queued kernel may yet write to the mailbox.
-  if (slot >= 0) atomic_flag_clear(&node->gpu->mailbox_taken[slot]);
-  return done;
-}
-
-// Adds a plan in place of the oldest. Returns whether there was memory for it.
-EXPORT bool bridge_add_plan(Call* call, const int64_t* words, size_t length, size_t registers) {
-  Node* node = call->node;
-  Plan* plan = malloc(sizeof(Plan) + length * sizeof(int64_t));
-  if (!plan) return false;
-  plan->length = length;
-  plan->registers = registers;
-  memcpy(plan->words, words, length * sizeof(int64_t));
-  pthread_rwlock_wrlock(&node->lock);
-  const size_t number = node->plans_added++ % MAX_PLANS;
-  free(node->plans[number]);
-  node->plans[number] = plan;
-  atomic_store(&node->last_fit, number);
-  pthread_rwlock_unlock(&node->lock);
-  return true;
+void close_mailbox(const Call* call, int slot, bool done) {
+  if (slot < 0) return;
+  if (!done) call->node->gpu->synchronise(call->stream);  // A queued kernel may yet write to it.
+  atomic_flag_clear(&call->node->gpu->mailbox_taken[slot]);
 }

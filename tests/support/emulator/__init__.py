@@ -7,10 +7,11 @@ import os
 import subprocess
 import threading
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
-from ort_ops.cuda import cache, compiler
+from ort_ops.cuda import cache, compiler, store
 from ort_ops.cuda.driver import Gpu
 from ort_ops.cuda.launch import StreamRun
 from ort_ops.plan import signature
@@ -51,10 +52,10 @@ def gpu():
     return Gpu(library, 0)
 
 
-def function(_gpu, name, source):
+def function(_gpu, kernel, image=None):
     """In place of `compiler.function`. NVRTC must accept the source too."""
     with _building:
-        return _function(name, source)
+        return _function(*kernel)
 
 
 @functools.cache
@@ -78,8 +79,9 @@ class Run(StreamRun):
     def scratch(self, size_bytes):
         return self.gpu.library.emulator_allocate(size_bytes, 0)
 
-    def function(self, name, source):
-        return function(self.gpu, name, source)
+    def _record(self, op, words):
+        with mock.patch.object(compiler, "function", function):
+            return super()._record(op, words)
 
 
 def signature_of(op, inputs, skew=0):
@@ -103,7 +105,7 @@ def run(op, inputs, skew=0):
     """Like `run_numpy`, through the generated kernels."""
     machine = Run()
     try:
-        machine.run(op, signature_of(op, inputs, skew))
+        machine.run(store.shared(op, gpu()), signature_of(op, inputs, skew))
         return [machine.outputs[position].numpy().copy() for position in range(len(machine.outputs))]
     finally:
         gpu().library.emulator_free_all()

@@ -157,5 +157,5 @@ int cuStreamIsCapturing(void*, int* state) { return *state = capturing, SUCCESS;
 
 #define NOTHING(name) int name() { return SUCCESS; }
 NOTHING(cuDeviceGet) NOTHING(cuDevicePrimaryCtxRetain) NOTHING(cuCtxPushCurrent_v2) NOTHING(cuCtxPopCurrent_v2)
-NOTHING(cuCtxSetCurrent) NOTHING(cuModuleUnload) NOTHING(cuStreamSynchronize)
+NOTHING(cuCtxSetCurrent) NOTHING(cuModuleUnload) NOTHING(cuStreamSynchronize) NOTHING(cuThreadExchangeStreamCaptureMode)
 }

@@ -1,0 +1,89 @@
+"""Readies the plans of a model's nodes while its session loads, and keeps them for another process."""
+
+from collections.abc import Hashable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ort_ops import ops
+from ort_ops.cuda import bundle, compiler, driver, store
+from ort_ops.cuda.bundle import Bundle
+from ort_ops.cuda.driver import Function, Gpu
+from ort_ops.cuda.store import Plans
+from ort_ops.errors import CompileError, InvalidInput
+from ort_ops.plan.program import KernelSource, Plan
+from ort_ops.plan.recording import record
+from ort_ops.plan.signature import Inputs, words_of
+
+
+class Node(NamedTuple):
+    name: str
+    op: ops.Op
+    inputs: Inputs
+
+
+@dataclass
+class Prepared:
+    """By node name. Nodes of one operator on like inputs share their plans."""
+
+    plans: dict[str, Plans] = field(default_factory=dict)
+    failures: dict[str, CompileError] = field(default_factory=dict)
+
+    def export(self) -> bytes:
+        """The general plans with their kernels, for `restore` on the same kind of card."""
+        names: dict[Plans, list[str]] = {}
+        for name, plans in self.plans.items():
+            names.setdefault(plans, []).append(name)
+        loaded = [each for plans in names for each in plans.general]
+        images = {k: f.image for each in loaded for k, f in zip(each.plan.kernels, each.functions, strict=True)}
+        notes = [(bundle.describe(plans.op), users) for plans, users in names.items()]
+        return Bundle([[each.plan for each in plans.general] for plans in names], images, notes).encode()
+
+
+def restore(exported: bytes, device_id: int = 0) -> Prepared:
+    """It neither records nor compiles, and so needs no NVRTC."""
+    (groups, images, notes), prepared = Bundle.decode(exported), Prepared()
+    for group, (op, names) in zip(groups, notes, strict=True):
+        gpu = driver.gpu(device_id)
+        plans = Plans(ops.build(*op), gpu, [store.load(plan, gpu, images) for plan in group])
+        prepared.plans.update(dict.fromkeys(names, plans))
+    return prepared
+
+
+def prepare(nodes: Iterable[Node], device_id: int = 0) -> Prepared:
+    """Records on this thread, while others compile."""
+    alike: dict[Hashable, list[Node]] = {}
+    for node in nodes:
+        alike.setdefault((node.op, tuple(words_of(node.inputs))), []).append(node)
+    prepared = Prepared()
+    if not alike:
+        return prepared
+    gpu = driver.gpu(device_id)
+    recorded: list[tuple[list[Node], list[Plan]]] = []
+    compiles: dict[KernelSource, Future[Function]] = {}
+    with ThreadPoolExecutor(compiler.parallel_compiles()) as pool:
+        for group in alike.values():
+            try:
+                recorded.append((group, plans := _record(group[0], gpu)))
+                for kernel in {kernel for plan in plans for kernel in plan.kernels} - compiles.keys():
+                    compiles[kernel] = pool.submit(compiler.function, gpu, kernel)
+            except CompileError as error:
+                prepared.failures.update((node.name, error) for node in group)
+            except RuntimeError:  # A pool takes no work once the main thread has ended. This thread compiles then.
+                pass
+    for group, plans in recorded:
+        try:
+            for kernel in (kernel for plan in plans for kernel in plan.kernels if kernel in compiles):
+                compiles[kernel].result()
+            ready = Plans(group[0].op, gpu, [store.load(plan, gpu) for plan in plans])
+            prepared.plans.update((node.name, ready) for node in group)
+        except CompileError as error:
+            prepared.failures.update((node.name, error) for node in group)
+    return prepared
+
+
+def _record(node: Node, gpu: Gpu) -> list[Plan]:
+    try:
+        return [record(node.op, words_of(node.inputs), gpu.card)]
+    except InvalidInput:  # The sizes are guesses, so a refusal of them is no failure.
+        return []

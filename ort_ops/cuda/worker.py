@@ -1,0 +1,43 @@
+"""The process that records and compiles specialised plans, so that this work takes no session's GIL.
+
+It reads one line of JSON, the card and the jobs, and writes a `Bundle` a line as each job is done. It needs no GPU.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any
+
+from ort_ops import ops
+from ort_ops.cuda import compiler, tuning
+from ort_ops.cuda.bundle import Bundle
+from ort_ops.errors import OrtOpsError
+from ort_ops.plan.card import Card
+
+_NICENESS = 10
+
+
+def main() -> None:
+    os.nice(_NICENESS)
+    card, to_tune, jobs = json.loads(sys.stdin.readline())
+    with ThreadPoolExecutor(max(compiler.parallel_compiles() // 2, 1)) as pool:
+        started = [pool.submit(_build, number, Card(*card), to_tune, *job) for number, job in enumerate(jobs)]
+        for done in as_completed(started):
+            sys.stdout.buffer.write(done.result().encode() + b"\n")
+            sys.stdout.buffer.flush()
+
+
+def _build(number: int, card: Card, to_tune: bool, op: Any, words: Sequence[int]) -> Bundle:
+    try:
+        contest = tuning.contest(ops.build(*op), words, card, to_tune)
+        kernels = dict.fromkeys(kernel for plan in contest.plans for kernel in plan.kernels)
+        images = {kernel: compiler.cubin(kernel.source, card.architecture) for kernel in kernels}
+    except OrtOpsError as error:
+        return Bundle([], {}, {"job": number, "error": str(error)})
+    return Bundle([contest.plans], images, {"job": number, "key": contest.key, "choices": contest.choices})
+
+
+if __name__ == "__main__":
+    main()
