@@ -48,8 +48,8 @@ class _Node:
         self._name = node.name
         self._gives_float16 = dtypes.ONNX_CODE[dtypes.FLOAT16] in node.output_types
         self.gpu = gpu_for(node)
-        self._shelf = self.gpu and session_plans.shelf_for(node.name, self._op, self.gpu)
-        self.shelf_address = self._shelf and self._shelf.address
+        self._shelf = session_plans.shelf_for(node.name, self._op, self.gpu) if self.gpu else None
+        self.shelf_address = self._shelf.address if self._shelf else None
         self._compiles = True
 
     def compute(self, call: Call) -> None:
