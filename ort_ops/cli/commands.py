@@ -12,7 +12,7 @@ from typing import Annotated
 import onnx
 import typer
 
-from ort_ops.cli import comparison, doctor, feeds, reports, running, terminal, timing
+from ort_ops.cli import check, comparison, doctor, feeds, reports, running, terminal, timing
 from ort_ops.errors import InvalidInput, InvalidModel, OrtOpsError
 from ort_ops.graph import files
 from ort_ops.rewrite import api
@@ -57,17 +57,25 @@ def rewrite(
     inputs: Inputs = None,
     dims: Dims = None,
     shapes: Shapes = None,
+    ranges: Ranges = None,
+    verify: Annotated[bool, typer.Option(help="Run the result beside the original before writing it.")] = True,
     verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
-    """Write a copy of a model that uses our operators, and say what was taken and declined."""
-    result = _rewritten(model, target, select, repair, inputs, feeds.Recipe.parse(dims or (), shapes or ()))
-    written = _save(result.model, output, model)
+    """Write a copy of a model that uses our operators. If it gives another answer, write nothing and exit 1."""
+    examples = _examples(model, inputs, feeds.Recipe.parse(dims or (), shapes or (), ranges or ()))
+    result = _rewritten(model, target, select, repair, examples)
+    with terminal.progress("Checking"):
+        verdict = check.check(model, result, examples) if verify else check.Verdict("skipped", "--no-verify")
+    written = [] if verdict.status == "differs" else _save(result.model, output, model)
     if as_json:
-        terminal.print_json({**result.report.to_dict(), "written": written})
+        checked = {"status": verdict.status, "detail": verdict.detail}
+        terminal.print_json({**result.report.to_dict(), "check": checked, "written": written})
     else:
         reports.show_rewrite(result.report, verbose)
-        terminal.say(f"Wrote {terminal.listed(written)}.")
+        reports.show_check(verdict)
+        terminal.say(f"Wrote {terminal.listed(written)}." if written else "Wrote nothing. --no-verify skips the check.")
+    raise typer.Exit(0 if written else EXIT_NEGATIVE)
 
 
 @app.command()
@@ -83,7 +91,9 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Say what rewrite would take and decline, and write nothing."""
-    result = _rewritten(model, target, select, repair, inputs, feeds.Recipe.parse(dims or (), shapes or ()))
+    result = _rewritten(
+        model, target, select, repair, _examples(model, inputs, feeds.Recipe.parse(dims or (), shapes or ()))
+    )
     if as_json:
         terminal.print_json(result.report.to_dict())
     else:
@@ -205,10 +215,13 @@ def check_machine(as_json: Json = False) -> None:
     raise typer.Exit(0 if sound else EXIT_NEGATIVE)
 
 
+def _examples(model: Path, inputs: Path | None, recipe: feeds.Recipe) -> feeds.Feeds | None:
+    return feeds.obtain(files.read(model), inputs, recipe) if inputs or recipe else None
+
+
 def _rewritten(
-    model: Path, target: Target, select: Select, repair: bool, inputs: Path | None, recipe: feeds.Recipe
+    model: Path, target: Target, select: Select, repair: bool, examples: feeds.Feeds | None
 ) -> api.RewriteResult:
-    examples = feeds.obtain(files.read(model), inputs, recipe) if inputs or recipe else None
     with terminal.progress("Rewriting"):
         return api.rewrite(model, target.value, select.value, repair, examples)
 

@@ -53,6 +53,12 @@ def compare(first: Mapping[str, Any], second: Mapping[str, Any], tolerance: Tole
     return outcomes + [Outcome(name, "the first model lacks it") for name in second if name not in first]
 
 
+def wrong_values(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Which elements of two arrays of one dtype and shape disagree under the default tolerance, flattened."""
+    a, b = a.reshape(-1), b.reshape(-1)
+    return _compare_floats(a, b, Tolerance())[0] if "float" in a.dtype.name else a != b
+
+
 def _compare_values(name: str, a: Any, b: Any, tolerance: Tolerance) -> Outcome:
     """Tensors, and the sequences, maps and absent optionals that ONNX Runtime also returns."""
     if type(a) is not type(b):

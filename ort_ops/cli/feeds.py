@@ -1,6 +1,8 @@
 """A model's inputs: read from an .npz file, or generated."""
 
+import contextlib
 import dataclasses
+import itertools
 import math
 import zipfile
 import zlib
@@ -17,6 +19,7 @@ Feeds = dict[str, np.ndarray]
 
 DEFAULT_SIZE = 4  # Not 1, which broadcasts, and so hides mistakes.
 MAX_ELEMENTS = 1 << 31
+_QUICK_ELEMENTS = 1 << 24
 _NUMPY_MAX_RANK = 64
 
 
@@ -109,12 +112,25 @@ def _fitted(value: onnx.ValueInfoProto, array: np.ndarray) -> np.ndarray:
     return array
 
 
-def generate(model: onnx.ModelProto, recipe: Recipe) -> Feeds:
+def assorted(model: onnx.ModelProto) -> list[Feeds]:
+    """Inputs of several sizes, of which a model that ties its sizes together, or needs large ones, may take a few."""
+    symbols = _symbols(required_inputs(model))
+    # Unlike sizes show a mix-up of axes, 1 shows broadcasts, and 32 outlasts the strides of most image models.
+    unlike = Recipe(dict(zip(symbols, itertools.cycle((3, 5, 2, 7, 6)))), seed=1)
+    smallest, found = generate(model, Recipe(), 1, _QUICK_ELEMENTS), []
+    for recipe, size in ((unlike, DEFAULT_SIZE), (Recipe(seed=2), DEFAULT_SIZE), (Recipe(seed=3), 32)):
+        with contextlib.suppress(InvalidInput):  # It is too large.
+            found.append(generate(model, recipe, size, _QUICK_ELEMENTS))
+    return [*found[:1], smallest, *found[1:]]
+
+
+def generate(
+    model: onnx.ModelProto, recipe: Recipe, free_size: int = DEFAULT_SIZE, most_elements: int = MAX_ELEMENTS
+) -> Feeds:
     """Seeded inputs. Floats lie in [-1, 1], and integers, which often are indices or masks, are 0 or 1."""
     inputs = required_inputs(model)
     names = [value.name for value in inputs]
-    symbols = sorted({dim.dim_param for value in inputs for dim in value.type.tensor_type.shape.dim if dim.dim_param})
-    _check_known("--dim", recipe.dims, "dynamic axis", symbols)
+    _check_known("--dim", recipe.dims, "dynamic axis", _symbols(inputs))
     _check_known("--shape", recipe.shapes, "input", names)
     _check_known("--range", recipe.ranges, "input", names)
 
@@ -130,8 +146,8 @@ def generate(model: onnx.ModelProto, recipe: Recipe) -> Feeds:
     feeds = {}
     for value in inputs:
         dtype = _dtype(value)
-        shape = recipe.shapes[value.name] if value.name in recipe.shapes else _shape_of(value, sizes)
-        if len(shape) > _NUMPY_MAX_RANK or math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
+        shape = recipe.shapes[value.name] if value.name in recipe.shapes else _shape_of(value, sizes, free_size)
+        if len(shape) > _NUMPY_MAX_RANK or math.prod(max(size, 1) for size in shape) > most_elements:
             raise InvalidInput(f"Input {value.name!r} of shape {list(shape)} is too large to generate. Use --inputs.")
         feeds[value.name] = _values(random, value.name, dtype, shape, recipe.ranges.get(value.name))
     return feeds
@@ -139,6 +155,11 @@ def generate(model: onnx.ModelProto, recipe: Recipe) -> Feeds:
 
 def describe(feeds: Feeds) -> dict[str, str]:
     return {name: f"{array.dtype}{list(array.shape)}" for name, array in feeds.items()}
+
+
+def _symbols(inputs: Iterable[onnx.ValueInfoProto]) -> list[str]:
+    dims = (dim for value in inputs for dim in value.type.tensor_type.shape.dim)
+    return sorted({dim.dim_param for dim in dims if dim.dim_param}, key=str)
 
 
 def _check_known(option: str, given: Iterable[str], kind: str, known: Sequence[str]) -> None:
@@ -158,11 +179,11 @@ def _is_fixed(dim: onnx.TensorShapeProto.Dimension) -> bool:
     return dim.HasField("dim_value") and dim.dim_value >= 0  # Some exporters write -1 for a dynamic axis.
 
 
-def _shape_of(value: onnx.ValueInfoProto, sizes: Mapping[str, int]) -> tuple[int, ...]:
+def _shape_of(value: onnx.ValueInfoProto, sizes: Mapping[str, int], free_size: int) -> tuple[int, ...]:
     if not value.type.tensor_type.HasField("shape"):
         raise InvalidInput(f"Input {value.name!r} has no declared rank. Give it one with --shape, or use --inputs.")
     dims = value.type.tensor_type.shape.dim
-    return tuple(dim.dim_value if _is_fixed(dim) else sizes.get(dim.dim_param, DEFAULT_SIZE) for dim in dims)
+    return tuple(dim.dim_value if _is_fixed(dim) else sizes.get(dim.dim_param, free_size) for dim in dims)
 
 
 def _check_shape(value: onnx.ValueInfoProto, shape: tuple[int, ...]) -> None:

@@ -4,12 +4,19 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ort_ops.cli.check import Verdict
 from ort_ops.cli.comparison import Outcome
 from ort_ops.cli.doctor import Finding
 from ort_ops.cli.terminal import listed, say
 from ort_ops.passes.report import Report, by_reason
 
 _SHORT_LIST = 3
+_VERDICTS = {
+    "agrees": ("Checked", "green"),
+    "differs": ("The result differs from the original", "red"),
+    "undecided": ("The check cannot decide", "yellow"),
+    "skipped": ("Not checked", "dim"),
+}
 _LEVEL_STYLES = {"ok": "green", "absent": "dim", "warning": "yellow", "problem": "red"}
 
 
@@ -37,6 +44,11 @@ def show_rewrite(report: Report, verbose: bool) -> None:
         say(f"Inlined functions: {listed(report.inlined_functions, max(limit, 5))}")
     for note in report.notes:
         say(note, "yellow")
+
+
+def show_check(verdict: Verdict) -> None:
+    title, style = _VERDICTS[verdict.status]
+    say(f"{title}: {verdict.detail}.", style)
 
 
 def show_inputs(inputs: Mapping[str, str], origin: str) -> None:

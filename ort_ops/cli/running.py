@@ -58,11 +58,19 @@ def explained(what: str, remedy: str = "") -> Iterator[None]:
 
 
 def open_session(
-    model: onnx.ModelProto, source: Path | None, device: str, *, with_ops: bool, use_tf32: bool = False
+    model: onnx.ModelProto,
+    source: Path | None,
+    device: str,
+    *,
+    with_ops: bool,
+    use_tf32: bool = False,
+    optimised: bool = True,
 ) -> onnxruntime.InferenceSession:
     """A stock session, which has our kernels if `with_ops`. The locations of `model`'s external data are edited."""
     libraries.load()
     options = quiet_options()
+    if not optimised:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if source is not None and (folder := external_data.point_at_real_files(model, source)):
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
     if with_ops:

@@ -47,7 +47,7 @@ def save_with_external_data(path):
 def test_rewrite_verify_and_restore(model, route, device):
     out, back = model.with_name("sortie é.onnx"), model.with_name("back.onnx")
 
-    rewrite = run("rewrite", model, "-o", out, "--select", "all", "--target", route)
+    rewrite = run("rewrite", model, "-o", out, "--select", "all", "--target", route, "--no-verify")
     verify = run("verify", model, out, *TWICE, "--dim", "batch=3", "--device", device)
     restore = run("restore", out, "-o", back)
 
@@ -64,7 +64,8 @@ def test_inspect_gives_rewrites_report_and_writes_nothing(model):
     assert list(model.parent.iterdir()) == [model]
 
     out = model.with_name("out.onnx")
-    assert run("rewrite", model, "-o", out, "--json", "--dim", "batch=2").json() == {**inspected, "written": [str(out)]}
+    rewritten = run("rewrite", model, "-o", out, "--json", "--dim", "batch=2", "--no-verify").json()
+    assert rewritten == {**inspected, "check": {"status": "skipped", "detail": "--no-verify"}, "written": [str(out)]}
     assert {entry["name"] for entry in inspected["taken"] + inspected["declined"]} == {"tile", "cast"}
 
 
@@ -105,7 +106,8 @@ def test_linked_external_data_is_rewritten_into_another_folder_and_verified(tmp_
     for file in blobs.iterdir():
         (snapshot / file.name).symlink_to(file)
 
-    assert run("rewrite", snapshot / "model.onnx", "-o", tmp_path / "out.onnx", "--select", "all").status == 0
+    rewrite = run("rewrite", snapshot / "model.onnx", "-o", tmp_path / "out.onnx", "--select", "all", "--json")
+    assert (rewrite.status, rewrite.json()["check"]["status"]) == (0, "agrees")
     assert run("verify", snapshot / "model.onnx", tmp_path / "out.onnx", *TWICE).status == 0
 
 
@@ -177,7 +179,7 @@ def test_a_bad_model_file_gets_one_line(model, tmp_path, command, fault, words):
     assert_refused([command, model, *rest], words, tmp_path)
 
 
-@pytest.mark.parametrize("command", ["rewrite", "restore"])
+@pytest.mark.parametrize("command", [["rewrite", "--no-verify"], ["restore"]], ids=" ".join)
 def test_a_bad_output_gets_one_line(model, tmp_path, command):
     (tmp_path / "link.onnx").symlink_to(model)
     for output, words in [
@@ -187,7 +189,7 @@ def test_a_bad_output_gets_one_line(model, tmp_path, command):
         (tmp_path / "no folder" / "out.onnx", "Cannot write"),
         (model / "out.onnx", "Cannot write"),
     ]:
-        assert_refused([command, model, "-o", output], words, tmp_path)
+        assert_refused([*command, model, "-o", output], words, tmp_path)
 
 
 def test_bad_inputs_get_one_line(model, tmp_path):
