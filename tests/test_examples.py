@@ -22,7 +22,7 @@ def test_the_file_is_what_its_script_builds(name):
 def test_the_rewritten_example_agrees(name, target, select, device, tmp_path):
     source, out = MODELS / f"{name}.onnx", tmp_path / "out.onnx"
 
-    report = run("rewrite", source, "-o", out, "--target", target, "--select", select, "--json").json()
+    report = run("rewrite", source, "-o", out, "--target", target, "--select", select, "--json", "--no-verify").json()
     verdict = run("verify", source, out, "--dim", SIZES[name], "--device", device, "--json")
 
     assert report["taken"]

@@ -42,6 +42,7 @@ def command(tmp_path, monkeypatch):
         onnx.save(models.parse(original), tmp_path / "in.onnx")
         if planted:
             result = dataclasses.replace(ort_ops.rewrite(models.parse(CHAIN)), model=models.parse(planted))
+            result.model.doc_string = "planted"
             monkeypatch.setattr(api, "rewrite", lambda *arguments, **keywords: result)
         done = run("rewrite", tmp_path / "in.onnx", "-o", tmp_path / "out.onnx", "--json", *options)
         written = [str(path) for path in tmp_path.iterdir() if path.name != "in.onnx"]
@@ -68,7 +69,7 @@ def test_a_crash_of_stock_decides_nothing(command):
     assert command(TRAP, TRAP)[:3] == (0, "undecided", True)
 
 
-def test_a_result_that_crashes_or_fails_is_not_written(command):
+def test_a_result_that_crashes_is_not_written(command):
     assert command(TRAP.replace("Div", "Mul"), TRAP)[:3] == (1, "differs", False)
 
 
@@ -81,11 +82,15 @@ def test_an_endless_model_is_stopped(command, monkeypatch):
     assert command(endless, endless) == (0, "undecided", True, "the check did not end in 2 s")
 
 
-def test_what_cannot_be_run_is_only_said(command, monkeypatch, tmp_path):
+def test_what_cannot_be_run_is_only_said(command, monkeypatch):
     sequence = "g (seq(float[n]) x) => (seq(float[n]) y) { y = Identity(x) }"
     assert command(sequence, sequence)[:2] == (0, "undecided")
     monkeypatch.setattr(check, "MOST_WEIGHT_BYTES", 10)
     assert command(CHAIN, CHAIN) == (0, "undecided", True, "the model is too large to run quickly")
+
+
+def test_a_model_that_is_left_alone_needs_no_check(command):
+    assert command(graph("y = Neg(x)"))[:3] == (0, "skipped", True)
 
 
 def test_a_repaired_model_is_not_held_to_its_original(tmp_path):
@@ -114,7 +119,7 @@ WRONG = {
     "by a thousandth": (graph("y = Tanh(x)"), graph("t = Tanh(x) y = Mul(t, k)", constants="float k = {1.001}")),
     "in float16": (graph("y = Tanh(x)", **HALF), graph("t = Tanh(x) y = Mul(t, k)", **HALF)),
     "behind a Floor": (graph("t = Mul(x, k) y = Floor(t)"), graph("t = Mul(x, k) y = Round(t)")),
-    "only where sizes differ": (graph("y = Neg(x)"), graph("t = Transpose(x) u = Transpose(x) y = Neg(u)")),
+    "only where sizes differ": (graph("y = Identity(x)"), graph("t = Transpose(x) s = Shape(t) y = Reshape(x, s)")),
     "NaN for a number": (graph("t = Sqrt(x) y = Mul(t, t)"), graph("y = Identity(x)")),
     "under the same draws": (graph(DRAW + "y = Add(x, r)"), graph(DRAW + "y = Sub(x, r)")),
     "a failing run": (graph("y = Neg(x)"), graph("y = Reshape(x, k)", constants="int64[2] k = {11, 13}")),

@@ -204,6 +204,6 @@ def test_bad_inputs_get_one_line(model, tmp_path):
 def test_the_entry_points_rewrite(model, entry):
     out = model.with_name("out.onnx")
 
-    subprocess.run([sys.executable, *entry, model, "-o", out, "--select", "all"], cwd=ROOT, check=True)
+    subprocess.run([sys.executable, *entry, model, "-o", out, "--select", "all", "--no-verify"], cwd=ROOT, check=True)
 
     assert "ort_ops" in {node.domain for node in onnx.load(out).graph.node}

@@ -25,15 +25,16 @@ _CRASHES = {-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGFPE}
 
 def check(source: Path, result: RewriteResult, examples: feeds.Feeds | None) -> Verdict:
     """Runs the model at `source` beside its rewrite, on `examples` or else on generated inputs."""
-    if not result.report.changed:
-        return Verdict("skipped", "the model is unchanged")
     if result.report.repaired:
         return Verdict("undecided", "a repaired model is meant to differ from its original")
     weight_bytes = sum(external_data.extent_of(each).length for each in external_data.external_tensors(result.model))
     if source.stat().st_size + weight_bytes > MOST_WEIGHT_BYTES:
         return Verdict("undecided", "the model is too large to run quickly")
+    original = files.read(source)
+    if original == result.model:
+        return Verdict("skipped", "the model is unchanged")
     try:
-        inputs = feeds.assorted(result.model) if examples is None else [examples]
+        inputs = feeds.assorted(original) if examples is None else [examples]
     except OrtOpsError as error:
         return Verdict("undecided", f"no inputs can be made: {error}".rstrip("."))
     job = Job(source, files.serialize(result.model), inputs, bool(result.report.user_nodes))
