@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from ort_ops import dtypes, ops
 from ort_ops.errors import InvalidInput
+from ort_ops.graph import patterns
 from ort_ops.indexmap.algebra import MAX_RANK
 
 if TYPE_CHECKING:
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
 
 OLDEST_OPSET = 9
 REPAIR_HINT = "paddle2onnx writes such nodes: use repair=True (--repair) to give them Paddle's meaning"
+
+_JOINED = patterns.op("Split", patterns.ANY, patterns.maybe("Identity", patterns.op("Concat"), times=8))
+_COORDINATES = patterns.op("NonZero") >> patterns.op("Transpose")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -168,7 +172,7 @@ def _split(node: ir.Node, facts: Facts, opset: int, repair: bool) -> Lowered | D
             return Declined("it is invalid: `split` is empty")
         else:
             sections = tuple(known.ravel().tolist())
-    if -1 in sections or (len(inputs) == 2 and _joins_minus_one(_operand(node, 1), facts)):
+    if -1 in sections or _joins_minus_one(node, facts):
         fault = "it has a -1 section"
 
     if repair and count > 1 and sections == (*[0] * (count - 1), -1):
@@ -185,14 +189,10 @@ def _split(node: ir.Node, facts: Facts, opset: int, repair: bool) -> Lowered | D
         return Declined(f"it is invalid: {fault}. {REPAIR_HINT}")
 
 
-def _joins_minus_one(sections: ir.Value, facts: Facts) -> bool:
+def _joins_minus_one(node: ir.Node, facts: Facts) -> bool:
     """Whether sections that are put together at run time have a constant -1 among them."""
-    producer = sections.producer()
-    while producer is not None and producer.op_type == "Identity" and producer.inputs and producer.inputs[0]:
-        producer = producer.inputs[0].producer()
-    if producer is None or producer.op_type != "Concat":
-        return False
-    parts = (facts.constant(value) for value in producer.inputs if value is not None)
+    match = _JOINED.find(node, facts)
+    parts = (facts.constant(value) for value in (match.nodes[0].inputs if match else ()) if value is not None)
     return any(part is not None and -1 in part for part in parts)
 
 
@@ -212,15 +212,12 @@ def _non_zero(node: ir.Node, facts: Facts, opset: int, repair: bool) -> Lowered:
     return Lowered(ops.build("WhereIndex", {"transposed": 1}, 1), _inputs(node), ir.DataType.INT64)
 
 
-def transpose_after(node: ir.Node) -> ir.Node | None:
+def transpose_after(node: ir.Node, facts: Facts) -> ir.Node | None:
     """The Transpose that alone reads a NonZero's output. The two together are one plain WhereIndex."""
-    coordinates = node.outputs[0]
-    if node.op_type != "NonZero" or len(coordinates.uses()) != 1 or coordinates.is_graph_output():
-        return None
-    (reader,) = coordinates.consumers()
-    if reader.op_identifier() != ("", "Transpose", "") or reader.graph is not node.graph:
-        return None
-    return reader if tuple(reader.attributes.get_ints("perm", (1, 0))) == (1, 0) else None
+    for reader in node.outputs[0].consumers() if node.op_type == "NonZero" else ():
+        if reader.graph is node.graph and _COORDINATES.find(reader, facts):
+            return reader if tuple(reader.attributes.get_ints("perm", (1, 0))) == (1, 0) else None
+    return None
 
 
 _RULES: dict[str, Callable[[ir.Node, Facts, int, bool], Lowered | Declined]] = {

@@ -191,7 +191,7 @@ class _Rewrite:
     def _describe(self, nodes: list[ir.Node]) -> None:
         """Writes down the types and shapes of the nodes' outputs: inference stops at a custom node."""
         for node in nodes:
-            transpose = lowering.transpose_after(node) if node.op_type == "NonZero" else None
+            transpose = lowering.transpose_after(node, self.facts)
             for value in (transpose or node).outputs:
                 if value.type is None and (dtype := self.facts.dtype(value)):
                     value.type = ir.TensorType(dtype)
@@ -201,7 +201,7 @@ class _Rewrite:
     def _replace(self, node: ir.Node, lowered: Lowered, reason: str) -> None:
         self.taken[node] = Decision(editing.label(node), node.op_type, reason)
         old, op = [node], lowered.op
-        if node.op_type == "NonZero" and (transpose := lowering.transpose_after(node)):
+        if transpose := lowering.transpose_after(node, self.facts):
             old, op = [node, transpose], ops.build("WhereIndex", {}, 1)
         # The values in `lowered.inputs` may have been replaced since.
         self.bodies.replace(old, op, node.inputs[: len(lowered.inputs)], old[-1].outputs)

@@ -2,8 +2,7 @@
 
 import dataclasses
 import inspect
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,12 +13,10 @@ from ort_ops import dtypes, shapes
 from ort_ops.custom.definition import CustomOp
 from ort_ops.custom.signature import Spec
 from ort_ops.errors import InvalidInput, OrtOpsError
-from ort_ops.graph import editing
+from ort_ops.graph import editing, patterns
 from ort_ops.graph.bodies import Bodies, make_attributes
 from ort_ops.passes.report import Decision
 from ort_ops.shapes import user_operators
-
-_COMMUTATIVE = frozenset(["Add", "Mul", "And", "Or", "Xor", "Equal"])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,11 +32,9 @@ class _Term:
     attributes: dict[str, Any]
 
 
-# From a variable to its value or attribute, and from a term to its node.
-_Match = dict[Any, Any]
+class _Terms:
+    """The `g` of a pattern."""
 
-
-class _Pattern:
     def op(self, op_type: str, *inputs: Any, **attributes: Any) -> _Term:
         if not isinstance(op_type, str) or not onnx.defs.has(op_type):
             raise InvalidInput(f"the pattern uses {op_type!r}, which is not a standard ONNX operator.")
@@ -63,7 +58,7 @@ class Rule:
         self.op, self.when = op, when
         self.inputs = [variable for variable in variables if not variable.is_attribute]
         self.attributes = {variable.name: variable for variable in variables if variable.is_attribute}
-        self.root = pattern(_Pattern(), *self.inputs, **self.attributes)
+        self.root = pattern(_Terms(), *self.inputs, **self.attributes)
         if not isinstance(self.root, _Term):
             raise InvalidInput(f"the pattern for {op.name} must return g.op(...).")
         if unused := [variable.name for variable in variables if variable not in set(_variables(self.root))]:
@@ -83,6 +78,48 @@ def _variables(part: Any) -> Iterator[_Variable]:
             yield from _variables(inner)
 
 
+def _structure(part: Any, place: Hashable = None) -> patterns.Pattern:
+    """The nodes and inputs of a rule. A constant is named by its `place`, and left to `_attributes`."""
+    if isinstance(part, _Term):
+        operands = (_structure(inner, (part, position)) for position, inner in enumerate(part.inputs))
+        return patterns.op(part.op_type, *operands).named(part)
+    if part is None:
+        return patterns.ABSENT
+    return patterns.ANY.named(part if isinstance(part, _Variable) and not part.is_attribute else place)
+
+
+def _attributes(match: patterns.Match, opset: int) -> dict[str, Any] | None:
+    """The values of the rule's keyword parameters, or None if an attribute or a constant departs from the rule."""
+    pairs: list[tuple[Any, Any]] = []
+    for term, value in match.values.items():
+        if not isinstance(term, _Term) or (node := value.producer()) is None:
+            continue
+        if value.index() or any(node.inputs[len(term.inputs) :]) or not onnx.defs.has(node.op_type, opset):
+            return None
+        declared = (each.default_value for each in onnx.defs.get_schema(node.op_type, opset).attributes.values())
+        defaults = {each.name: ir.serde.deserialize_attribute(each).value for each in declared if each.type}
+        given = defaults | user_operators.attributes_of(node)
+        for name in {*given, *term.attributes}:
+            wanted = term.attributes.get(name, defaults.get(name))
+            pairs.append((float(np.float32(wanted)) if isinstance(wanted, float) else wanted, given.get(name)))
+        for position, wanted in enumerate(term.inputs):
+            if (term, position) not in match.values:
+                continue
+            if (constant := match.facts.constant(match.values[term, position])) is None:
+                return None
+            if constant.dtype in dtypes.FLOATS:
+                if not isinstance(wanted, _Variable):
+                    wanted = np.array(wanted, constant.dtype).astype(np.float64).tolist()
+                constant = constant.astype(np.float64)
+            pairs.append((wanted, constant.tolist()))
+    bound: dict[str, Any] = {}
+    for pair in pairs:
+        wanted, found = (list(each) if isinstance(each, tuple) else each for each in pair)
+        if (bound.setdefault(wanted.name, found) if isinstance(wanted, _Variable) else wanted) != found:
+            return None
+    return bound
+
+
 class Applier:
     """Applies rules to one model. `taken` has every node that was replaced, and `declined` the near misses."""
 
@@ -93,62 +130,24 @@ class Applier:
 
     def apply(self, rules: Sequence[Rule]) -> None:
         for rule in rules:
+            structure = _structure(rule.root)
             for root in list(self.model.graph.all_nodes()):
-                for match in self._match(rule.root, root.outputs[0], {}) if root.graph is not None else ():
-                    reason = self._try(rule, root, match)
-                    if reason is None:
+                for match in structure.matches(root, self.facts) if root.graph is not None else ():
+                    if (bound := _attributes(match, self.model.opset_imports[""])) is None:
+                        continue
+                    if (reason := self._try(rule, root, match, bound)) is None:
                         break
                     reason = f"it fits the pattern for {rule.op.name}, but {reason}"
                     self.declined[root] = Decision(editing.label(root), root.op_type, reason)
         self.declined = {node: decision for node, decision in self.declined.items() if node not in self.taken}
 
-    def _match(self, part: Any, value: ir.Value | None, match: _Match) -> Iterator[_Match]:
-        if part is None or value is None:
-            yield from [match] * (part is value)
-        elif isinstance(part, _Term):
-            node = value.producer()
-            if node is not None and value is node.outputs[0] and match.get(part, node) is node:
-                yield from self._match_node(part, node, {**match, part: node})
-        elif isinstance(part, _Variable) and not part.is_attribute:
-            yield from [{**match, part: value}] * (match.get(part, value) is value)
-        elif (constant := self.facts.constant(value)) is not None:
-            is_float = constant.dtype in dtypes.FLOATS
-            given = (constant.astype(np.float64) if is_float else constant).tolist()
-            wanted = (
-                np.array(part, constant.dtype).astype(np.float64).tolist() if is_float and _is_literal(part) else part
-            )
-            yield from _bind(wanted, given, match)
-
-    def _match_node(self, term: _Term, node: ir.Node, match: _Match) -> Iterator[_Match]:
-        if node.op_identifier() != ("", term.op_type, ""):
-            return
-        try:
-            schema = onnx.defs.get_schema(node.op_type, self.model.opset_imports[""])
-        except onnx.defs.SchemaError:
-            return
-        defaults = {
-            name: ir.serde.deserialize_attribute(attribute.default_value).value
-            for name, attribute in schema.attributes.items()
-            if attribute.default_value.type
-        }
-        given = {**defaults, **user_operators.attributes_of(node)}
-        matches = [match]
-        for name in {*given, *term.attributes}:
-            wanted = term.attributes.get(name, defaults.get(name))
-            wanted = np.array(wanted, np.float32).tolist() if isinstance(wanted, float) else wanted
-            matches = [bound for each in matches for bound in _bind(wanted, given.get(name), each)]
-        for order in [node.inputs, *[node.inputs[::-1]] * (node.op_type in _COMMUTATIVE)]:
-            partial = matches
-            for part, value in itertools.zip_longest(term.inputs, order):
-                partial = [bound for each in partial for bound in self._match(part, value, each)]
-            yield from partial
-
-    def _try(self, rule: Rule, root: ir.Node, match: _Match) -> str | None:
+    def _try(self, rule: Rule, root: ir.Node, match: patterns.Match, bound: dict[str, Any]) -> str | None:
         """Replaces the match, or says why not."""
-        members = _in_order(rule.root, match)
-        inputs, result = [match[variable] for variable in rule.inputs], root.outputs[0]
+        members = match.nodes
+        inputs, result = [match.values[variable] for variable in rule.inputs], root.outputs[0]
         for value in (value for member in members for value in member.outputs if value is not result):
-            if value.is_graph_output() or value in inputs or any(user not in members for user in value.consumers()):
+            inside = sum(member.inputs.count(value) for member in members)
+            if value.is_graph_output() or value in inputs or editing.use_count(value) > inside:
                 return f"{value.name!r} is also needed elsewhere"
         if any(member.graph is not root.graph for member in members):
             return "it crosses into a subgraph"
@@ -158,7 +157,7 @@ class Applier:
         for stand_in, value in zip(stand_ins, inputs, strict=True):
             self.facts[stand_in] = self.facts[value]
         try:
-            attributes = rule.op.signature.attributes({key: match[each] for key, each in rule.attributes.items()})
+            attributes = rule.op.signature.attributes(bound)
             stored = make_attributes({key: attributes[key] for key in rule.attributes})
             node = ir.Node(rule.op.domain, rule.op.op_type, stand_ins, stored, name=name)
             outputs = user_operators.output_facts(rule.op, node, self.facts)
@@ -170,8 +169,7 @@ class Applier:
         if rule.when is not None and not rule.when(*specs, **{key: attributes[key] for key in rule.attributes}):
             return "the rule's condition is false"
 
-        for position, value in enumerate(inputs):
-            node.replace_input_with(position, value)
+        editing.set_inputs(node, inputs)
         embedded = self.bodies.attach(node, members, inputs, [result], constant=self.facts.constant)
         for member in members:
             self.taken[member] = Decision(editing.label(member), member.op_type, f"it is part of a {rule.op.name}")
@@ -195,20 +193,3 @@ class Applier:
     def _shape(self, value: ir.Value) -> Any:
         dims = self.facts[value].dims
         return None if dims is None else tuple(dim if isinstance(dim, int) else None for dim in dims)
-
-
-def _is_literal(part: Any) -> bool:
-    return not isinstance(part, _Variable)
-
-
-def _bind(wanted: Any, given: Any, match: _Match) -> list[_Match]:
-    """`match`, if an attribute or a constant agrees with a literal or a variable of the pattern."""
-    given = list(given) if isinstance(given, tuple) else given
-    if isinstance(wanted, _Variable):
-        return [{**match, wanted: given}] * (match.get(wanted, given) == given)
-    return [match] * ((list(wanted) if isinstance(wanted, tuple) else wanted) == given)
-
-
-def _in_order(term: _Term, match: _Match) -> list[ir.Node]:
-    earlier = [node for part in term.inputs if isinstance(part, _Term) for node in _in_order(part, match)]
-    return list(dict.fromkeys([*earlier, match[term]]))

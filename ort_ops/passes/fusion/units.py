@@ -65,7 +65,7 @@ def translate(node: ir.Node, facts: Facts, opset: int, *, allow_contrib: bool) -
         if isinstance(lowered, lowering.Declined) or lowered.invalid:
             return None
         form.op_type, form.attributes = lowered.op.op_type, lowered.op.attributes()
-        if transpose := lowering.transpose_after(node):
+        if transpose := lowering.transpose_after(node, facts):
             nodes, form.attributes = [node, transpose], {}
 
     outputs = tuple(nodes[-1].outputs)
