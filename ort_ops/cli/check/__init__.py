@@ -50,7 +50,7 @@ def check(source: Path, result: RewriteResult, examples: feeds.Feeds | None) -> 
                 timeout=SECONDS,
             ).returncode
         answers.seek(0)
-        last = Verdict("undecided", "the check did not start")
+        last = Verdict("undecided", "the check crashed as it started", final=False)
         with contextlib.suppress(EOFError, pickle.UnpicklingError):
             while True:
                 last = pickle.load(answers)

@@ -192,7 +192,7 @@ def explain(expected: Any, got: Any, probed: Sequence[Any]) -> bool:
 
     error, spread = distance(got), functools.reduce(np.maximum, map(distance, probed), np.zeros(expected.size))
     stray = comparison.wrong_values(expected, got) & (error > _MARGIN * spread)
-    moved = functools.reduce(np.logical_or, (comparison.wrong_values(expected, each) for each in probed), False)
+    moved = np.any([comparison.wrong_values(expected, each) for each in probed], axis=0)
     largest = spread.max(where=np.isfinite(spread), initial=0)
     beyond_all = stray & np.isfinite(error) & (error > _MARGIN * largest)
     return bool(stray.sum() <= _STRAY_SHARE * np.sum(moved) and not beyond_all.any())

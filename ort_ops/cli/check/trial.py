@@ -96,7 +96,7 @@ def verdicts(job: Job) -> Iterator[Verdict]:
         if isinstance(runs, OrtOpsError):
             yield Verdict("differs", f"{route}, {runs}".replace(repr(str(job.source)), "the result").rstrip("."))
             return
-        comparisons += [_Comparison(route, *reference, got) for reference, got in zip(references, runs, strict=True)]
+        comparisons += [_Comparison(route, x, y, got) for (x, y), got in zip(references, runs, strict=True)]
     if suspects := [each for each in comparisons if each.unexplained({})]:
         yield _STOCK_CRASH
         yield _judge(job, original, suspects, same_draws)
@@ -110,7 +110,8 @@ def verdicts(job: Job) -> Iterator[Verdict]:
 def _references(job: Job, original: onnx.ModelProto) -> list[tuple[feeds.Feeds, Outputs]]:
     """The sets of inputs that the original takes, with its outputs. Raises if it takes none."""
     session, start = _open(job, original), time.perf_counter()
-    references, failures = [], []
+    references: list[tuple[feeds.Feeds, Outputs]] = []
+    failures = []
     for inputs in itertools.takewhile(lambda _: not references or time.perf_counter() - start < _ENOUGH_S, job.inputs):
         outputs = _attempt(running.run, session, inputs)
         if isinstance(outputs, OrtOpsError):
