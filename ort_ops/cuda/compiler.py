@@ -1,22 +1,18 @@
 """Compiles kernels with NVRTC, and keeps them in memory and on disk."""
 
 import collections
-import ctypes
-import functools
 import hashlib
 import logging
 import os
 import threading
 import weakref
-from pathlib import Path
 
-from ort_ops.cuda import cache
+from ort_ops.cuda import cache, nvrtc
 from ort_ops.cuda.driver import Function, Gpu
-from ort_ops.errors import CompileError, Unavailable
 from ort_ops.plan.program import KernelSource
 
 # Subnormals survive, and a product is rounded before it is added, as it is between two stock kernels.
-_OPTIONS = {"std": "c++17", "ftz": False, "fma": False}
+_OPTIONS = ("--std=c++17", "--ftz=false", "--fmad=false")
 
 _log = logging.getLogger("ort_ops")
 _lock = threading.Lock()
@@ -50,37 +46,12 @@ def function(gpu: Gpu, kernel: KernelSource, image: bytes | None = None) -> Func
 def cubin(source: str, architecture: int) -> bytes:
     """The source holds its headers, so the key covers them."""
     global _compiles
-    key = hashlib.sha256(repr((source, _OPTIONS, _nvrtc_version(), architecture)).encode()).hexdigest()
+    key = hashlib.sha256(repr((source, _OPTIONS, nvrtc.version(), architecture)).encode()).hexdigest()
     image = cache.read(f"{key}.cubin")
     if image is None:
         _log.debug("Compiling for sm_%d:\n%s", architecture, source)
-        image = _compile(source, architecture)
+        image = nvrtc.build(source, architecture, _OPTIONS)
         with _lock:
             _compiles += 1
         cache.write(f"{key}.cubin", image)
     return image
-
-
-def _compile(source: str, architecture: int) -> bytes:
-    with _lock:  # cuda.core fails when two threads import it at once.
-        from cuda.core import Program, ProgramOptions
-
-    try:
-        options = ProgramOptions(arch=f"sm_{architecture}", **_OPTIONS)
-        return bytes(Program(source, "c++", options).compile("cubin").code)
-    except Exception as error:
-        raise CompileError(f"a kernel did not compile: {error}") from error
-
-
-@functools.cache
-def _nvrtc_version() -> tuple[int, ...]:
-    try:
-        from cuda.bindings import nvrtc
-        from cuda.pathfinder import load_nvidia_dynamic_lib
-
-        # Once ONNX Runtime has preloaded it by its path, a wheel's NVRTC 13.0 does not find the library beside it.
-        for builtins in Path(load_nvidia_dynamic_lib("nvrtc").abs_path).parent.glob("libnvrtc-builtins.so.*.*"):
-            ctypes.CDLL(str(builtins))
-        return tuple(nvrtc.nvrtcVersion()[1:])
-    except (ImportError, OSError, RuntimeError) as error:
-        raise Unavailable(f"NVRTC cannot be loaded ({error}). Install the cuda extra: pip install '.[cuda]'.") from None

@@ -57,7 +57,7 @@ def why_unusable() -> str | None:
         _library()
     except Unavailable as error:
         return str(error)
-    for package in ("cupy", "cuda", "cuda.bindings", "cuda.core"):
+    for package in ("cupy", "cuda", "cuda.pathfinder"):
         if importlib.util.find_spec(package) is None:
             return f"the package {package} is missing. {_INSTALL}"
     return None

@@ -13,8 +13,8 @@ import pytest
 
 import ort_ops
 from ort_ops import ops
-from ort_ops.cuda import compiler, driver, views
-from ort_ops.errors import Unavailable
+from ort_ops.cuda import compiler, driver, nvrtc, views
+from ort_ops.errors import CompileError, Unavailable
 from ort_ops.runtime.execute import run_through_gpu
 from tests.soak import architectures, schedules
 from tests.support.kernels import sources
@@ -34,6 +34,27 @@ def test_every_schedule_compiles_for_the_oldest_and_the_newest_gpu(architecture)
         assert compiler.cubin(source, architecture).startswith(b"\x7fELF")
 
 
+def test_a_card_newer_than_nvrtc_gets_ptx():
+    newest = max(nvrtc.architectures())
+    (source,) = sources(ops.Cast(1), np.zeros(9)).values()
+    assert f".target sm_{newest}".encode() in compiler.cubin(source, newest + 10)
+
+
+@pytest.mark.gpu
+def test_the_driver_finishes_ptx(monkeypatch):
+    monkeypatch.setattr(nvrtc, "architectures", lambda: [75])
+    monkeypatch.setattr(compiler, "_OPTIONS", (*compiler._OPTIONS, "-DAPART_IN_THE_CACHE"))
+    monkeypatch.setattr(compiler, "_loaded", {})
+    (y,) = run_through_gpu(ops.Tile((3, 1, 2)), [np.array([[7, 8]], np.uint16)])
+    assert y.tolist() == [[[7, 8, 7, 8]]] * 3
+    assert all(b".target sm_75" in function.image for function in compiler._loaded.values()) and compiler._loaded
+
+
+def test_a_compile_error_has_nvrtcs_words():
+    with pytest.raises(CompileError, match='identifier "planted" is undefined'):
+        compiler.cubin("__global__ void f() { planted(); }", 90)
+
+
 def a_driver(status=0, gpus=1, version=13000):
     def giving(value):
         return lambda place: setattr(place._obj, "value", value)
@@ -48,7 +69,7 @@ def no_driver(name):
 
 @pytest.fixture
 def uncached(monkeypatch):
-    for module, name in [(driver, "_library"), (views, "cupy"), (compiler, "_nvrtc_version")]:
+    for module, name in [(driver, "_library"), (views, "cupy"), (nvrtc, "_library")]:
         monkeypatch.setattr(module, name, getattr(module, name).__wrapped__)
     monkeypatch.setattr("ort_ops.runtime.execute.cupy", views.cupy)
 
@@ -60,7 +81,7 @@ def uncached(monkeypatch):
         (a_driver(status=100, gpus=0), None, "finds no GPU .* Check nvidia-smi"),
         (a_driver(version=12080), None, "supports CUDA 12 only. Upgrade it"),
         (a_driver(), "cupy", "cupy is missing. Install the cuda extra"),
-        (a_driver(), "cuda.core", "cuda.core is missing. Install the cuda extra"),
+        (a_driver(), "cuda.pathfinder", "cuda.pathfinder is missing. Install the cuda extra"),
     ],
 )
 def test_a_missing_piece_is_named_with_its_remedy(load, missing, message, uncached, monkeypatch):
@@ -83,10 +104,10 @@ def test_a_cupy_that_cannot_be_imported_is_named(uncached, monkeypatch):
 def test_a_missing_nvrtc_is_named(uncached, monkeypatch):
     from cuda.pathfinder import DynamicLibNotFoundError
 
-    def missing():
+    def missing(name):
         raise DynamicLibNotFoundError('Failure finding "libnvrtc.so"')
 
-    monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcVersion", missing)
+    monkeypatch.setattr("cuda.pathfinder.load_nvidia_dynamic_lib", missing)
     with pytest.raises(Unavailable, match=r"NVRTC cannot be loaded .*libnvrtc.* Install the cuda extra"):
         compiler.cubin("", 90)
 

@@ -10,21 +10,21 @@ import pytest
 
 from ort_ops import ops
 from ort_ops.codegen import kernel
-from ort_ops.cuda import cache, compiler
+from ort_ops.cuda import cache, compiler, nvrtc
 from tests.support.kernels import random_bits, sources
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 
 
-def image_of(source, architecture=90):
+def image_of(source, architecture=90, options=()):
     return f"{source} for {architecture}".encode() * 5000
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("ORT_OPS_CACHE_DIR", str(tmp_path / "kernels"))
-    monkeypatch.setattr(compiler, "_compile", image_of)
-    monkeypatch.setattr(compiler, "_nvrtc_version", lambda: (13, 0))
+    monkeypatch.setattr(nvrtc, "build", image_of)
+    monkeypatch.setattr(nvrtc, "version", lambda: (13, 0))
     return tmp_path / "kernels"
 
 
@@ -44,9 +44,9 @@ def exit_codes(action, count=1):
 
 def test_the_key_covers_source_architecture_options_and_compiler(monkeypatch):
     assert [compiles(), compiles(), compiles("b"), compiles("a", 80)] == [True, False, True, True]
-    monkeypatch.setitem(compiler._OPTIONS, "ftz", True)
+    monkeypatch.setattr(compiler, "_OPTIONS", ("--ftz=true",))
     assert compiles()
-    monkeypatch.setattr(compiler, "_nvrtc_version", lambda: (13, 1))
+    monkeypatch.setattr(nvrtc, "version", lambda: (13, 1))
     assert compiles()
 
 
