@@ -23,4 +23,6 @@ class Cast(Op):
         return [t.cast(x, dtypes.from_onnx(self.to), self.saturate)]
 
 
-define("Cast", Kind.POINTWISE, 2, meaning=meaning_of(Cast), idle_if_alike=always)
+define(
+    "Cast", Kind.POINTWISE, 2, meaning=meaning_of(Cast), idle_if_alike=always, types=lambda site: [site.attribute("to")]
+)

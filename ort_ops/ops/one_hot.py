@@ -10,6 +10,8 @@ from ort_ops.indexmap.algebra import Algebra, Tensor, checked_axis, checked_shap
 from ort_ops.indexmap.sizes import Size, product
 from ort_ops.ops.base import HostValue, Op, constant
 from ort_ops.ops.table import Kind, define, meaning_of
+from ort_ops.symbolic.dims import Dims
+from ort_ops.symbolic.site import Site, Unknown, normal_axis
 
 
 @dataclass(frozen=True)
@@ -69,4 +71,14 @@ class OneHot(Op):
         return [t.reshape(t.slice(t.reshape(values, (2,)), 0, position, 1), ()) for position in (0, 1)]
 
 
-define("OneHot", Kind.GATHER, 6, meaning=meaning_of(OneHot), host_inputs=(1, 2))
+def _shapes(site: Site) -> list[Dims]:
+    dims, constant = site.dims(), site.inputs[1].constant
+    axis = normal_axis(site.attribute("axis", -1), len(dims) + 1)
+    try:
+        (depth,) = site.required(1) if constant is None else [int(constant.item())]
+    except Unknown:
+        depth = site.some_size()
+    return [(*dims[:axis], site.size(depth), *dims[axis:])]
+
+
+define("OneHot", Kind.GATHER, 6, meaning=meaning_of(OneHot), shapes=_shapes, host_inputs=(1, 2))

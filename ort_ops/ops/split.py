@@ -9,6 +9,8 @@ from ort_ops.indexmap.algebra import Algebra, Tensor, checked_axis
 from ort_ops.indexmap.sizes import Shape, Size, ceiling_divide, total
 from ort_ops.ops.base import MAX_OUTPUTS, HostValue, Ints, Op
 from ort_ops.ops.table import Kind, Trait, define, meaning_of
+from ort_ops.symbolic.dims import Dims, exact_quotient, replaced
+from ort_ops.symbolic.site import Site, Unknown, or_same_rank
 
 
 @dataclass(frozen=True)
@@ -94,4 +96,23 @@ class Split(Op):
         return (*sections[: negative[0]], size - known, *sections[negative[0] + 1 :])
 
 
-define("Split", Kind.MOVEMENT, 1, meaning=meaning_of(Split), traits=Trait.VIEW)
+@or_same_rank
+def _shapes(site: Site) -> list[Dims]:
+    dims, axis, count = site.dims(), site.axis(), len(site.node.outputs)
+    size, sections = dims[axis], site.sizes(1, "split")
+    if not sections:
+        if site.attribute("num_outputs", count) != count:
+            raise Unknown
+        part = exact_quotient(size, count)
+        if part is None and "num_outputs" in site.node.attributes:
+            part = site.symbols.divide(size + (count - 1), count)
+            sections = [*[part] * (count - 1), size - part * (count - 1)]
+        else:
+            sections = [site.symbols.divide(size, count)] * count
+    excess = sum(sections) - size
+    if len(sections) != count or (isinstance(excess, int) and excess):
+        raise Unknown
+    return [replaced(dims, axis, site.size(section)) for section in sections]
+
+
+define("Split", Kind.MOVEMENT, 1, meaning=meaning_of(Split), shapes=_shapes, traits=Trait.VIEW)

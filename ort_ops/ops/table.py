@@ -19,12 +19,10 @@ from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor
 from ort_ops.ops.base import HostValue, Ints, Op, build_op, checked_attribute
-from ort_ops.symbolic.site import Site, Unknown, operator
+from ort_ops.symbolic.site import ShapeRule, Site, Unknown, broadcasting, operator
 
 if TYPE_CHECKING:
     import onnx_ir as ir
-
-    from ort_ops.symbolic.dims import Dims
 
 REALS = dtypes.FLOATS - dtypes.FLOAT8S
 NUMBERS = REALS | dtypes.INTEGERS
@@ -106,8 +104,9 @@ class Operator:
     # Roughly, instructions an element.
     cost: int = 0
     traits: Trait = Trait.NONE
-    # The shapes, and the ONNX element types, of the leading outputs.
-    shapes: Callable[[Site], list[Dims]] | None = None
+    # The shapes of the leading outputs, as ORT's kernels give them. By default, a pointwise operator broadcasts.
+    shapes: ShapeRule | None = None
+    # Their ONNX element types, where the type constraints of the schema do not settle them.
     types: Callable[[Site], Sequence[int | None]] | None = None
     # The inputs that stock's CUDA kernel reads on the host. By default, those that the step does.
     host_inputs: Ints = ()
@@ -133,6 +132,8 @@ def define(names: str, kind: Kind | None = None, cost: int = 0, **fields: Any) -
     """Enters the operators `names`, which spaces separate. The other arguments are the fields of `Operator`."""
     if "meaning" in fields:
         fields.setdefault("host_inputs", fields["meaning"].host_inputs)
+    if kind is Kind.POINTWISE:
+        fields.setdefault("shapes", broadcasting)
     for name in names.split():
         assert name not in OPERATORS, f"{name} has two entries"
         OPERATORS[name] = Operator(kind, cost, **fields)

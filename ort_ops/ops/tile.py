@@ -7,6 +7,8 @@ from ort_ops.indexmap.algebra import Algebra, Tensor, checked_shape
 from ort_ops.indexmap.sizes import Shape
 from ort_ops.ops.base import HostValue, Ints, Op
 from ort_ops.ops.table import Kind, Trait, always, define, meaning_of
+from ort_ops.symbolic.dims import Dims
+from ort_ops.symbolic.site import Site, or_same_rank
 
 
 @dataclass(frozen=True)
@@ -52,4 +54,9 @@ def _padded(sizes: Shape, rank: int) -> Shape:
     return (1,) * (rank - len(sizes)) + tuple(sizes)
 
 
-define("Tile", Kind.MOVEMENT, 2, meaning=meaning_of(Tile), traits=Trait.BROADCAST, idle_if_alike=always)
+@or_same_rank
+def _shapes(site: Site) -> list[Dims]:
+    return [tuple(dim * site.size(count) for dim, count in zip(site.dims(), site.required(1), strict=True))]
+
+
+define("Tile", Kind.MOVEMENT, 2, meaning=meaning_of(Tile), shapes=_shapes, traits=Trait.BROADCAST, idle_if_alike=always)

@@ -1,5 +1,6 @@
 """WhereIndex: the coordinates of the non-zero elements, in row-major order."""
 
+import math
 from dataclasses import dataclass
 
 from ort_ops import dtypes
@@ -7,6 +8,11 @@ from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, checked_shape
 from ort_ops.ops.base import Op
 from ort_ops.ops.table import Kind, define, meaning_of
+from ort_ops.symbolic.dims import Dims
+from ort_ops.symbolic.site import Site
+
+# The share of a mask that is guessed to be set.
+_TYPICAL_SPARSITY = 4
 
 
 @dataclass(frozen=True)
@@ -35,5 +41,12 @@ class WhereIndex(Op):
         return t.where_index(t.cast(x, dtypes.BOOL), self.transposed, self.size, self.fill)
 
 
+def _non_zero_shapes(site: Site) -> list[Dims]:
+    fact = site.inputs[0]
+    # For a scalar, ORT and the specification disagree on the first size.
+    rank = len(fact.dims or ()) or site.some_size(len(fact.guess or ()))
+    return [(rank, site.some_size(math.prod(fact.guess or ()) // _TYPICAL_SPARSITY))]
+
+
 define("WhereIndex", Kind.COMPACTION, 4, meaning=meaning_of(WhereIndex))
-define("NonZero", Kind.COMPACTION, 4)
+define("NonZero", Kind.COMPACTION, 4, shapes=_non_zero_shapes)

@@ -72,35 +72,18 @@ def _run(load: Callable[[], ir.Model], settings: Settings) -> Outcome:
 
     members = inlining.inline_functions(model, set(model.functions))
     trial = _Rewrite(model, settings)
-    described = _types_by_name(model, trial.facts)
     trial.run()
     custom = {*trial.taken, *trial.user_nodes}
     holders = {key for key, nodes in members.items() if any(node in custom for node in nodes)}
 
     model = load()
     inlined = inlining.inline_functions(model, inlining.with_callers(model, holders))
-    for call in model.graph.all_nodes():
-        for value in call.outputs if call.op_identifier() in members else ():
-            dtype, rank = described.get(value.name, (None, None))
-            if value.type is None and dtype is not None:
-                value.type, value.shape = ir.TensorType(dtype), None if rank is None else ir.Shape([None] * rank)
     outcome = _Rewrite(model, settings).run()
     outcome.report.inlined_functions = [f"{domain}::{name}" for domain, name, _ in inlined]
     for key, nodes in members.items():
         if key not in inlined:
             outcome.report.declined += [trial.declined[node] for node in nodes if node in trial.declined]
     return outcome
-
-
-def _types_by_name(model: ir.Model, facts: shapes.Facts) -> dict[str | None, tuple[ir.DataType | None, int | None]]:
-    """Types and ranks, which inference cannot carry through a call. Sibling subgraphs may share a name."""
-    found: dict[str | None, tuple[ir.DataType | None, int | None]] = {}
-    for node in model.graph.all_nodes():
-        for value in node.outputs:
-            description = facts.dtype(value), facts.rank(value)
-            if found.setdefault(value.name, description) != description:
-                found[value.name] = None, None
-    return found
 
 
 class _Rewrite:
@@ -195,8 +178,7 @@ class _Rewrite:
             for value in (transpose or node).outputs:
                 if value.type is None and (dtype := self.facts.dtype(value)):
                     value.type = ir.TensorType(dtype)
-                if value.shape is None:
-                    value.shape = self.facts.shape(value)
+                value.shape = self.facts.shape(value) if value.shape is None else self.facts.declaration(value)
 
     def _replace(self, node: ir.Node, lowered: Lowered, reason: str) -> None:
         self.taken[node] = Decision(editing.label(node), node.op_type, reason)

@@ -11,16 +11,15 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ort_ops.ops.standard.movement import permutation
-from ort_ops.shapes.compute import BROADCASTING, UNARY
-from ort_ops.shapes.movement import shape_part, slice_bounds, slice_range
+from ort_ops.ops.standard.movement import permutation, slice_bounds, slice_range
+from ort_ops.ops.standard.others import shape_part
+from ort_ops.ops.table import Kind, entry
 from ort_ops.symbolic.dims import Dim, Symbols, exact_quotient, non_negative, product
 from ort_ops.symbolic.facts import Fact
 from ort_ops.symbolic.site import MAX_TRACKED, MEMCPY, Site, Unknown
 
 _EXACT = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 _FOLDED = (*_EXACT, ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16)
-_SAME_ELEMENTS = frozenset(["Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", *MEMCPY])
 
 
 def output_contents(site: Site, outputs: list[Fact]) -> list[np.ndarray]:
@@ -38,7 +37,7 @@ def output_contents(site: Site, outputs: list[Fact]) -> list[np.ndarray]:
     if site.op == "Split":
         stops = np.cumsum([shape[site.axis()] for shape in shapes])
         arrays = np.split(site.contents(0), stops[:-1], site.axis())
-    elif site.op in UNARY or site.op in BROADCASTING:
+    elif site.op == "CastLike" or (entry(site.node).kind is Kind.POINTWISE and site.op != "Expand"):
         exact = dtype in _EXACT and all(fact.dtype in _EXACT for fact in site.inputs)
         arrays = [_integer_arithmetic(site, dtype) if exact else _fold_with_ort(site)]
     else:
@@ -49,7 +48,7 @@ def output_contents(site: Site, outputs: list[Fact]) -> list[np.ndarray]:
 def guessed_contents(site: Site, outputs: list[Fact]) -> list[np.ndarray]:
     """The elements at the typical sizes, for shape arithmetic that no polynomial follows. Raises `Unknown`."""
     typical = copy.copy(site)
-    typical.inputs = [Fact(fact.dtype, fact.dims, fact.typical_contents) for fact in site.inputs]
+    typical.inputs = [Fact(fact.dtype, fact.guess, fact.typical_contents) for fact in site.inputs]
     arrays = output_contents(typical, outputs)
     if any(array.dtype == object for array in arrays):
         raise Unknown
@@ -63,7 +62,7 @@ def _settled(symbols: Symbols, array: np.ndarray, dtype: ir.DataType) -> np.ndar
         return array.astype(dtype.numpy())
     items = [symbols.bounded(item) for item in array.ravel().tolist()]
     if all(isinstance(item, int) for item in items):
-        return np.array(items, dtype=dtype.numpy())  # An overflow raises, and so leaves the contents unknown.
+        return np.array(items, dtype=dtype.numpy())
     return np.array(items, dtype=object)
 
 
@@ -75,7 +74,7 @@ def _constant(site: Site, position: int) -> np.ndarray:
 
 
 def _moved(site: Site, shape: tuple[int, ...]) -> np.ndarray:
-    if site.op in _SAME_ELEMENTS:
+    if entry(site.node).kind is Kind.RESHAPE or site.op in MEMCPY:
         return site.contents(0)
     match site.op:
         case "Shape":
@@ -96,7 +95,8 @@ def _moved(site: Site, shape: tuple[int, ...]) -> np.ndarray:
             value = site.attribute("value")
             return np.full(shape, 0 if value is None else value.numpy().reshape(()))
         case "Range":
-            return np.array([site.required(0)[0] + i * site.required(2)[0] for i in range(shape[0])], dtype=object)
+            (start,), (delta,) = site.required(0), site.required(2)
+            return _wrapped(site, [start + i * delta for i in range(shape[0])])
         case "Slice":
             array = site.contents(0)
             for axis, (start, end, step) in slice_bounds(site).items():
@@ -105,7 +105,13 @@ def _moved(site: Site, shape: tuple[int, ...]) -> np.ndarray:
                 array = np.take(array, np.array(slice_range(array.shape[axis], start, end, step), np.int64), axis)
             return array
         case "ReduceProd" if math.prod(shape) == 1:
-            return np.array(product(site.required(0)), dtype=object)
+            exact: Dim = 1
+            for factor in site.required(0):
+                exact = site.symbols.bounded(exact * factor)
+            # CUDA multiplies in float32, and a product that overflows may saturate.
+            if isinstance(exact, int) and abs(exact) > 2**24:
+                raise Unknown
+            return _wrapped(site, [exact])
         case "OneHot" if site.attribute("axis", -1) == -1:
             indices = _constant(site, 0)
             if indices.dtype.kind != "i" or (indices < 0).any():
@@ -163,7 +169,14 @@ def _integer_arithmetic(site: Site, dtype: ir.DataType) -> np.ndarray:
         raise Unknown
     operands = np.broadcast_arrays(*(site.contents(i) for i in range(len(site.inputs))))
     rows = zip(*(operand.ravel().tolist() for operand in operands), strict=True)
-    return np.array([functions[site.op](*row) for row in rows], dtype=object)
+    items = [functions[site.op](*row) for row in rows]
+    return np.array(items, dtype=object) if dtype == ir.DataType.BOOL else _wrapped(site, items, dtype)
+
+
+def _wrapped(site: Site, items: list[Dim], dtype: ir.DataType | None = None) -> np.ndarray:
+    """Exact results as `dtype` holds them, by default the first input's."""
+    bits = 32 if (dtype or site.inputs[0].dtype) == ir.DataType.INT32 else 64
+    return np.array([site.symbols.wrapped(item, bits) for item in items], dtype=object)
 
 
 def _fold_with_ort(site: Site) -> np.ndarray:

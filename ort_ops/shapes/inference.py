@@ -1,25 +1,32 @@
-"""One pass over a model, subgraphs included, that gives each value its facts."""
+"""One pass over a model, subgraphs and called functions included, that gives each value its facts.
+
+Proofs start from constants and from the main graph's inputs, whose shapes ORT checks, and go through the rules of the
+operators' table. Any other shape that a model declares is a guess, since ORT at most warns of a stale one.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from ort_ops.custom import definition
 from ort_ops.errors import OrtOpsError
-from ort_ops.graph.editing import subgraphs
+from ort_ops.graph.editing import ValueMap, copy_nodes, subgraphs
 from ort_ops.ops.table import entry
-from ort_ops.shapes import compute, movement, schemas, user_operators
+from ort_ops.shapes import user_operators
 from ort_ops.shapes.contents import guessed_contents, output_contents
-from ort_ops.symbolic.dims import Dim, Dims, guess
+from ort_ops.shapes.element_types import output_types
+from ort_ops.symbolic.dims import Dim, Dims, guess, replaced
 from ort_ops.symbolic.facts import Fact, Facts, tensor_dtype
-from ort_ops.symbolic.site import TYPICAL_SIZE, Site, Unknown
+from ort_ops.symbolic.site import TYPICAL_SIZE, Site, Unknown, normal_axis
 
 TYPICAL_BATCH = 8
 # The guess for a signal that strided convolutions would otherwise shrink to almost nothing: five seconds of speech.
@@ -32,11 +39,15 @@ _MAX_OTHER_CONSTANT = 64
 # ORT keeps a node on the CPU only if its constant inputs have at most this many elements, and none has these types.
 _MAX_HOST_CONSTANT = 100
 _DEVICE_DTYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+# Functions that each call the next twice grow without bound. Past these limits, a call proves nothing.
+_MAX_CALLED_NODES = 200_000
+_MAX_CALL_DEPTH = 16
+# How often a loop's body may refute what was assumed of its states, before nothing is.
+_MAX_REFUTATIONS = 3
 
-_RULES = {**movement.RULES, **compute.RULES}
 _NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "Dropout", "DequantizeLinear")
 # What a rule raises on a node that lacks a fact or is invalid. Reporting an invalid node is left to ORT.
-_NO_ANSWER = (Unknown, ArithmeticError, IndexError, TypeError, ValueError)
+_NO_ANSWER = (Unknown, ArithmeticError, AttributeError, IndexError, TypeError, ValueError)
 
 
 def infer(model: ir.Model, example_inputs: Mapping[str, np.ndarray] | None = None) -> Facts:
@@ -44,7 +55,7 @@ def infer(model: ir.Model, example_inputs: Mapping[str, np.ndarray] | None = Non
 
     The shapes of `example_inputs` only improve the guesses.
     """
-    facts = Facts({name: np.shape(array) for name, array in (example_inputs or {}).items()})
+    facts = Facts(model.graph, {name: np.shape(array) for name, array in (example_inputs or {}).items()})
     refresh(model, facts)
     if signals := _longer_signals(model, facts):
         facts.example_shapes = {**facts.example_shapes, **signals}
@@ -99,15 +110,47 @@ def _constant_node_fact(node: ir.Node) -> Fact:
     return Fact(tensor_dtype(node.outputs[0]), fixed=True)
 
 
-def _with_contents(site: Site, outputs: list[Fact]) -> list[Fact]:
+def _rule_dims(site: Site) -> list[Dims | None]:
+    """What the operator's rule says of each output."""
+    shapes: list[Dims | None] = [None] * len(site.node.outputs)
+    if rule := entry(site.node).shapes:
+        with contextlib.suppress(*_NO_ANSWER):
+            for position, dims in enumerate(rule(site)[: len(shapes)]):
+                # A chain of Gathers can double the rank at each step, and no file can hold a size of 2**63.
+                if dims is not None and len(dims) <= _MAX_RANK and all(d < 2**63 for d in dims if isinstance(d, int)):
+                    shapes[position] = tuple(map(site.symbols.axis_size, dims))
+    return shapes
+
+
+def _believed(site: Site) -> Site:
+    """The node, if the guessed ranks of its inputs were right."""
+    believed = copy.copy(site)
+    believed.inputs = [
+        replace(fact, dims=fact.likely_dims if fact.guessed_contents is None else fact.guessed_contents.shape)
+        for fact in site.inputs
+    ]
+    return believed
+
+
+def _table_facts(site: Site, version: int) -> list[Fact]:
+    outputs = [Fact(*each) for each in zip(output_types(site, version), _rule_dims(site), strict=True)]
     with contextlib.suppress(*_NO_ANSWER):
         arrays = output_contents(site, outputs)
         return [Fact(fact.dtype, fact.dims, array) for fact, array in zip(outputs, arrays, strict=True)]
-    if any(fact.host for fact in site.inputs):
+    if any(fact.dims is None for fact in outputs):
+        likely = _rule_dims(_believed(site))
+        outputs = [replace(fact, guessed_dims=dims) for fact, dims in zip(outputs, likely, strict=True)]
+    if site.op in ("Shape", "Size") or any(fact.host for fact in site.inputs):
         with contextlib.suppress(*_NO_ANSWER):
-            arrays = guessed_contents(site, outputs)
+            likely = _rule_dims(believed := _believed(site))
+            arrays = guessed_contents(believed, [Fact(f.dtype, d) for f, d in zip(outputs, likely, strict=True)])
             return [replace(fact, guessed_contents=array) for fact, array in zip(outputs, arrays, strict=True)]
     return outputs
+
+
+def _form(fact: Fact) -> Fact:
+    """The type and shape alone."""
+    return Fact(fact.dtype, fact.dims, guessed_dims=fact.guessed_dims)
 
 
 class _Inference:
@@ -118,6 +161,10 @@ class _Inference:
         self.opset = model.opset_imports.get("", model.opset_imports.get("ai.onnx", 1))
         # Typical sizes by the name that the model gives them. Equal names promise nothing: ORT does not check them.
         self.typical: dict[str, int] = {}
+        self.call_depth = self.called_nodes = 0
+        # Kept while an outer loop is inferred again, so that nested loops cost no more than their depth.
+        self.refutations: Counter[ir.Node] = Counter()
+        self.changes_rank: set[ir.Value] = set()
 
     def run(self) -> None:
         # A name that some input gives to a later axis is no batch size.
@@ -129,7 +176,7 @@ class _Inference:
                 if not isinstance(dim, int) and dim.value:
                     self.typical[dim.value] = size
         for value in self.model.graph.inputs:
-            self.facts[value] = Fact(tensor_dtype(value), self._input_dims(value))
+            self.facts[value] = Fact(tensor_dtype(value), self._input_dims(value), fed=True)
         self._keep_unique_names()
         self._graph(self.model.graph)
 
@@ -165,42 +212,55 @@ class _Inference:
         for value in graph.initializers.values():
             if value not in overridable and value.const_value is not None:
                 self.facts[value] = constant_fact(value.const_value)
-        for node in graph:
+        self._nodes(graph)
+
+    def _nodes(self, nodes: Iterable[ir.Node]) -> None:
+        for node in nodes:
+            self.called_nodes += bool(self.call_depth)
             site = Site(node, self.facts, self.opset)
             if site.op == "Constant":
                 self.facts[node.outputs[0]] = _constant_node_fact(node)
                 continue
-            found = self._control_flow(site) if any(subgraphs(node)) else self._operator(site)
+            branches = any(True for _ in subgraphs(node))
+            found = self._control_flow(site) if branches else self._operator(site)
+            flags = {"fed": True, "sized_by_feed": True} if branches else self._flags(site)
             for position, value in enumerate(node.outputs):
-                self.facts[value] = self._completed(found[position] if position < len(found) else Fact(), value, site)
+                fact = found[position] if position < len(found) else Fact()
+                self.facts[value] = replace(self._completed(fact, value, site), **flags)
 
     def _operator(self, site: Site) -> list[Fact]:
-        if users := definition.find(site.node.domain, site.node.op_type):
-            with contextlib.suppress(OrtOpsError):
-                return user_operators.output_facts(users, site.node, self.facts)
-        shapes: list[Dims] = []
-        if site.op in _RULES:
-            with contextlib.suppress(*_NO_ANSWER):
-                shapes = [tuple(map(self.symbols.bounded, dims)) for dims in _RULES[site.op](site)]
-            if any(isinstance(dim, int) and dim >= 2**63 for dims in shapes for dim in dims):
-                shapes = []  # The node will fail, and no file can hold such a size.
-        outputs = []
-        for position in range(len(site.node.outputs)):
-            dtype = None
-            with contextlib.suppress(*_NO_ANSWER):
-                dtype = schemas.output_dtype(site, position)
-            outputs.append(Fact(dtype, shapes[position] if position < len(shapes) else None))
-        if len(shapes) >= len(outputs):
-            outputs = _with_contents(site, outputs)
-        else:
-            for position, fact in enumerate(schemas.infer_with_onnx(site)):
-                if outputs[position].dims is None:
-                    outputs[position] = Fact(outputs[position].dtype or fact.dtype, fact.dims)
-        # A chain of Gathers can double the rank at each step.
-        outputs = [Fact(fact.dtype) if len(fact.dims or ()) > _MAX_RANK else fact for fact in outputs]
+        with contextlib.suppress(OrtOpsError):
+            if found := user_operators.custom_facts(site.node, self.facts):
+                return found
+        if "::" in site.op and (function := self.model.functions.get(site.node.op_identifier())) is not None:
+            return self._call(site, function)
+        return _table_facts(site, self.model.opset_imports.get(site.node.domain, self.opset))
+
+    def _call(self, site: Site, function: ir.Function) -> list[Fact]:
+        """ORT puts a function's nodes in the place of its call, so a copy of them is inferred there."""
+        if self.call_depth == _MAX_CALL_DEPTH or self.called_nodes > _MAX_CALLED_NODES:
+            return []
+        values: ValueMap = dict.fromkeys(function.inputs)
+        for position, formal in enumerate(function.inputs):
+            if site.has(position):
+                values[formal] = stand_in = ir.Value(name=formal.name)
+                self.facts[stand_in] = site.inputs[position]
+        defaults = {name: each for name, each in function.attributes.items() if each.value is not None}
+        nodes = copy_nodes(function, values, {**defaults, **site.node.attributes})
+        for value in (value for node in nodes for value in node.outputs):
+            value.type = None  # What a function says of its values need not hold for every call.
+        self.call_depth += 1
+        self._nodes(nodes)
+        self.call_depth -= 1
+        return [_form(self.facts[values.get(value)]) for value in function.outputs]
+
+    def _flags(self, site: Site) -> dict[str, Any]:
         fixed = self._is_fixed(site)
+        on_host = (site.node.inputs[each] for each in entry(site.node).host_inputs if site.has(each))
+        sized = any(fact.sized_by_feed for fact in site.inputs) or any(map(self.facts.is_feed_on_host, on_host))
+        fed = sized or (site.op not in ("Shape", "Size") and any(fact.fed for fact in site.inputs))
         host = not fixed and self._is_on_host(site)
-        return [replace(fact, host=host, fixed=fixed) for fact in outputs] if host or fixed else outputs
+        return {"fixed": fixed, "host": host, "fed": fed and not fixed, "sized_by_feed": sized}
 
     def _is_fixed(self, site: Site) -> bool:
         if site.op in ("Shape", "Size"):
@@ -232,48 +292,91 @@ class _Inference:
         return True
 
     def _control_flow(self, site: Site) -> list[Fact]:
+        if site.op == "Loop" or (site.op == "Scan" and self.opset >= 9):
+            return self._loop(site, site.attribute("body"))
         for graph in subgraphs(site.node):
-            # The inputs of a Loop or Scan body stand for the node's last inputs.
-            given = [*[Fact()] * len(graph.inputs), *site.inputs][len(site.inputs) :]
-            for value, outer in zip(graph.inputs, given, strict=True):
-                dtype = outer.dtype if site.op in ("Loop", "Scan") else None
-                like = outer.dims if dtype else None
-                self.facts[value] = Fact(tensor_dtype(value) or dtype, self._declared_dims(value, like))
-            self._graph(graph)
-        if site.op == "If":
-            branches = [site.attribute(name).outputs for name in ("then_branch", "else_branch")]
-            condition = site.inputs[0].constant
-            if condition is not None and condition.size == 1:
-                branches = [branches[0 if condition.item() else 1]] * 2
-            return [self._either(self.facts[a], self.facts[b]) for a, b in zip(*branches, strict=False)]
-        if site.op in ("Loop", "Scan"):
-            return [Fact(self.facts.dtype(value)) for value in site.attribute("body").outputs[site.op == "Loop" :]]
-        return []
+            self._body(graph, [], site)
+        if site.op != "If":
+            return []
+        branches = [site.attribute(name).outputs for name in ("then_branch", "else_branch")]
+        condition = site.inputs[0].constant
+        if condition is not None and condition.size == 1:
+            branches = [branches[0 if condition.item() else 1]] * 2
+        return [self._either(site, self.facts[a], self.facts[b]) for a, b in zip(*branches, strict=False)]
 
-    def _either(self, a: Fact, b: Fact) -> Fact:
+    def _body(self, graph: ir.Graph, given: list[Fact], site: Site) -> None:
+        for position, value in enumerate(graph.inputs):
+            fact = given[position] if position < len(given) else Fact()
+            self.facts[value] = replace(self._completed(fact, value, site), fed=True, sized_by_feed=True)
+        self._graph(graph)
+
+    def _either(self, site: Site, a: Fact, b: Fact) -> Fact:
         if a.dims is None or b.dims is None or len(a.dims) != len(b.dims):
-            return Fact(a.dtype or b.dtype)
-        dims = (
-            x if x == y else self.symbols.fresh(max(guess(x), guess(y))) for x, y in zip(a.dims, b.dims, strict=True)
-        )
+            return Fact(a.dtype or b.dtype, guessed_dims=a.likely_dims)
+        dims = (x if x == y else site.some_size(max(guess(x), guess(y))) for x, y in zip(a.dims, b.dims, strict=True))
         return Fact(a.dtype or b.dtype, tuple(dims))
 
+    def _loop(self, site: Site, body: ir.Graph) -> list[Fact]:
+        """Proves by induction that the states keep their shapes, or else their ranks."""
+        if site.op == "Loop":
+            # ORT makes these two a scalar or a vector of one, as the body declares them. The condition is a state.
+            counter, condition = (None if v.shape is None else (1,) * bool(len(v.shape)) for v in body.inputs[:2])
+            before, after = [Fact(ir.DataType.INT64, counter)], []
+            initial = [Fact(ir.DataType.BOOL, condition), *site.inputs[2:]]
+        else:
+            count = len(site.inputs) - site.attribute("num_scan_inputs")
+            axes = site.attribute("scan_input_axes") or itertools.repeat(0)
+            before, initial, after = [], site.inputs[:count], list(map(_scanned, site.inputs[count:], axes))
+        formals = body.inputs[len(before) :]
+        while True:
+            states = [self._assumed(site, fact, formal) for fact, formal in zip(initial, formals, strict=False)]
+            self._body(body, [*before, *states, *after], site)
+            refuted = False
+            for state, formal, result in zip(states, formals, body.outputs, strict=False):
+                dims = self.facts[result].dims
+                if state.dims is not None and (dims is None or len(dims) != len(state.dims)):
+                    self.changes_rank.add(formal)
+                    refuted = True
+                elif state.dims not in (None, dims) and not self.refutations[site.node]:
+                    refuted = True
+            if not refuted:
+                break
+            self.refutations[site.node] += 1
+        # Without an iteration, ORT shapes a stacked output by its own inference.
+        stacked = [self.facts[value] for value in body.outputs[len(states) :]]
+        return [
+            *(self._assumed(site, *each) for each in list(zip(initial, formals, strict=False))[len(before) :]),
+            *(Fact(fact.dtype, guessed_dims=fact.guess and (TYPICAL_BATCH, *fact.guess)) for fact in stacked),
+        ]
+
+    def _assumed(self, site: Site, initial: Fact, formal: ir.Value) -> Fact:
+        """The most that is not yet refuted of a loop's state."""
+        refutations = self.refutations[site.node]
+        if initial.dims is None or formal in self.changes_rank or refutations >= _MAX_REFUTATIONS:
+            return Fact(initial.dtype, guessed_dims=initial.likely_dims)
+        return Fact(initial.dtype, tuple(map(site.some_size, initial.dims)) if refutations else initial.dims)
+
     def _completed(self, fact: Fact, value: ir.Value, site: Site) -> Fact:
-        """`fact`, with its gaps filled from the model's `value_info`."""
+        """`fact`, with the declared type, which ORT enforces, and with a guess if its rank is unknown."""
         if fact.dtype is not None and fact.dims is not None:
             return fact
-        dims = fact.dims
-        # The branches of an If may differ in rank, whatever the model declares.
-        if dims is None and site.op != "If":
-            dims = self._declared_dims(value, site.inputs[0].dims if site.inputs else None)
-        return replace(fact, dtype=fact.dtype or tensor_dtype(value), dims=dims)
+        dtype, likely = fact.dtype or tensor_dtype(value), fact.guessed_dims
+        like = site.inputs[0].likely_dims if site.inputs and 0 not in entry(site.node).host_inputs else None
+        if dtype is not None and likely is None:
+            likely = like if value.shape is None else self._declared_dims(value.shape, like)
+        return replace(fact, dtype=dtype, guessed_dims=likely)
 
-    def _declared_dims(self, value: ir.Value, like: Dims | None) -> Dims | None:
-        """The declared rank. Nothing enforces the declared sizes and they are often stale, so they are only guesses."""
-        if value.shape is None or tensor_dtype(value) is None:
-            return None
+    def _declared_dims(self, shape: ir.Shape, like: Dims | None) -> Dims:
         dims = []
-        for axis, dim in enumerate(value.shape):
-            typical = guess(like[axis]) if like and len(like) == len(value.shape) else TYPICAL_SIZE
+        for axis, dim in enumerate(shape):
+            typical = guess(like[axis]) if like and len(like) == len(shape) else TYPICAL_SIZE
             dims.append(self.symbols.fresh(dim if isinstance(dim, int) else self.typical.get(dim.value or "", typical)))
         return tuple(dims)
+
+
+def _scanned(fact: Fact, axis: int) -> Fact:
+    """What one iteration of a Scan gets of an input."""
+    with contextlib.suppress(Unknown):
+        if fact.dims is not None:
+            return Fact(fact.dtype, replaced(fact.dims, normal_axis(axis, len(fact.dims))))
+    return Fact(fact.dtype)

@@ -14,18 +14,23 @@ MAX_TERMS = 8
 MAX_DEGREE = 8
 MAX_BROADCAST_OPERANDS = 8
 MAX_GUESS = 2**40
+# Arithmetic on sizes is taken not to overflow int64 while its factors and powers stay below these.
+_MAX_SAFE_FACTOR = 2**31
+_MAX_SAFE_POWER = 3
 
 
 @dataclass(frozen=True, eq=False)
 class Symbol:
     """An integer that is fixed during one run of its graph.
 
-    `function` and `operands` say how it follows from other sizes, if it does.
+    `function` and `operands` say how it follows from other sizes, if it does. One that `is_data` may be any integer of
+    its type, so arithmetic on it may wrap.
     """
 
     number: int
     guess: int
     non_negative: bool
+    is_data: bool
     function: str | None = None
     operands: tuple[Dim, ...] = ()
 
@@ -103,7 +108,11 @@ def non_negative(dim: Dim) -> bool:
     return all(factor >= 0 and all(s.non_negative for s in monomial) for monomial, factor in terms_of(dim))
 
 
-def _never_zero(dim: Dim) -> bool:
+def _holds_data(dim: Dim) -> bool:
+    return any(symbol.is_data for symbol in symbols_in(dim))
+
+
+def never_zero(dim: Dim) -> bool:
     def is_positive(symbol: Symbol) -> bool:
         return symbol.function == "UnlessZero" and isinstance(symbol.operands[1], int) and symbol.operands[1] > 0
 
@@ -127,6 +136,10 @@ def product(dims: Iterable[Dim]) -> Dim:
     for dim in dims:
         result = result * dim
     return result
+
+
+def replaced(dims: Dims, axis: int, *new: Dim) -> Dims:
+    return (*dims[:axis], *new, *dims[axis + 1 :])
 
 
 def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
@@ -162,9 +175,10 @@ class Symbols:
     def __init__(self) -> None:
         self._count = 0
         self._known: dict[Hashable, Polynomial] = {}
+        self._axis_sizes: set[Dim] = set()
 
     def fresh(self, typical: int, *, key: Hashable = None, signed: bool = False) -> Polynomial:
-        """A size about which nothing is known. Calls with one `key` share it."""
+        """A size about which nothing is known, or any integer if `signed`. Calls with one `key` share it."""
         if key is None:
             return self._make(typical, signed)
         if key not in self._known:
@@ -180,7 +194,8 @@ class Symbols:
     def _make(self, typical: int, signed: bool, function: str | None = None, operands: Dims = ()) -> Polynomial:
         self._count += 1
         typical = max(-MAX_GUESS if signed else 0, min(typical, MAX_GUESS))
-        return dim_of(Symbol(self._count, typical, not signed, function, operands))
+        is_data = any(map(_holds_data, operands)) if function else signed
+        return dim_of(Symbol(self._count, typical, not signed, is_data, function, operands))
 
     def bounded(self, dim: Dim) -> Dim:
         """`dim`, or one symbol for it if it has grown too long."""
@@ -188,7 +203,27 @@ class Symbols:
             return int(dim)
         if len(dim.terms) <= MAX_TERMS and all(len(m) <= MAX_DEGREE and abs(f) < MAX_GUESS for m, f in dim.terms):
             return dim
-        return self.fresh(guess(dim), key=dim, signed=not non_negative(dim))
+        return self.fresh(guess(dim), key=dim, signed=_holds_data(dim) or not non_negative(dim))
+
+    def axis_size(self, dim: Dim) -> Dim:
+        """`dim`, as the size that a tensor has. Whatever it was computed from, it is then no longer data."""
+        if isinstance(dim, Polynomial):
+            dim = self.fresh(guess(dim), key=("size", dim)) if _holds_data(dim) else self.bounded(dim)
+            self._axis_sizes.add(dim)
+        return dim if isinstance(dim, Polynomial) else int(dim)
+
+    def wrapped(self, dim: Dim, bits: int) -> Dim:
+        """What an integer of `bits` bits holds when `dim` is the exact result. The size of an axis fits any."""
+        half = 2 ** (bits - 1)
+        if not isinstance(dim, Polynomial):
+            return (dim + half) % (2 * half) - half
+        is_modest = not _holds_data(dim) and all(
+            abs(factor) < _MAX_SAFE_FACTOR and all(monomial.count(each) < _MAX_SAFE_POWER for each in monomial)
+            for monomial, factor in dim.terms
+        )
+        if dim in self._axis_sizes or (bits == 64 and (is_modest or symbol_of(dim))):
+            return dim
+        return self.fresh(guess(dim), key=(bits, dim), signed=True)
 
     def minimum(self, a: Dim, b: Dim) -> Dim:
         if non_negative(a - b):
@@ -218,7 +253,7 @@ class Symbols:
 
     def unless_zero(self, size: Dim, fallback: Dim) -> Dim:
         """`size`, or `fallback` if that is 0: what a Reshape makes of a size in its target."""
-        if fallback in (size, 0) or _never_zero(size):
+        if fallback in (size, 0) or never_zero(size):
             return size
         if any(all(_vanishes_with(fallback, symbol) for symbol in monomial) for monomial, _ in terms_of(size)):
             return size

@@ -16,7 +16,7 @@ from ort_ops.symbolic.dims import Dim, Dims, Symbols
 
 @dataclass(frozen=True)
 class Fact:
-    """One value. A field that is None is unknown."""
+    """One value. A field that is None is unknown. The guesses serve estimates of cost, and prove nothing."""
 
     dtype: ir.DataType | None = None
     dims: Dims | None = None
@@ -26,6 +26,12 @@ class Fact:
     host: bool = False
     # Computed from constants alone, whatever its size.
     fixed: bool = False
+    # Its elements, or its shape, depend on the elements of a feed. For the shape, only a feed that the host reads
+    # without a copy from the device counts.
+    fed: bool = False
+    sized_by_feed: bool = False
+    # Where the rank is unknown: the likely shape.
+    guessed_dims: Dims | None = None
     # Where the contents are unknown: what they would be at the typical sizes.
     guessed_contents: np.ndarray | None = None
 
@@ -42,11 +48,15 @@ class Fact:
         items = [symbolic.guess(item) % 2**64 for item in self.contents.ravel()]
         return np.array(items, np.uint64).astype(self.dtype.numpy()).reshape(self.contents.shape)
 
+    @property
+    def likely_dims(self) -> Dims | None:
+        return self.guessed_dims if self.dims is None else self.dims
+
     @functools.cached_property
     def guess(self) -> tuple[int, ...] | None:
-        if self.dims is None:
+        if (dims := self.likely_dims) is None:
             return None
-        return tuple(dim if isinstance(dim, int) else max(symbolic.guess(dim), 1) for dim in self.dims)
+        return tuple(dim if isinstance(dim, int) else max(symbolic.guess(dim), 1) for dim in dims)
 
 
 _NOTHING = Fact()
@@ -55,7 +65,8 @@ _NOTHING = Fact()
 class Facts:
     """The facts of a model's values. All but `guess` and `count` hold in every run that succeeds."""
 
-    def __init__(self, example_shapes: Mapping[str, tuple[int, ...]]) -> None:
+    def __init__(self, graph: ir.Graph, example_shapes: Mapping[str, tuple[int, ...]]) -> None:
+        self._graph = graph
         self.example_shapes = example_shapes
         self.reset("")
 
@@ -88,6 +99,25 @@ class Facts:
         dims = self[value].dims
         return None if dims is None else ir.Shape([self.name(dim) for dim in dims])
 
+    def declaration(self, value: ir.Value, *, named: bool = True) -> ir.Shape | None:
+        """The shape to declare for `value` when a custom node gives it, so that ORT believes it unchecked.
+
+        A graph output keeps the declared one unless that is provably stale. Other values keep only the model's names
+        for their sizes, by which ORT's fusions match them with their neighbours.
+        """
+        declared, proven = value.shape, self.shape(value)
+        if proven is None or (declared is None and value.is_graph_output() and value.graph is self._graph):
+            return declared if value.is_graph_output() else None
+        same_rank = declared is not None and len(declared) == len(proven)
+        pairs = list(zip(declared if declared is not None and same_rank else proven, proven, strict=True))
+        is_stale = not same_rank or any(isinstance(a, int) and isinstance(b, int) and 0 <= a != b for a, b in pairs)
+        if value.is_graph_output() and not is_stale:
+            return declared
+        named = named and not value.is_graph_output()
+        return ir.Shape(
+            [b if isinstance(b, int) else None if not named else b if isinstance(a, int) else a for a, b in pairs]
+        )
+
     def name(self, dim: Dim) -> int | str:
         if isinstance(dim, int):
             return dim
@@ -101,7 +131,7 @@ class Facts:
         return self[value].guess
 
     def count(self, value: ir.Value) -> int:
-        """The typical number of elements, or 1 if the rank is unknown."""
+        """The typical number of elements, or 1 if there is no guess."""
         return math.prod(self[value].guess or ())
 
     def constant(self, value: ir.Value) -> np.ndarray | None:
@@ -112,6 +142,13 @@ class Facts:
         """Whether ORT computes the value on the CPU as shape arithmetic, or folds it when it loads the model."""
         fact = self[value]
         return fact.host or fact.fixed
+
+    def is_feed_on_host(self, value: ir.Value | None) -> bool:
+        """Whether a node can read a feed's elements on the host through `value`, with no Memcpy node before it.
+
+        A captured CUDA graph never repeats such a read, and ORT refuses to capture only where it has a Memcpy node.
+        """
+        return value is not None and self[value].fed and (self[value].host or value.is_graph_input())
 
 
 def tensor_dtype(value: ir.Value) -> ir.DataType | None:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ort_ops import dtypes
+from ort_ops.symbolic.dims import Dim, Dims, guess
 
 # The operators' table imports this module, and must load without ONNX.
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-    from ort_ops.symbolic.dims import Dim, Dims
     from ort_ops.symbolic.facts import Facts
 
 # The guess for a size about which nothing at all is known.
@@ -24,9 +25,6 @@ _INDEX_TYPES = (dtypes.ONNX_CODE[dtypes.INT64], dtypes.ONNX_CODE[dtypes.INT32])
 
 CONTRIB = "com.microsoft"
 MEMCPY = ("MemcpyFromHost", "MemcpyToHost")
-REDUCTIONS = frozenset(
-    f"Reduce{name}" for name in ["Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "LogSum", "LogSumExp", "SumSquare"]
-)
 
 
 class Unknown(Exception):
@@ -66,15 +64,42 @@ class Site:
     def has(self, position: int) -> bool:
         return position < len(self.inputs) and self.node.inputs[position] is not None
 
-    def dims(self, position: int = 0) -> Dims:
-        dims = self.inputs[position].dims
-        if dims is None:
+    def dims(self, position: int = 0, rank: int | None = None) -> Dims:
+        """The shape of an input. Give `rank` if the operator fails on any other: it then need not be known."""
+        fact = self.inputs[position]
+        if fact.dims is None and rank is not None:
+            typical = fact.guess if fact.guess and len(fact.guess) == rank else (TYPICAL_SIZE,) * rank
+            value = self.node.inputs[position]
+            return tuple(self.symbols.fresh(size, key=(value, rank, axis)) for axis, size in enumerate(typical))
+        if fact.dims is None or rank not in (None, len(fact.dims)):
             raise Unknown
-        return dims
+        return fact.dims
+
+    def size(self, dim: Dim) -> Dim:
+        """`dim`, for an operator that fails if it is negative."""
+        if isinstance(dim, int) and dim < 0:
+            raise Unknown
+        return self.symbols.maximum(dim, 0)
+
+    def some_size(self, like: Dim = TYPICAL_SIZE) -> Dim:
+        """A size of which nothing is proven."""
+        return self.symbols.fresh(guess(like))
+
+    def broadcast(self, *shapes: Dims) -> Dims:
+        rank = max(map(len, shapes))
+        result: list[Dim] = [1] * rank
+        for shape in shapes:
+            for axis, dim in enumerate(shape, rank - len(shape)):
+                result[axis] = self.symbols.broadcast(result[axis], dim)
+        return tuple(result)
 
     def axis(self, default: int = 0) -> int:
         """The `axis` attribute, as an axis of the first input."""
         return normal_axis(self.attribute("axis", default), len(self.dims()))
+
+    def is_last_axis(self, default: int) -> bool:
+        """Whether the `axis` attribute names it. For -1, that holds at any rank."""
+        return self.attribute("axis", default) == -1 or self.axis(default) == len(self.dims()) - 1
 
     def contents(self, position: int) -> np.ndarray:
         """The elements of an input. Those of a short integer tensor that are not known get a symbol each."""
@@ -117,3 +142,33 @@ class Site:
         if sizes is None:
             raise Unknown
         return sizes
+
+
+# Gives the shapes that ORT's kernels give the leading outputs, in every run that succeeds. None is one that is unknown.
+ShapeRule = Callable[[Site], Sequence[Dims | None]]
+
+
+def same_shape(site: Site) -> list[Dims]:
+    return [site.dims()]
+
+
+def broadcasting(site: Site) -> list[Dims]:
+    if site.attribute("broadcast"):  # Before opset 7.
+        return [site.dims()]
+    return [site.broadcast(*map(site.dims, range(len(site.inputs))))]
+
+
+def same_rank(site: Site) -> list[Dims]:
+    return [tuple(map(site.some_size, site.dims())) for _ in site.node.outputs]
+
+
+def or_same_rank(rule: ShapeRule) -> ShapeRule:
+    """For an operator whose outputs have the rank of its first input, even where `rule` proves no more."""
+
+    def lenient(site: Site) -> Sequence[Dims | None]:
+        try:
+            return rule(site)
+        except Unknown:
+            return same_rank(site)
+
+    return lenient

@@ -132,7 +132,7 @@ def test_restore_survives_a_damaged_record_of_names(record):
 
 @pytest.mark.parametrize(
     ("node", "fault"),
-    [("Transpose<perm = 1.5>(x)", "attribute 'perm'"), ("Shape()", "it has the wrong number of inputs")],
+    [("Constant<value = 1.5>()", "attribute 'value'"), ("Shape()", "it has the wrong number of inputs")],
 )
 def test_an_invalid_node_that_stops_the_rewrite_is_named(node, fault):
     model = models.parse(f"g (float[2,2] x) => (float[2,2] y) {{ [odd] a = {node} b = Neg(a) y = Cast<to = 1>(b) }}")

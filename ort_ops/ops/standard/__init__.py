@@ -1,5 +1,27 @@
 """The entries of ONNX's operators and of ORT's contrib ones. A step has the operator's newest form."""
 
-from ort_ops.ops.standard import activations, gathers, movement, norms, others, pointwise, reductions, resampling
+from ort_ops.ops.standard import (
+    activations,
+    gathers,
+    movement,
+    norms,
+    others,
+    pointwise,
+    products,
+    reductions,
+    resampling,
+    windows,
+)
 
-__all__ = ["activations", "gathers", "movement", "norms", "others", "pointwise", "reductions", "resampling"]
+__all__ = [
+    "activations",
+    "gathers",
+    "movement",
+    "norms",
+    "others",
+    "pointwise",
+    "products",
+    "reductions",
+    "resampling",
+    "windows",
+]

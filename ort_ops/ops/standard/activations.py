@@ -7,6 +7,8 @@ from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor
 from ort_ops.ops.standard.formula import Term, term, terms
 from ort_ops.ops.table import REALS, Kind, Trait, step
+from ort_ops.symbolic.dims import Dims
+from ort_ops.symbolic.site import Site, same_shape
 
 _GELU = Trait.CONTRIB | Trait.SLOW_STOCK
 
@@ -97,12 +99,12 @@ def gelu(t: Algebra, x: Tensor, *, approximate: Literal["none", "tanh"] = "none"
     return (_gelu if approximate == "none" else _tanh_gelu)(term(t, x)).to(x.dtype)
 
 
-@step("BiasGelu", Kind.POINTWISE, 30, REALS, traits=_GELU | Trait.FAST_STOCK_BROADCAST)
+@step("BiasGelu", Kind.POINTWISE, 30, REALS, shapes=same_shape, traits=_GELU | Trait.FAST_STOCK_BROADCAST)
 def bias_gelu(t: Algebra, x: Tensor, bias: Tensor) -> Tensor:
     return _gelu(_biased(t, x, bias)).to(x.dtype)
 
 
-@step("FastGelu", Kind.POINTWISE, 24, REALS, traits=_GELU | Trait.FAST_STOCK_BROADCAST)
+@step("FastGelu", Kind.POINTWISE, 24, REALS, shapes=same_shape, traits=_GELU | Trait.FAST_STOCK_BROADCAST)
 def fast_gelu(t: Algebra, x: Tensor, bias: Tensor = None) -> Tensor:
     return _tanh_gelu(_biased(t, x, bias)).to(x.dtype)
 
@@ -118,7 +120,11 @@ def swish(t: Algebra, x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return quick_gelu(t, x, alpha=alpha)
 
 
-@step("SwiGLU", Kind.POINTWISE, 24, REALS, traits=Trait.CONTRIB)
+def _swiglu_shapes(site: Site) -> list[Dims | None]:
+    return [site.broadcast(site.dims(), site.dims(1)) if site.has(1) else None]
+
+
+@step("SwiGLU", Kind.POINTWISE, 24, REALS, shapes=_swiglu_shapes, traits=Trait.CONTRIB)
 def swiglu(
     t: Algebra,
     gate: Tensor,

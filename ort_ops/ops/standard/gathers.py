@@ -8,6 +8,8 @@ from ort_ops.indexmap.algebra import Algebra, Tensor, checked_axis, checked_shap
 from ort_ops.indexmap.sizes import pinned, product
 from ort_ops.ops.standard.formula import Term
 from ort_ops.ops.table import Kind, Trait, step
+from ort_ops.symbolic.dims import Dims, replaced
+from ort_ops.symbolic.site import Site, Unknown
 
 
 def _indices(t: Algebra, indices: Tensor) -> Tensor:
@@ -16,14 +18,18 @@ def _indices(t: Algebra, indices: Tensor) -> Tensor:
     return t.cast(indices, dtypes.INT64)
 
 
-@step("Gather", Kind.GATHER, 6, traits=Trait.SLOW_STOCK)
+def _gather_shapes(site: Site) -> list[Dims]:
+    return [replaced(site.dims(), site.axis(), *site.dims(1))]
+
+
+@step("Gather", Kind.GATHER, 6, shapes=_gather_shapes, traits=Trait.SLOW_STOCK)
 def gather(t: Algebra, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     along = checked_axis(axis, len(x.shape))
     checked_shape((*x.shape[:along], *indices.shape, *x.shape[along + 1 :]))
     return t.take(x, _indices(t, indices), along)
 
 
-@step("GatherElements", Kind.GATHER, 10, traits=Trait.SLOW_STOCK)
+@step("GatherElements", Kind.GATHER, 10, shapes=lambda site: [site.dims(1)], traits=Trait.SLOW_STOCK)
 def gather_elements(t: Algebra, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     along = checked_axis(axis, len(x.shape))
     others = [other for other in range(len(x.shape)) if other != along]
@@ -34,7 +40,14 @@ def gather_elements(t: Algebra, x: Tensor, indices: Tensor, *, axis: int = 0) ->
     return t.take_along(x, _indices(t, indices), along)
 
 
-@step("GatherND", Kind.GATHER, 10, traits=Trait.SLOW_STOCK)
+def _gather_nd_shapes(site: Site) -> list[Dims]:
+    *outer, depth = site.dims(1)
+    if not isinstance(depth, int):
+        raise Unknown
+    return [(*outer, *site.dims()[site.attribute("batch_dims", 0) + depth :])]
+
+
+@step("GatherND", Kind.GATHER, 10, shapes=_gather_nd_shapes, traits=Trait.SLOW_STOCK)
 def gather_nd(t: Algebra, x: Tensor, indices: Tensor, *, batch_dims: Literal[0] = 0) -> Tensor:
     if not indices.shape or not 1 <= indices.shape[-1] <= len(x.shape):
         raise InvalidInput(f"indices of shape {tuple(indices.shape)} do not fit data of shape {tuple(x.shape)}.")

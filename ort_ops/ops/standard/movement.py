@@ -1,5 +1,7 @@
 """Steps that rearrange elements by position, and those that make a tensor from sizes alone."""
 
+import functools
+import math
 from typing import Literal
 
 import numpy as np
@@ -15,11 +17,16 @@ from ort_ops.indexmap.algebra import (
     common_dtype,
     with_size,
 )
-from ort_ops.indexmap.sizes import Size, ceiling_divide, maximum, minimum, product, total
+from ort_ops.indexmap.sizes import Size, ceiling_divide, maximum, minimum, pinned, product, total
 from ort_ops.ops.base import HostValue, Ints
 from ort_ops.ops.standard.formula import Term
 from ort_ops.ops.table import Form, Kind, Trait, always, input_dtype, step
-from ort_ops.symbolic.site import Site, Unknown
+from ort_ops.symbolic import dims as symbolic
+from ort_ops.symbolic.dims import Dim, Dims, Symbols, guess, never_zero, non_negative, replaced
+from ort_ops.symbolic.site import Site, Unknown, normal_axis, or_same_rank, same_shape
+
+# No tensor has an axis this long, so a bound of this size means "to the end".
+_ENDLESS = 2**48
 
 
 def distinct_axes(axes: HostValue, rank: int) -> list[int]:
@@ -33,13 +40,59 @@ def _number(t: Algebra, size: Size) -> Term:
     return Term(t, t.size(size))
 
 
-@step("Identity", Kind.RESHAPE, 0, idle_if_alike=always)
+@step("Identity", Kind.RESHAPE, 0, shapes=same_shape, idle_if_alike=always)
 def identity(t: Algebra, x: Tensor) -> Tensor:
     return x
 
 
+def _reshape_shapes(site: Site) -> list[Dims]:
+    source, target = site.inputs[0].dims, site.required(1, "shape")
+    copies_zeros = not site.attribute("allowzero", 0)
+    dims: list[Dim] = []
+    for axis, size in enumerate(target):
+        kept = source[axis] if source is not None and axis < len(source) else None
+        if isinstance(size, int):
+            if size < -1:
+                raise Unknown
+            if size == 0 and copies_zeros:
+                size = site.some_size(*(site.inputs[0].guess or ())[axis : axis + 1]) if kept is None else kept
+        elif not non_negative(size) or (copies_zeros and source is None):
+            size = site.some_size(abs(guess(size)))
+        elif copies_zeros and kept is not None:
+            size = site.symbols.unless_zero(size, kept)
+        dims.append(size)
+    if dims.count(-1) > 1:
+        raise Unknown
+    if -1 in dims:
+        dims[dims.index(-1)] = _inferred_size(site, [dim for dim in dims if dim != -1])
+    is_static = source is not None and all(isinstance(dim, int) for dim in (*source, *dims))
+    if is_static and symbolic.product(source or ()) != symbolic.product(dims):
+        raise Unknown
+    return [tuple(dims)]
+
+
+def _inferred_size(site: Site, others: list[Dim]) -> Dim:
+    """The size that a -1 stands for."""
+    source = site.inputs[0].dims
+    if source is None or 0 in others:
+        return site.some_size(math.prod(site.inputs[0].guess or ()) // max(guess(symbolic.product(others)), 1))
+    above, below = list(source), []
+    for dim in others:
+        if dim in above:
+            above.remove(dim)
+        else:
+            below.append(dim)
+    # Beside a zero ORT fails, unless `allowzero` is set. It then leaves out the zeros of both shapes.
+    meets_zero = site.attribute("allowzero", 0) and not all(map(never_zero, others))
+    count, known = symbolic.product(above), symbolic.product(below)
+    exact = symbolic.exact_quotient(count, known)
+    if exact is not None and (not meets_zero or all(map(never_zero, [*above, *below]))):
+        return exact
+    return site.symbols.derived("Inferred", (*source, -1, *others), guess(count) // max(guess(known), 1))
+
+
 # The cost is that of finding an element behind it.
-@step("Reshape", Kind.RESHAPE, 6, idle_if_alike=always)
+@step("Reshape", Kind.RESHAPE, 6, shapes=_reshape_shapes, idle_if_alike=always)
 def reshape(t: Algebra, x: Tensor, shape: HostValue, *, allowzero: bool = False) -> Tensor:
     sizes = list(shape.ints("shape"))
     mismatch = InvalidInput(f"a tensor of shape {tuple(x.shape)} cannot be reshaped to {shape.words}.")
@@ -64,7 +117,13 @@ def reshape(t: Algebra, x: Tensor, shape: HostValue, *, allowzero: bool = False)
     return t.reshape(x, tuple(sizes))
 
 
-@step("Flatten", Kind.RESHAPE, 0, idle_if_alike=always)
+def _flatten_shapes(site: Site) -> list[Dims]:
+    dims, axis = site.inputs[0].likely_dims or (), site.attribute("axis", 1)
+    sizes = symbolic.product(dims[:axis]), symbolic.product(dims[axis:])
+    return [tuple(map(site.some_size, sizes)) if site.inputs[0].dims is None else sizes]
+
+
+@step("Flatten", Kind.RESHAPE, 0, shapes=_flatten_shapes, idle_if_alike=always)
 def flatten(t: Algebra, x: Tensor, *, axis: int = 1) -> Tensor:
     cut = axis if axis == len(x.shape) else checked_axis(axis, len(x.shape))
     return t.reshape(x, (product(x.shape[:cut]), product(x.shape[cut:])))
@@ -74,7 +133,19 @@ def _axes_node(site: Site, form: Form) -> None:
     form.take_attributes("axes")
 
 
-@step("Squeeze", Kind.RESHAPE, 0, idle_if_alike=always, translate=_axes_node)
+def _squeeze_shapes(site: Site) -> list[Dims]:
+    dims, axes = site.dims(), site.numbers(1, "axes")
+    if not axes:  # ORT reads empty axes as none: every axis of size 1 goes.
+        if not all(isinstance(dim, int) for dim in dims):
+            raise Unknown
+        return [tuple(dim for dim in dims if dim != 1)]
+    dropped = {normal_axis(axis, len(dims)) for axis in axes}
+    if any(isinstance(dims[axis], int) and dims[axis] != 1 for axis in dropped):
+        raise Unknown
+    return [tuple(dim for axis, dim in enumerate(dims) if axis not in dropped)]
+
+
+@step("Squeeze", Kind.RESHAPE, 0, shapes=_squeeze_shapes, idle_if_alike=always, translate=_axes_node)
 def squeeze(t: Algebra, x: Tensor, axes: HostValue | None = None) -> Tensor:
     if axes is None or not axes.words:
         return t.reshape(x, tuple(size for size in x.shape if size != 1))
@@ -84,7 +155,17 @@ def squeeze(t: Algebra, x: Tensor, axes: HostValue | None = None) -> Tensor:
     return t.reshape(x, tuple(size for axis, size in enumerate(x.shape) if axis not in dropped))
 
 
-@step("Unsqueeze", Kind.RESHAPE, 0, translate=_axes_node)
+def _unsqueeze_shapes(site: Site) -> list[Dims]:
+    dims, axes = list(site.dims()), site.numbers(1, "axes") or []
+    added = {normal_axis(axis, len(dims) + len(axes)) for axis in axes}
+    if len(added) != len(axes):
+        raise Unknown
+    for axis in sorted(added):
+        dims.insert(axis, 1)
+    return [tuple(dims)]
+
+
+@step("Unsqueeze", Kind.RESHAPE, 0, shapes=_unsqueeze_shapes, translate=_axes_node)
 def unsqueeze(t: Algebra, x: Tensor, axes: HostValue) -> Tensor:
     shape = list(x.shape)
     for axis in sorted(distinct_axes(axes, len(shape) + len(axes.words))):
@@ -93,11 +174,15 @@ def unsqueeze(t: Algebra, x: Tensor, axes: HostValue) -> Tensor:
 
 
 def permutation(site: Site) -> list[int]:
-    rank = len(site.dims())
-    perm = list(site.attribute("perm", range(rank)[::-1]))
-    if sorted(perm) != list(range(rank)):
+    perm = list(site.attribute("perm") or range(len(site.dims()))[::-1])
+    if sorted(perm) != list(range(len(site.dims(0, len(perm))))):
         raise Unknown
     return perm
+
+
+def _transpose_shapes(site: Site) -> list[Dims]:
+    perm = permutation(site)
+    return [tuple(site.dims(0, len(perm))[axis] for axis in perm)]
 
 
 def _keeps_order(site: Site) -> bool:
@@ -105,14 +190,22 @@ def _keeps_order(site: Site) -> bool:
 
 
 def _transpose_node(site: Site, form: Form) -> None:
-    order = [axis for axis in permutation(site) if site.dims()[axis] != 1]
+    order = [axis for axis, size in zip(permutation(site), _transpose_shapes(site)[0], strict=True) if size != 1]
     if order == sorted(order):
         form.kind = Kind.RESHAPE
     form.moves_last_axis = bool(order) and order[-1] != max(order)
     form.moves_rows = not form.moves_last_axis
 
 
-@step("Transpose", Kind.MOVEMENT, 2, traits=Trait.SLOW_STOCK, idle_if_alike=_keeps_order, translate=_transpose_node)
+@step(
+    "Transpose",
+    Kind.MOVEMENT,
+    2,
+    shapes=_transpose_shapes,
+    traits=Trait.SLOW_STOCK,
+    idle_if_alike=_keeps_order,
+    translate=_transpose_node,
+)
 def transpose(t: Algebra, x: Tensor, *, perm: Ints | None = None) -> Tensor:
     axes = list(range(len(x.shape)))
     if perm is not None and sorted(perm) != axes:
@@ -120,9 +213,59 @@ def transpose(t: Algebra, x: Tensor, *, perm: Ints | None = None) -> Tensor:
     return t.transpose(x, axes[::-1] if perm is None else perm)
 
 
-@step("Expand", Kind.POINTWISE, 1, traits=Trait.BROADCAST | Trait.SLOW_STOCK, idle_if_alike=always)
+def _expand_shapes(site: Site) -> list[Dims]:
+    return [site.broadcast(site.dims(), tuple(map(site.size, site.required(1))))]
+
+
+@step(
+    "Expand", Kind.POINTWISE, 1, shapes=_expand_shapes, traits=Trait.BROADCAST | Trait.SLOW_STOCK, idle_if_alike=always
+)
 def expand(t: Algebra, x: Tensor, shape: HostValue) -> Tensor:
     return t.broadcast(x, broadcast_shape(x.shape, shape.ints("shape")))
+
+
+def slice_bounds(site: Site) -> dict[int, tuple[Dim, Dim, int]]:
+    """The start, end and step of each sliced axis."""
+    starts, ends = site.required(1, "starts"), site.required(2, "ends")
+    axes = site.numbers(3, "axes") or range(len(starts))
+    steps = site.numbers(4) or [1] * len(starts)
+    rank = len(site.dims())
+    bounds = {normal_axis(a, rank): (b, c, d) for a, b, c, d in zip(axes, starts, ends, steps, strict=True)}
+    if len(bounds) != len(starts) or 0 in steps:
+        raise Unknown
+    return bounds
+
+
+def slice_range(size: int, start: int, end: int, stride: int) -> range:
+    """The positions that a Slice reads."""
+    first, count, stride = map(pinned, _clamped_range(size, start, end, stride))
+    return range(first, first + count * stride, stride)
+
+
+def _sliced_size(symbols: Symbols, size: Dim, start: Dim, end: Dim, stride: int) -> Dim:
+    if isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
+        return len(slice_range(size, start, end, stride))
+
+    def position(bound: Dim) -> Dim | None:
+        if isinstance(bound, int) and abs(bound) >= _ENDLESS:
+            return size if bound > 0 else 0
+        if non_negative(bound):
+            return symbols.minimum(bound, size)
+        return symbols.maximum(size + bound, 0) if non_negative(-1 - bound) else None
+
+    first, last = (position(start), position(end)) if stride > 0 else (None, None)
+    if first is None or last is None:
+        typical = len(slice_range(max(guess(size), 0), guess(start), guess(end), stride))
+        return symbols.derived("Slice", (size, start, end, stride), typical)
+    return symbols.divide(symbols.maximum(last - first, 0) + (stride - 1), stride)
+
+
+@or_same_rank
+def _slice_shapes(site: Site) -> list[Dims]:
+    dims = list(site.dims())
+    for axis, bounds in slice_bounds(site).items():
+        dims[axis] = _sliced_size(site.symbols, dims[axis], *bounds)
+    return [tuple(dims)]
 
 
 def _goes_forward(site: Site) -> bool:
@@ -134,7 +277,13 @@ def _slice_node(site: Site, form: Form) -> None:
 
 
 @step(
-    "Slice", Kind.MOVEMENT, 1, traits=Trait.VIEW | Trait.SLOW_STOCK, idle_if_alike=_goes_forward, translate=_slice_node
+    "Slice",
+    Kind.MOVEMENT,
+    1,
+    shapes=_slice_shapes,
+    traits=Trait.VIEW | Trait.SLOW_STOCK,
+    idle_if_alike=_goes_forward,
+    translate=_slice_node,
 )
 def strided_slice(
     t: Algebra,
@@ -170,7 +319,30 @@ def _clamped_range(size: Size, start: Size, end: Size, stride: Size) -> tuple[Si
     return maximum(start, 0), ceiling_divide(maximum(start - end, 0), -stride), stride
 
 
-@step("Concat", Kind.JOIN, 3, traits=Trait.SLOW_STOCK, idle_if_alike=lambda site: len(site.inputs) == 1)
+def _concat_shapes(site: Site) -> list[Dims]:
+    """ORT takes the other sizes from the first part that has elements, or else from the first part."""
+    axis = site.axis()
+    parts = [site.dims(position, len(site.dims())) for position in range(len(site.inputs))]
+    if any(fact.dims is None for fact in site.inputs):  # An empty part may have any rank.
+        raise Unknown
+    filled = [dims for dims in parts if all(map(never_zero, dims))]
+    candidates = filled[:1] or [parts[0], *(dims for dims in parts[1:] if 0 not in dims)]
+    sizes = tuple(dim for dims in candidates for dim in dims)
+    dims = tuple(
+        column[0] if len(set(column)) == 1 else site.symbols.derived("Joined", (at, *sizes), max(map(guess, column)))
+        for at, column in enumerate(zip(*candidates, strict=True))
+    )
+    return [replaced(dims, axis, functools.reduce(lambda a, b: site.symbols.bounded(a + b), (p[axis] for p in parts)))]
+
+
+@step(
+    "Concat",
+    Kind.JOIN,
+    3,
+    shapes=_concat_shapes,
+    traits=Trait.SLOW_STOCK,
+    idle_if_alike=lambda site: len(site.inputs) == 1,
+)
 def concat(t: Algebra, first: Tensor, *others: Tensor, axis: int) -> Tensor:
     parts = [first, *others]
     common_dtype(parts)
@@ -186,12 +358,23 @@ def concat(t: Algebra, first: Tensor, *others: Tensor, axis: int) -> Tensor:
     return t.concat(filled, along)
 
 
+@or_same_rank
+def _pad_shapes(site: Site) -> list[Dims]:
+    dims, pads = list(site.dims()), site.required(1, "pads")
+    axes = [normal_axis(axis, len(dims)) for axis in site.numbers(3) or range(len(dims))]
+    if len(set(axes)) < len(axes):
+        raise Unknown
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        dims[axis] = site.size(dims[axis] + before + after)
+    return [tuple(dims)]
+
+
 def _pad_node(site: Site, form: Form) -> None:
     form.take_attributes("pads")
     form.take_attributes("value", dtype=input_dtype(site))
 
 
-@step("Pad", Kind.MOVEMENT, 5, traits=Trait.SLOW_STOCK, host_inputs=(1, 2, 3), translate=_pad_node)
+@step("Pad", Kind.MOVEMENT, 5, shapes=_pad_shapes, traits=Trait.SLOW_STOCK, host_inputs=(1, 2, 3), translate=_pad_node)
 def pad(
     t: Algebra,
     x: Tensor,
@@ -238,7 +421,7 @@ def _grown(t: Algebra, x: Tensor, axis: int, before: Size, after: Size, mode: st
     return t.take(x, position.tensor, axis)
 
 
-@step("Trilu", Kind.MOVEMENT, 4, traits=Trait.SLOW_STOCK)
+@step("Trilu", Kind.MOVEMENT, 4, shapes=same_shape, traits=Trait.SLOW_STOCK)
 def trilu(t: Algebra, x: Tensor, k: HostValue | None = None, *, upper: bool = True) -> Tensor:
     if len(x.shape) < 2:
         raise InvalidInput(f"Trilu needs a matrix, not shape {tuple(x.shape)}.")
@@ -249,7 +432,16 @@ def trilu(t: Algebra, x: Tensor, k: HostValue | None = None, *, upper: bool = Tr
     return t.map("select", outside.tensor, t.scalar(x.dtype, 0), x)
 
 
-@step("Range", Kind.SOURCE, 2, dtypes.INTEGERS, traits=Trait.VIEW)
+def _range_shapes(site: Site) -> list[Dims]:
+    try:
+        (start,), (limit,), (delta,) = site.required(0), site.required(1), site.numbers(2) or [1]
+    except Unknown:
+        return [(site.some_size(),)]
+    distance = site.symbols.maximum(limit - start if delta > 0 else start - limit, 0)
+    return [(site.symbols.divide(distance + (abs(delta) - 1), abs(delta)),)]
+
+
+@step("Range", Kind.SOURCE, 2, dtypes.INTEGERS, shapes=_range_shapes, traits=Trait.VIEW)
 def arange(t: Algebra, start: HostValue, limit: HostValue, delta: HostValue) -> Tensor:
     first, stride = start.one_int("start"), delta.one_int("delta")
     if stride == 0:
@@ -263,7 +455,16 @@ def _filler_node(site: Site, form: Form) -> None:
         form.operands.append(np.array(form.attributes.pop("value").numpy()))
 
 
-@step("ConstantOfShape", Kind.SOURCE, 0, dtypes.INTEGERS, traits=Trait.BROADCAST, translate=_filler_node)
+@step(
+    "ConstantOfShape",
+    Kind.SOURCE,
+    0,
+    dtypes.INTEGERS,
+    shapes=lambda site: [tuple(map(site.size, site.required(0)))],
+    types=lambda site: [getattr(site.attribute("value"), "dtype", dtypes.ONNX_CODE[dtypes.FLOAT32])],
+    traits=Trait.BROADCAST,
+    translate=_filler_node,
+)
 def constant_of_shape(t: Algebra, shape: HostValue, value: Tensor = None) -> Tensor:
     """ONNX's `value` attribute is the second input here."""
     if value is not None and product(value.shape) != 1:

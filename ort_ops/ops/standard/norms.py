@@ -8,25 +8,26 @@ from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, broadcast_shape, checked_axis
 from ort_ops.ops.standard.formula import Term, term
 from ort_ops.ops.standard.reductions import as_rows, fold_spatial_axes, folded, from_rows, mean, norm, spatial_axes
-from ort_ops.ops.table import REALS, Form, Kind, Trait, input_dtype, step
-from ort_ops.symbolic.site import Site, Unknown
+from ort_ops.ops.table import REALS, Form, Kind, Trait, define, input_dtype, step
+from ort_ops.symbolic.dims import Dims
+from ort_ops.symbolic.site import Site, Unknown, same_shape
 
 _EPSILON = float(np.float32(1e-5))
 
 
 def _fold_axis(site: Site, form: Form) -> None:
-    form.folded_axes = [site.axis(-1)]
+    form.folded_axes = [-1 if site.is_last_axis(-1) else site.axis(-1)]
 
 
 def _fold_last_axis(site: Site, form: Form) -> None:
-    if site.axis(-1) != len(site.dims()) - 1:
+    if not site.is_last_axis(-1):
         raise Unknown
 
 
 def _softmax_node(site: Site, form: Form) -> None:
     if site.opset >= 13:
         _fold_axis(site, form)
-    elif site.axis(1) != len(site.dims()) - 1:  # A row was all the axes from `axis` on.
+    elif not site.is_last_axis(1):  # A row was all the axes from `axis` on.
         raise Unknown
 
 
@@ -34,7 +35,7 @@ def _exp(x: Term) -> Term:
     return x.call("rough_exp" if x.rough else "exp")
 
 
-@step("Softmax", Kind.REDUCTION, 15, REALS, translate=_softmax_node)
+@step("Softmax", Kind.REDUCTION, 15, REALS, shapes=same_shape, translate=_softmax_node)
 def softmax(t: Algebra, x: Tensor, *, axis: int = -1) -> Tensor:
     along = checked_axis(axis, len(x.shape))
     rows = term(t, as_rows(t, x, [along]))
@@ -42,7 +43,7 @@ def softmax(t: Algebra, x: Tensor, *, axis: int = -1) -> Tensor:
     return from_rows(t, (weights * (1 / folded(weights, "add"))).to(x.dtype), along)
 
 
-@step("LogSoftmax", Kind.REDUCTION, 15, REALS, translate=_softmax_node)
+@step("LogSoftmax", Kind.REDUCTION, 15, REALS, shapes=same_shape, translate=_softmax_node)
 def log_softmax(t: Algebra, x: Tensor, *, axis: int = -1) -> Tensor:
     along = checked_axis(axis, len(x.shape))
     rows = term(t, as_rows(t, x, [along]))
@@ -50,7 +51,7 @@ def log_softmax(t: Algebra, x: Tensor, *, axis: int = -1) -> Tensor:
     return from_rows(t, (shifted - folded(_exp(shifted), "add").call("log")).to(x.dtype), along)
 
 
-@step("LpNormalization", Kind.REDUCTION, 14, REALS, translate=_fold_axis)
+@step("LpNormalization", Kind.REDUCTION, 14, REALS, shapes=same_shape, translate=_fold_axis)
 def lp_norm(t: Algebra, x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:
     along = checked_axis(axis, len(x.shape))
     rows = term(t, as_rows(t, x, [along]))
@@ -74,7 +75,9 @@ def _scaled(rows: Term, epsilon: float, scale: Tensor, bias: Tensor = None) -> T
     return scaled if bias is None else scaled + factor(bias)
 
 
-@step("LayerNormalization", Kind.REDUCTION, 10, REALS, traits=Trait.UNLISTED, translate=_fold_last_axis)
+@step(
+    "LayerNormalization", Kind.REDUCTION, 10, REALS, shapes=same_shape, traits=Trait.UNLISTED, translate=_fold_last_axis
+)
 def layer_norm(
     t: Algebra,
     x: Tensor,
@@ -89,8 +92,16 @@ def layer_norm(
     return _scaled(rows - mean(rows), epsilon, scale, bias).to(scale.dtype)
 
 
-@step("RMSNormalization", Kind.REDUCTION, 7, REALS, translate=_fold_last_axis)
-@step("SimplifiedLayerNormalization", Kind.REDUCTION, 7, REALS, traits=Trait.UNLISTED, translate=_fold_last_axis)
+@step("RMSNormalization", Kind.REDUCTION, 7, REALS, shapes=same_shape, translate=_fold_last_axis)
+@step(
+    "SimplifiedLayerNormalization",
+    Kind.REDUCTION,
+    7,
+    REALS,
+    shapes=same_shape,
+    traits=Trait.UNLISTED,
+    translate=_fold_last_axis,
+)
 def rms_norm(
     t: Algebra, x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = _EPSILON, stash_type: Literal[1, 11] = 1
 ) -> Tensor:
@@ -121,7 +132,7 @@ def _instance_norm_node(site: Site, form: Form) -> None:
     fold_spatial_axes(site, form)
 
 
-@step("InstanceNormalization", Kind.REDUCTION, 10, REALS, translate=_instance_norm_node)
+@step("InstanceNormalization", Kind.REDUCTION, 10, REALS, shapes=same_shape, translate=_instance_norm_node)
 def instance_norm(t: Algebra, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = _EPSILON) -> Tensor:
     axes = spatial_axes(x)
     rows = term(t, as_rows(t, x, axes))
@@ -132,7 +143,15 @@ def instance_norm(t: Algebra, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon
     return _standardised(term(t, x), centre, variance, epsilon, scale, bias).to(x.dtype)
 
 
-@step("BatchNormalization", Kind.POINTWISE, 10, REALS, traits=Trait.FAST_STOCK_BROADCAST, translate=_channel_node)
+@step(
+    "BatchNormalization",
+    Kind.POINTWISE,
+    10,
+    REALS,
+    shapes=same_shape,
+    traits=Trait.FAST_STOCK_BROADCAST,
+    translate=_channel_node,
+)
 def batch_norm(
     t: Algebra,
     x: Tensor,
@@ -147,3 +166,17 @@ def batch_norm(
     value = term(t, x)
     moments = _per_channel(value, centre), _per_channel(value, variance)
     return _standardised(value, *moments, epsilon, scale, bias).to(x.dtype)
+
+
+def _skip_norm_shapes(site: Site) -> list[Dims | None]:
+    return [site.dims(), None, None, site.dims()]
+
+
+def _embed_norm_shapes(site: Site) -> list[Dims | None]:
+    embedded = (*site.dims(0, 2), site.dims(2, 2)[1])
+    return [embedded, None, embedded]
+
+
+define("SkipLayerNormalization SkipSimplifiedLayerNormalization", shapes=_skip_norm_shapes)
+define("EmbedLayerNormalization", shapes=_embed_norm_shapes)
+define("GroupNormalization GroupNorm MeanVarianceNormalization LRN Hardmax BiasSoftmax", shapes=same_shape)

@@ -12,7 +12,7 @@ from ort_ops.indexmap.algebra import Algebra, Tensor, broadcast_shape
 from ort_ops.indexmap.sizes import product
 from ort_ops.ops.standard.formula import Term, term, terms
 from ort_ops.ops.table import NUMBERS, REALS, Form, Kind, Trait, input_dtype, step
-from ort_ops.symbolic.site import Site, Unknown
+from ort_ops.symbolic.site import Site, Unknown, same_shape
 
 BOOLS = frozenset({dtypes.BOOL})
 # These are computed as products.
@@ -137,7 +137,7 @@ def _clip_node(site: Site, form: Form) -> None:
         form.take_attributes("min", "max", dtype=input_dtype(site))
 
 
-@step("Clip", Kind.POINTWISE, 4, NUMBERS, translate=_clip_node)
+@step("Clip", Kind.POINTWISE, 4, NUMBERS, shapes=same_shape, translate=_clip_node)
 def clip(t: Algebra, x: Tensor, low: Tensor = None, high: Tensor = None) -> Tensor:
     def bound(given: Tensor, sign: int) -> Term | float | None:
         if given is None:  # The default is the largest finite number, so an infinity is clipped too.

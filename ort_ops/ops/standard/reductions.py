@@ -9,6 +9,7 @@ from ort_ops.ops.base import HostValue
 from ort_ops.ops.standard.formula import Term, term
 from ort_ops.ops.standard.movement import distinct_axes
 from ort_ops.ops.table import REALS, Form, Kind, define, step
+from ort_ops.symbolic.dims import Dims
 from ort_ops.symbolic.site import Site, Unknown, normal_axis
 
 
@@ -48,6 +49,18 @@ def _reduced(t: Algebra, x: Tensor, axes: Sequence[int], keepdims: bool, fold: C
     return t.reshape(fold(term(t, as_rows(t, x, axes))).to(x.dtype), tuple(shape))
 
 
+def _reduced_dims(site: Site, axes: Sequence[int] | None) -> list[Dims]:
+    dims = site.dims()
+    reduced = {normal_axis(axis, len(dims)) for axis in axes or range(len(dims))}
+    keeps = site.attribute("keepdims", 1)
+    return [tuple(1 if axis in reduced else dim for axis, dim in enumerate(dims) if keeps or axis not in reduced)]
+
+
+def _reduce_shapes(site: Site) -> list[Dims]:
+    axes = site.numbers(1, "axes")
+    return [site.dims()] if not axes and site.attribute("noop_with_empty_axes", 0) else _reduced_dims(site, axes)
+
+
 def _reduce_node(site: Site, form: Form) -> None:
     rank = len(site.dims())
     given = site.numbers(1, "axes") or (() if site.attribute("noop_with_empty_axes", 0) else range(rank))
@@ -61,7 +74,7 @@ def _reduce_node(site: Site, form: Form) -> None:
 
 
 def _reduction(name: str, fold: Callable[[Term], Term]) -> None:
-    @step(name, Kind.REDUCTION, 3, REALS, translate=_reduce_node)
+    @step(name, Kind.REDUCTION, 3, REALS, shapes=_reduce_shapes, translate=_reduce_node)
     def run(
         t: Algebra, x: Tensor, axes: HostValue, *, keepdims: bool = True, noop_with_empty_axes: bool = False
     ) -> Tensor:
@@ -77,7 +90,8 @@ _reduction("ReduceMean", mean)
 _reduction("ReduceL1", lambda rows: norm(rows, 1))
 _reduction("ReduceL2", lambda rows: norm(rows, 2))
 _reduction("ReduceSumSquare", lambda rows: folded(rows * rows, "add"))
-define("ReduceProd ReduceLogSum ReduceLogSumExp", host_inputs=(1,))
+define("ReduceProd ReduceLogSum ReduceLogSumExp", shapes=_reduce_shapes, host_inputs=(1,))
+define("ArgMax ArgMin", shapes=lambda site: _reduced_dims(site, [site.attribute("axis", 0)]))
 
 
 def spatial_axes(x: Tensor) -> range:
@@ -92,6 +106,16 @@ def fold_spatial_axes(site: Site, form: Form) -> None:
         raise Unknown
 
 
-@step("GlobalAveragePool", Kind.REDUCTION, 3, REALS, translate=fold_spatial_axes)
+def _global_pool_shapes(site: Site) -> list[Dims]:
+    if site.attribute("channels_last"):
+        raise Unknown
+    batch, channels, *sizes = site.dims()
+    return [(batch, channels, *[1] * len(sizes))]
+
+
+define("GlobalMaxPool GlobalLpPool QLinearGlobalAveragePool", shapes=_global_pool_shapes)
+
+
+@step("GlobalAveragePool", Kind.REDUCTION, 3, REALS, shapes=_global_pool_shapes, translate=fold_spatial_axes)
 def global_average_pool(t: Algebra, x: Tensor) -> Tensor:
     return _reduced(t, x, spatial_axes(x), True, mean)

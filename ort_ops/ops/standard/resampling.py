@@ -1,12 +1,16 @@
 """Operators that change the resolution of an image without arithmetic."""
 
+import math
 from typing import Literal
+
+import numpy as np
 
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, checked_shape
 from ort_ops.ops.base import Ints
 from ort_ops.ops.table import Form, Kind, Trait, define, step
-from ort_ops.symbolic.site import Site, Unknown, normal_axis
+from ort_ops.symbolic.dims import Dim, Dims, guess
+from ort_ops.symbolic.site import Site, Unknown, normal_axis, or_same_rank
 
 _MAX_FACTOR = 1024
 # The coordinate and rounding modes under which a nearest Resize by a whole factor repeats each element.
@@ -17,7 +21,7 @@ _REPEATING_MODES = {
 
 
 def _block_node(site: Site, form: Form) -> None:
-    if len(site.dims()) != 4 or not 0 < site.attribute("blocksize") < _MAX_FACTOR:
+    if not site.dims(0, 4) or not 0 < site.attribute("blocksize") < _MAX_FACTOR:
         raise Unknown
 
 
@@ -25,7 +29,17 @@ def _misfit(x: Tensor, block: int) -> InvalidInput:
     return InvalidInput(f"shape {tuple(x.shape)} is not a batch of images that blocks of side {block} divide.")
 
 
-@step("DepthToSpace", Kind.MOVEMENT, 12, traits=Trait.SLOW_STOCK, translate=_block_node)
+def _depth_to_space_shapes(site: Site) -> list[Dims]:
+    (batch, channels, height, width), block = site.dims(0, 4), site.size(site.attribute("blocksize"))
+    return [(batch, site.symbols.divide(channels, block * block), height * block, width * block)]
+
+
+def _space_to_depth_shapes(site: Site) -> list[Dims]:
+    (batch, channels, height, width), block = site.dims(0, 4), site.size(site.attribute("blocksize"))
+    return [(batch, channels * block * block, site.symbols.divide(height, block), site.symbols.divide(width, block))]
+
+
+@step("DepthToSpace", Kind.MOVEMENT, 12, shapes=_depth_to_space_shapes, traits=Trait.SLOW_STOCK, translate=_block_node)
 def depth_to_space(t: Algebra, x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
     if len(x.shape) != 4 or not 0 < blocksize < _MAX_FACTOR or x.shape[1] % blocksize**2:
         raise _misfit(x, blocksize)
@@ -37,7 +51,7 @@ def depth_to_space(t: Algebra, x: Tensor, *, blocksize: int, mode: Literal["DCR"
     return t.reshape(blocks, checked_shape((batch, channels, height * blocksize, width * blocksize)))
 
 
-@step("SpaceToDepth", Kind.MOVEMENT, 12, traits=Trait.SLOW_STOCK, translate=_block_node)
+@step("SpaceToDepth", Kind.MOVEMENT, 12, shapes=_space_to_depth_shapes, traits=Trait.SLOW_STOCK, translate=_block_node)
 def space_to_depth(t: Algebra, x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
     if len(x.shape) != 4 or not 0 < blocksize < _MAX_FACTOR or x.shape[2] % blocksize or x.shape[3] % blocksize:
         raise _misfit(x, blocksize)
@@ -47,9 +61,38 @@ def space_to_depth(t: Algebra, x: Tensor, *, blocksize: int, mode: Literal["DCR"
     return t.reshape(blocks, checked_shape((batch, channels * blocksize**2, height, width)))
 
 
-def _repeat_factors(site: Site) -> list[float]:
+def _resized_axes(site: Site) -> list[int]:
     rank = len(site.dims())
-    axes = [normal_axis(axis, rank) for axis in site.attribute("axes") or range(rank)]
+    return [normal_axis(axis, rank) for axis in site.attribute("axes") or range(rank)]
+
+
+@or_same_rank
+def _resize_shapes(site: Site) -> list[Dims]:
+    def scaled(size: Dim, scale: float) -> Dim:
+        if isinstance(size, int):
+            return int(np.float32(size) * np.float32(scale))
+        if scale >= 1 and math.log2(scale).is_integer():  # ORT multiplies in float32, which other factors may round.
+            return size * int(scale)
+        return site.symbols.derived(f"Scaled by {scale}", (size,), int(guess(size) * scale))
+
+    crops = site.attribute("coordinate_transformation_mode") == "tf_crop_and_resize"
+    if crops or site.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
+        raise Unknown
+    dims, axes = list(site.dims()), _resized_axes(site)
+    if site.has(3) and (given := site.required(3)):
+        sizes = list(map(site.size, given))
+    else:
+        scales = site.inputs[1 if site.opset < 11 else 2].constant
+        if scales is None or not (scales > 0).all():
+            raise Unknown
+        sizes = [scaled(dims[axis], scale) for axis, scale in zip(axes, scales.ravel().tolist(), strict=True)]
+    for axis, size in zip(axes, sizes, strict=True):
+        dims[axis] = size
+    return [tuple(dims)]
+
+
+def _repeat_factors(site: Site) -> list[float]:
+    rank, axes = len(site.dims()), _resized_axes(site)
     if site.has(3) and site.inputs[3].dims != (0,):
         sizes = [site.dims()[axis] for axis in axes]
         pairs = zip(site.numbers(3) or (), sizes, strict=True)
@@ -79,7 +122,15 @@ def _resize_node(site: Site, form: Form) -> None:
     form.op_type, form.operands, form.attributes = "Resize", form.operands[:1], {"factors": tuple(map(int, factors))}
 
 
-@step("Resize", Kind.MOVEMENT, 8, traits=Trait.SLOW_STOCK, host_inputs=(1, 2, 3), translate=_resize_node)
+@step(
+    "Resize",
+    Kind.MOVEMENT,
+    8,
+    shapes=_resize_shapes,
+    traits=Trait.SLOW_STOCK,
+    host_inputs=(1, 2, 3),
+    translate=_resize_node,
+)
 def repeat_elements(t: Algebra, x: Tensor, *, factors: Ints) -> Tensor:
     """The nearest Resize by whole factors."""
     if len(factors) != len(x.shape) or min(factors, default=1) < 1:
@@ -90,4 +141,12 @@ def repeat_elements(t: Algebra, x: Tensor, *, factors: Ints) -> Tensor:
     return t.reshape(t.broadcast(single, tuple(extent for pair in pairs for extent in pair)), shape)
 
 
-define("Upsample", Kind.MOVEMENT, 8, traits=Trait.SLOW_STOCK, host_inputs=(1,), translate=_resize_node)
+define(
+    "Upsample",
+    Kind.MOVEMENT,
+    8,
+    shapes=_resize_shapes,
+    traits=Trait.SLOW_STOCK,
+    host_inputs=(1,),
+    translate=_resize_node,
+)

@@ -168,8 +168,6 @@ def _take_over(old: ir.Value, new: ir.Value, facts: Facts, name_sizes: bool) -> 
     new.metadata_props.update(old.metadata_props)
     new.meta.update(old.meta)
     new.type = old.type or ir.TensorType(facts.dtype(old) or ir.DataType.UNDEFINED)
-    new.shape = old.shape
-    if old.shape is None and not old.is_graph_output() and (shape := facts.shape(old)) is not None:
-        new.shape = shape if name_sizes else ir.Shape([dim if isinstance(dim, int) else None for dim in shape])
+    new.shape = facts.declaration(old, named=name_sizes)
     editing.replace_uses(old, new)
     old.name = spare

@@ -98,10 +98,10 @@ def _sort_operands(
     for position, operand in enumerate(form.operands):
         if isinstance(operand, ir.Value):
             fact, on_host = facts[operand], position in meaning.host_inputs
-            is_short = all(isinstance(d, int) for d in fact.dims or ()) and facts.count(operand) <= MAX_INLINE_ELEMENTS
+            is_short = fact.dims == fact.guess and facts.count(operand) <= MAX_INLINE_ELEMENTS
             if fact.constant is not None and (on_host or fact.constant.size == 1):
                 form.operands[position] = fact.constant
-            elif on_host or (fact.host and is_short):
+            elif on_host or (fact.host and is_short and not fact.fed):
                 sizes.append(operand)
             else:
                 tensors.append((position, operand))
@@ -118,8 +118,9 @@ def _is_known(node: ir.Node, operator: table.Operator, opset: int, allow_contrib
 
 
 def _is_described(value: ir.Value, facts: Facts) -> bool:
-    rank = facts.rank(value)
-    return facts.dtype(value) in dtypes.BY_ONNX_CODE and rank is not None and rank <= MAX_RANK
+    """A guessed rank is enough: a step that depends on the rank has asked for a proven one in `form_of`."""
+    shape = facts.guess(value)
+    return facts.dtype(value) in dtypes.BY_ONNX_CODE and shape is not None and len(shape) <= MAX_RANK
 
 
 def _dtype(operand: Operand, facts: Facts) -> dtypes.DType | None:
