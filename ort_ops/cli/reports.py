@@ -8,7 +8,7 @@ from ort_ops.cli.check import Verdict
 from ort_ops.cli.comparison import Outcome
 from ort_ops.cli.doctor import Finding
 from ort_ops.cli.terminal import listed, say
-from ort_ops.passes.report import Report, by_reason
+from ort_ops.passes.report import UNCHANGED, Report, by_reason, counted, fusion_summary, sections
 
 _SHORT_LIST = 3
 _VERDICTS = {
@@ -22,22 +22,21 @@ _LEVEL_STYLES = {"ok": "green", "absent": "dim", "warning": "yellow", "problem":
 
 def show_rewrite(report: Report, verbose: bool) -> None:
     limit = len(report.taken) + len(report.declined) + len(report.regions) if verbose else _SHORT_LIST
-    for title, decisions in (("Taken", report.taken), ("Declined", report.declined)):
-        say(f"{title}: {_count(len(decisions), 'node')}", "bold")
-        for (op_type, reason), group in by_reason(decisions).items():
-            say(f"{len(group):>6} {op_type}: {reason}")
-            say(f"{'':>8} {listed([decision.name for decision in group], limit)}", "dim")
+    if not report.changed:
+        say(UNCHANGED, "bold")
     if report.regions:
-        nodes = sum(len(region.op_types) for region in report.regions)
-        megabytes = sum(region.bytes_saved for region in report.regions) / 1e6
-        regions = _count(len(report.regions), "region")
-        say(f"Fused: {_count(nodes, 'node')} in {regions}, saving about {megabytes:.1f} MB of traffic a run", "bold")
+        say(fusion_summary(report), "bold")
         patterns = collections.Counter(region.op_types for region in report.regions)
         shown = patterns.most_common(None if verbose else 10)
         for op_types, count in shown:
             say(f"{count:>6} x {' '.join(op_types)}")
         if len(shown) < len(patterns):
-            say(f"{'':>8} and {_count(len(patterns) - len(shown), 'other pattern')}; --verbose shows them", "dim")
+            say(f"{'':>8} and {counted(len(patterns) - len(shown), 'other pattern')}; --verbose shows them", "dim")
+    for heading, decisions in sections(report):
+        say(heading, "bold")
+        for (op_type, reason), group in by_reason(decisions).items():
+            say(f"{len(group):>6} {op_type}: {reason}")
+            say(f"{'':>8} {listed([decision.name for decision in group], limit)}", "dim")
     if repaired := [decision.name for decision in report.repaired]:
         say(f"Repaired to Paddle's meaning: {listed(repaired, len(repaired))}", "bold")
     if report.inlined_functions:
@@ -59,7 +58,7 @@ def show_comparison(outcomes: Sequence[Outcome], device: str) -> None:
     differing = [outcome for outcome in outcomes if outcome.difference]
     if not differing:
         error = max(outcome.max_abs_error for outcome in outcomes)
-        say(f"The models agree on {device}: {_count(len(outcomes), 'output')}, largest error {error:.3g}.", "green")
+        say(f"The models agree on {device}: {counted(len(outcomes), 'output')}, largest error {error:.3g}.", "green")
         return
     say(f"Output {differing[0].name!r} differs on {device}: {differing[0].difference}.", "red")
     if len(differing) > 1:
@@ -67,7 +66,7 @@ def show_comparison(outcomes: Sequence[Outcome], device: str) -> None:
 
 
 def show_bench(result: Mapping[str, Any]) -> None:
-    say(f"Median of {_count(result['rounds'], 'round')} on {result['device']}:", "bold")
+    say(f"Median of {counted(result['rounds'], 'round')} on {result['device']}:", "bold")
     for name, elapsed_ms in result["median_ms"].items():
         say(f"  {name:<10} {elapsed_ms:>10.3f} ms")
     say(f"Speed-up: {result['speedup']:.2f} times. The two stock sessions differ by {result['noise']:.1%}.")
@@ -78,7 +77,3 @@ def show_findings(findings: Sequence[Finding]) -> None:
         say(f"{finding.level:<8} {finding.check}: {finding.detail}", _LEVEL_STYLES[finding.level])
         if finding.remedy:
             say(f"{'':<8} {finding.remedy}")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

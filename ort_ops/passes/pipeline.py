@@ -151,7 +151,7 @@ class _Rewrite:
         homes = {name: region.name for region in regions for name in region.node_names}
         for node, name in labels.items():
             if node.graph is None:
-                reason = "it is part of a fused region" if name in homes else "nothing needs it any more"
+                reason = "merged with its neighbours into a region" if name in homes else "removed as needless"
                 self.taken[node] = Decision(name, node.op_type, reason, region=homes.get(name))
         return regions, left
 

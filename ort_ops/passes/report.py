@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
+UNCHANGED = "No node was replaced or fused."
+
 
 @dataclasses.dataclass(frozen=True)
 class Decision:
@@ -62,18 +64,33 @@ class Report:
         return dataclasses.asdict(self)
 
     def __str__(self) -> str:
-        lines = []
-        for title, decisions in (("Taken", self.taken), ("Declined", self.declined)):
-            lines.append(f"{title}: {len(decisions)}")
-            for (op_type, reason), group in by_reason(decisions).items():
-                lines.append(f"  {len(group)} {op_type}: {reason}")
-        if self.regions:
-            nodes = sum(len(region.op_types) for region in self.regions)
-            megabytes = sum(region.bytes_saved for region in self.regions) / 1e6
-            lines.append(f"Fused: {nodes} nodes in {len(self.regions)} regions, saving about {megabytes:.1f} MB a run")
+        lines = [fusion_summary(self)] if self.regions else []
+        for heading, decisions in sections(self):
+            lines.append(heading)
+            lines += (f"  {len(group)} {kind}: {reason}" for (kind, reason), group in by_reason(decisions).items())
+        if self.user_nodes:
+            lines.append(f"Checked: {counted(len(self.user_nodes), 'node')} of your own operators")
         if self.inlined_functions:
             lines.append(f"Inlined functions: {', '.join(map(repr, self.inlined_functions))}")
-        return "\n".join([*lines, *self.notes])
+        return "\n".join([*([] if self.changed else [UNCHANGED]), *lines, *self.notes])
+
+
+def fusion_summary(report: Report) -> str:
+    nodes = counted(sum(len(region.op_types) for region in report.regions), "node")
+    saved = sum(region.bytes_saved for region in report.regions)
+    amount = f"{saved / 1e6:.1f} MB" if saved >= 1e6 else f"{saved / 1e3:.1f} kB"
+    regions = counted(len(report.regions), "region")
+    return f"Fused: {nodes} merged into {regions}, saving about {amount} of memory traffic a run"
+
+
+def sections(report: Report) -> list[tuple[str, list[Decision]]]:
+    """The lists of decisions that are not empty, each under its heading."""
+    parts = ("Taken", "replaced", report.taken), ("Declined", "left to ONNX Runtime", report.declined)
+    return [(f"{title}: {counted(len(group), 'node')}, {fate}", group) for title, fate, group in parts if group]
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def by_reason(decisions: Iterable[Decision]) -> dict[tuple[str, str], list[Decision]]:

@@ -172,7 +172,7 @@ class Applier:
         editing.set_inputs(node, inputs)
         embedded = self.bodies.attach(node, members, inputs, [result], constant=self.facts.constant)
         for member in members:
-            self.taken[member] = Decision(editing.label(member), member.op_type, f"it is part of a {rule.op.name}")
+            self.taken[member] = Decision(editing.label(member), member.op_type, f"a rule made it {rule.op.name}")
         self.facts[node.outputs[0]] = dataclasses.replace(self.facts[result], contents=None, fixed=False, host=False)
         editing.splice(members, [node], [result], node.outputs, after=root)
         editing.remove_if_unused(embedded)
