@@ -16,10 +16,10 @@ from ort_ops.custom.definition import CustomOp
 from ort_ops.custom.signature import Spec
 from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput, OrtOpsError
-from ort_ops.graph import editing, schemas
-from ort_ops.graph.bodies import Bodies, make_attributes
+from ort_ops.graph import aliases, editing, schemas
+from ort_ops.graph.bodies import Bodies, make_attributes, version_of
 from ort_ops.graph.standard import standard_body
-from ort_ops.passes import cast_chains, extensions
+from ort_ops.passes import extensions
 
 _IR_VERSION = 10
 _FIRST_OPSET = 13
@@ -138,8 +138,7 @@ class GraphBuilder:
         attach_bodies(model)
         if target == "extensions":
             extensions.to_extensions(model)
-        else:
-            cast_chains.protect(model)
+        aliases.write(model)
         return ir.serde.serialize_model(model)
 
     def _ours(self, op_type: str, inputs: list[Any], count: int = 1, **attributes: Any) -> list[Value]:
@@ -187,7 +186,7 @@ class GraphBuilder:
     def _add(self, node: onnx.NodeProto, specs: Sequence[Spec]) -> list[Value]:
         values = [Value(self._fresh(node.op_type.lower()), spec.dtype, spec.shape) for spec in specs]
         node.output[:] = [value.name for value in values]
-        self._opsets.setdefault(node.domain, ops.DOMAIN_VERSION)
+        self._opsets.setdefault(node.domain, version_of(node.domain))
         self._graph.node.append(node)
         self._graph.value_info.extend(map(_info, values))
         self._values.update((value.name, value) for value in values)

@@ -17,8 +17,8 @@ from ort_ops.custom import tracing
 from ort_ops.custom.definition import CustomOp
 from ort_ops.custom.signature import Spec
 from ort_ops.errors import InvalidInput
-from ort_ops.graph.bodies import make_attributes
-from ort_ops.passes import cast_chains
+from ort_ops.graph import aliases
+from ort_ops.graph.bodies import make_attributes, version_of
 
 Size = int | ir.Value  # A size that varies is a scalar tensor.
 
@@ -40,7 +40,7 @@ def export(
     table = translation_table(operators) | (options.pop("custom_translation_table", None) or {})
     program = torch.onnx.export(module, args, dynamo=True, custom_translation_table=table, **options)
     attach_bodies(program.model)
-    cast_chains.protect(program.model)
+    aliases.write(program.model)
     if path is not None:
         saving = {name: options[name] for name in ("external_data", "keep_initializers_as_inputs") if name in options}
         program.save(path, **saving)
@@ -83,13 +83,13 @@ def _node(domain: str, op_type: str, inputs: Sequence[Any], attributes: Mapping[
     schema = OpSchema(
         op_type,
         domain,
-        ops.DOMAIN_VERSION,
+        version_of(domain),
         inputs=[OpSchema.FormalParameter(name, name, param_option=optional) for name in names[0]],
         outputs=[OpSchema.FormalParameter(name, name) for name in names[1]],
         type_constraints=[(name, _TENSORS, "") for name in (*names[0], *names[1])],
         attributes=[OpSchema.Attribute(each.name, getattr(OpSchema.AttrType, each.type.name), "") for each in typed],
     )
-    op = onnxscript.values.Op(onnxscript.values.Opset(domain, ops.DOMAIN_VERSION), op_type, schema)
+    op = onnxscript.values.Op(onnxscript.values.Opset(domain, version_of(domain)), op_type, schema)
     return op(*inputs, **{each.name: each.value for each in typed})
 
 

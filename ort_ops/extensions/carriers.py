@@ -16,6 +16,7 @@ import numpy as np
 from ort_ops import dtypes
 from ort_ops.errors import InvalidInput, OrtOpsError
 from ort_ops.extensions import packing
+from ort_ops.ops import names
 from ort_ops.runtime.host_memory import host_view
 
 DOMAIN = "ai.onnx.contrib"
@@ -206,8 +207,9 @@ def _define(name: str, inputs: Sequence[int], outputs: Sequence[int], compute: C
 def add_to_library(library_path: str) -> None:
     """Make extensions' library register both nodes from now on. Call it once in a process."""
     library = ctypes.CDLL(library_path)
-    for op in (
-        _define(PACK, [_ANY_TYPE], [_DATA, _LAYOUT], _pack),
-        _define(UNPACK, [_DATA, _LAYOUT, _ANY_TYPE], [_ANY_TYPE], _unpack),
+    for name, inputs, outputs, compute in (
+        (PACK, [_ANY_TYPE], [_DATA, _LAYOUT], _pack),
+        (UNPACK, [_DATA, _LAYOUT, _ANY_TYPE], [_ANY_TYPE], _unpack),
     ):
-        library.AddExternalCustomOp(byref(_immortal(op)))
+        for alias in (name, *names.aliases(name)):
+            library.AddExternalCustomOp(byref(_immortal(_define(alias, inputs, outputs, compute))))

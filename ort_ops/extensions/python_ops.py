@@ -20,6 +20,7 @@ from ort_ops import ops
 from ort_ops.cuda import driver
 from ort_ops.errors import InvalidInput, OrtOpsError, Unavailable
 from ort_ops.extensions import carriers, core, packing
+from ort_ops.ops import names
 from ort_ops.runtime import execute
 
 DOMAIN = "ort_ops.ext"
@@ -123,7 +124,7 @@ def define(qualified_name: str, prepare: Prepare) -> None:
     Extensions keeps each domain's ops in a vector that options and sessions point into, so a domain must gain no op
     once any `SessionOptions` has loaded the library with it. A new domain may come at any time.
     """
-    op_type = qualified_name.rpartition("::")[2]
+    op_type = names.operator_of(qualified_name.rpartition("::")[2])
     decode = functools.lru_cache(_CACHED_CALLS)(json.loads)
 
     @functools.lru_cache(_CACHED_CALLS)
@@ -160,5 +161,6 @@ class _Uncopied(np.ndarray):
 
 # On import, so that options have the ops whether the user or `register` loads the library.
 for _op_type in OP_TYPES:
-    define(f"{DOMAIN}::{_op_type}", functools.partial(_prepare, _op_type))
+    for _name in dict.fromkeys([_op_type, names.numbered(_op_type, 0)]):  # Of format versions 1 and 2.
+        define(f"{DOMAIN}::{_name}", functools.partial(_prepare, _op_type))
 carriers.add_to_library(core.get_library_path())

@@ -79,7 +79,7 @@ class Bodies:
             self.model.functions.setdefault(function.identifier(), function)
             self._overloads[outline] = function.overload
         node.overload = self._overloads[outline]
-        self.model.opset_imports.setdefault(node.domain, ops.DOMAIN_VERSION)
+        self.model.opset_imports.setdefault(node.domain, version_of(node.domain))
         if any(member.graph is not None for member in body):
             node.metadata_props[ORIGIN_KEY] = json.dumps([_origin(member) for member in body], separators=(",", ":"))
         return embedded
@@ -132,6 +132,11 @@ def _outline(
         named = [value.name != "" for value in member.outputs]
         parts.append((member.op_identifier(), attributes, [numbers[value] for value in member.inputs], named))
     return repr(parts)
+
+
+def version_of(domain: str) -> int:
+    """The version at which a model imports our domain, or a user's."""
+    return ops.DOMAIN_VERSION if domain == ops.DOMAIN else 1
 
 
 def make_node(op: ops.Op, inputs: Sequence[ir.Value | None], output_count: int, name: str) -> ir.Node:

@@ -13,12 +13,11 @@ from google.protobuf.message import DecodeError, EncodeError
 
 from ort_ops import ops
 from ort_ops.errors import FileError, InvalidModel, NewerFormat, OrtOpsError
-from ort_ops.graph import editing, external_data
+from ort_ops.graph import aliases, editing, external_data
+from ort_ops.graph.aliases import DOMAINS
 
 MAX_NESTING = 30
 """Of subgraphs and function calls. Protobuf itself gives up at about 32 subgraphs."""
-
-DOMAINS = (ops.DOMAIN, f"{ops.DOMAIN}.ext")
 
 PathLike = str | os.PathLike[str]
 ModelLike = PathLike | bytes | onnx.ModelProto
@@ -146,6 +145,7 @@ def to_ir(proto: onnx.ModelProto, source: Path | None = None) -> ir.Model:
         model.opset_imports.pop(domain, None)
     if source is not None:
         ir.external_data.set_base_dir(model.graph, source.parent)
+    aliases.read(model)
     _sort(model.graph)
     model.meta[_SET_ASIDE] = sparse, stand_ins, described, training
     return model
@@ -165,7 +165,9 @@ def _sort(graph: ir.Graph) -> None:
 
 @refusing_damage()
 @editing.collector_paused()
-def to_proto(model: ir.Model) -> onnx.ModelProto:
+def to_proto(model: ir.Model, *, portable: bool = True) -> onnx.ModelProto:
+    """Leaves `model` in its stored form. One that only our own session will run need not be `portable`."""
+    aliases.write(model, portable=portable)
     proto = ir.serde.serialize_model(model)
     if _SET_ASIDE in model.meta:
         sparse, stand_ins, described, training = model.meta[_SET_ASIDE]

@@ -108,13 +108,14 @@ def inline_functions(model: ir.Model, keys: Set[ir.OperatorIdentifier]) -> dict[
     return _inline_where(model, lambda node: node.op_identifier() in keys)
 
 
-def inline_bodies(model: ir.Model, wanted: Callable[[ir.Node], bool]) -> None:
+def inline_bodies(model: ir.Model, wanted: Callable[[ir.Node], bool]) -> dict[ir.OperatorIdentifier, list[ir.Node]]:
     """Replaces the `wanted` native nodes by their bodies. The domain's import goes with the last of them."""
-    _inline_where(model, lambda node: node.domain == ops.DOMAIN and wanted(node))
+    members = _inline_where(model, lambda node: node.domain == ops.DOMAIN and wanted(node))
     drop_unused_functions(model, [key for key in model.functions if key[0] == ops.DOMAIN])
     graphs = (model.graph, *(function.graph for function in model.functions.values()))
     if not any(node.domain == ops.DOMAIN for graph in graphs for node in graph.all_nodes()):
         model.opset_imports.pop(ops.DOMAIN, None)
+    return members
 
 
 def inline_rule_bodies(model: ir.Model) -> None:

@@ -30,6 +30,7 @@ _INPUT_NAMES = {
     "Fused": [*(f"host{slot}" for slot in range(HOST_SLOTS)), "inputs"],
 }
 _EXTENSIONS_OPS = (*python_ops.OP_TYPES, through_extensions.OP_TYPE)
+_SINCE_VERSION = 1
 _Option = OpSchema.FormalParameterOption
 _lock = threading.Lock()
 
@@ -126,7 +127,7 @@ def _native_schema(kind: type[ops.Op]) -> OpSchema:
     schema = OpSchema(
         kind.__name__,
         ops.DOMAIN,
-        ops.DOMAIN_VERSION,
+        _SINCE_VERSION,
         kind.__doc__ or "",
         inputs=[
             OpSchema.FormalParameter(name, name, param_option=option, is_homogeneous=False, min_arity=0)
@@ -152,7 +153,7 @@ def _attribute_type(annotation: Any) -> OpSchema.AttrType:
 def _extensions_schema(op_type: str) -> OpSchema:
     packed = [OpSchema.FormalParameter("data", "tensor(uint8)"), OpSchema.FormalParameter("layout", "tensor(int64)")]
     inputs = [*packed, OpSchema.FormalParameter("call", "tensor(uint8)")]
-    return OpSchema(op_type, python_ops.DOMAIN, ops.DOMAIN_VERSION, inputs=inputs, outputs=packed)
+    return OpSchema(op_type, python_ops.DOMAIN, _SINCE_VERSION, inputs=inputs, outputs=packed)
 
 
 def _infer(kind: type[ops.Op], context: Any) -> None:

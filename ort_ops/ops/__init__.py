@@ -14,7 +14,7 @@ from ort_ops.ops.tile import Tile
 from ort_ops.ops.where_index import WhereIndex
 
 DOMAIN = "ort_ops"
-DOMAIN_VERSION = 1
+DOMAIN_VERSION = 2
 
 OPS: dict[str, type[Op]] = {op.__name__: op for op in (Cast, Fused, OneHot, Split, Tile, WhereIndex)}
 

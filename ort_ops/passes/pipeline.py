@@ -12,7 +12,7 @@ from ort_ops.errors import InvalidModel, OrtOpsError
 from ort_ops.graph import editing, files, inlining
 from ort_ops.graph.bodies import ORIGIN_KEY, Bodies, make_node
 from ort_ops.graph.standard import standard_body
-from ort_ops.passes import cast_chains, extensions, fences, fusion, lowering, rules, user_nodes
+from ort_ops.passes import extensions, fences, fusion, lowering, migration, rules, user_nodes
 from ort_ops.passes.lowering import Declined, Lowered
 from ort_ops.passes.report import Decision, FusedRegion, Report
 from ort_ops.passes.selection import Goal, Verdict, judge
@@ -90,6 +90,7 @@ class _Rewrite:
     def __init__(self, model: ir.Model, settings: Settings) -> None:
         self.model, self.settings = model, settings
         self.opset = model.opset_imports.get("", 0)
+        self.reopened = migration.reopen(model)
         self.bodies = Bodies(model)
         self.facts = shapes.infer(model, settings.example_inputs)
         self.report = Report(settings.target, "all" if settings.goal is Goal.ALL else "profitable")
@@ -103,7 +104,8 @@ class _Rewrite:
             self._repair()
         self._take_users_operators()
         regions, left = self._fuse() if goal is Goal.SPEED else ([], {})
-        plans = {node: self._plan(node, goal, left) for node in self._candidates()}
+        again = self.reopened or ()
+        plans = {node: self._plan(node, Goal.ALL if node in again else goal, left) for node in self._candidates()}
         self._describe([node for node, (_, verdict) in plans.items() if verdict.take])
         for node, (lowered, verdict) in plans.items():
             if lowered and verdict.take:
@@ -112,8 +114,6 @@ class _Rewrite:
                 self.declined[node] = Decision(editing.label(node), node.op_type, verdict.reason)
         if self.settings.target == "extensions":
             extensions.to_extensions(self.model)
-        else:
-            cast_chains.protect(self.model, self.facts.dtype)
 
         self.report.taken, self.report.declined = list(self.taken.values()), list(self.declined.values())
         self.report.regions = [FusedRegion(r.name, r.node_names, r.op_types, r.bytes_saved) for r in regions]
@@ -125,7 +125,8 @@ class _Rewrite:
         if self.settings.target == "extensions":
             self.report.notes.append("The extensions route copies tensors to the host, so no node gains speed on it.")
             return Goal.NEED
-        if not self.settings.optimised and any(ORIGIN_KEY in n.metadata_props for n in self.model.graph.all_nodes()):
+        is_fresh = self.settings.optimised or self.reopened is not None
+        if not is_fresh and any(ORIGIN_KEY in n.metadata_props for n in self.model.graph.all_nodes()):
             self.report.notes.append("The model was rewritten before. Restore it first to choose its nodes anew.")
             return Goal.NEED
         return Goal.SPEED

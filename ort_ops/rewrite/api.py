@@ -8,8 +8,9 @@ import numpy as np
 import onnx
 
 from ort_ops.errors import InvalidInput, InvalidModel
+from ort_ops.extensions import python_ops
 from ort_ops.graph import editing, files, inlining
-from ort_ops.passes import extensions, pipeline
+from ort_ops.passes import extensions, migration, pipeline
 from ort_ops.passes.report import Report
 from ort_ops.passes.rules import Rule
 from ort_ops.passes.selection import Goal
@@ -56,8 +57,12 @@ def rewrite(
     settings = pipeline.Settings(goal_of(select), target, repair, example_inputs, user_rules=rules)
     proto, source = files.read(model), files.source_path(model)
     check_input_names(proto, example_inputs)
+    migrates = migration.is_due(proto)
+    if migrates and python_ops.DOMAIN in files.our_domains(proto):
+        settings = dataclasses.replace(settings, target="extensions")  # Its owner may have no bridge.
     outcome = pipeline.run(lambda: files.to_ir(proto, source), settings)
-    rewritten = files.to_proto(outcome.model) if outcome.report.changed else _own(proto, model)
+    outcome.report.notes += [migration.NOTE] * migrates
+    rewritten = files.to_proto(outcome.model) if outcome.report.changed or migrates else _own(proto, model)
     return RewriteResult(rewritten, outcome.report, source)
 
 

@@ -11,6 +11,7 @@ from ort_ops import dtypes, ops
 from ort_ops.cuda import background, driver
 from ort_ops.cuda.driver import Gpu
 from ort_ops.errors import CompileError, InvalidInput, Unavailable
+from ort_ops.ops import names
 from ort_ops.ops.fused import HOST_SLOTS
 from ort_ops.runtime import session_plans
 from ort_ops.runtime.bridge import operators
@@ -113,4 +114,5 @@ def _inputs(kind: type[ops.Op]) -> tuple[Input, ...]:
 
 
 for _name, _kind in ops.OPS.items():
-    operators.define(Definition(ops.DOMAIN, _name, _inputs(_kind), functools.partial(_Node, _kind)))
+    _create = functools.partial(_Node, _kind)
+    operators.define(Definition(ops.DOMAIN, _name, _inputs(_kind), _create, aliases=names.aliases(_name)))

@@ -16,7 +16,7 @@ from ort_ops.custom import definition
 from ort_ops.errors import FileError, InvalidModel, NewerFormat
 from ort_ops.extensions import python_ops as extensions_route
 from ort_ops.graph import external_data, files, inlining
-from ort_ops.passes import cast_chains, extensions, lowering, pipeline
+from ort_ops.passes import extensions, lowering, migration, pipeline
 from ort_ops.passes.report import Report
 from ort_ops.passes.selection import Goal
 from ort_ops.passes.user_nodes import InvalidUserNode
@@ -87,7 +87,7 @@ class Loader:
         outcome = pipeline.run(load, dataclasses.replace(self.settings, repair=False, optimised=True))
         _compile_regions(outcome, self.providers, self.prepared)
         outcome.report.taken[:0] = before.taken
-        rewritten = files.to_proto(outcome.model)
+        rewritten = files.to_proto(outcome.model, portable=False)
 
         options = self._own_options(self.folder())
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -98,7 +98,7 @@ class Loader:
         if wanted and not wanted.endswith(".ort"):
             # ONNX Runtime's own copy would point into the temporary folder, and lack the bodies.
             options.optimized_model_filepath = ""
-            files.save(rewritten, wanted, self.folder() / ort_optimiser.FILE_NAME)
+            files.save(files.to_proto(outcome.model), wanted, self.folder() / ort_optimiser.FILE_NAME)
         return self._start(files.serialize(rewritten), options, outcome.report, tied=True)
 
     def _optimise(self) -> tuple[onnx.ModelProto, Report]:
@@ -177,7 +177,7 @@ class Loader:
             if settings.target == "extensions":
                 return True
             # Off the GPU, stock's kernels beat a region's NumPy twin.
-            return node.op_type == "Fused" and not keep_fused and not cast_chains.is_lone_cast(node)
+            return not keep_fused and migration.is_region(node)
 
         def load() -> ir.Model:
             model = files.to_ir(proto, files.source_path(self.source))

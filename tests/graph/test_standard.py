@@ -73,7 +73,7 @@ def test_a_body_passes_the_checker():
         onnx.helper.make_tensor_value_info("out0_0", onnx.TensorProto.FLOAT, [2, None, None])
     )
     onnx.checker.check_model(model, full_check=True)
-    assert [function.name for function in model.functions] == ["Tile"]
+    assert [function.name for function in model.functions] == ["Tile_0"]
 
 
 def test_an_opset_that_is_too_old_is_named():

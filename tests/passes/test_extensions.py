@@ -9,6 +9,7 @@ import pytest
 import ort_ops
 from ort_ops.errors import InvalidModel
 from ort_ops.extensions.python_ops import register
+from ort_ops.graph import files
 from ort_ops.passes import extensions
 from tests.support import models
 
@@ -48,7 +49,7 @@ def test_the_model_is_valid_and_runs_with_or_without_the_library(library):
 def test_the_python_op_keeps_the_nodes_name_and_notes():
     (node,) = [node for node in rewritten("extensions").graph.node if node.domain == "ort_ops.ext"]
 
-    assert (node.name, node.op_type, node.doc_string) == ("tile", "Tile", "Doubles x.")
+    assert (node.name, node.op_type, node.doc_string) == ("tile", "Tile_0", "Doubles x.")
     assert {entry.key: entry.value for entry in node.metadata_props}["layer"] == "3"
 
 
@@ -57,7 +58,7 @@ def test_both_routes_restore_to_the_same_model():
 
 
 def test_a_node_cut_from_its_feeders_is_refused():
-    model = ir.from_proto(rewritten("extensions"))
+    model = files.to_ir(rewritten("extensions"))
     model.graph.node("tile/unpack").replace_input_with(0, model.graph.inputs[0])
 
     with pytest.raises(InvalidModel, match="'tile/unpack' has lost"):

@@ -67,9 +67,9 @@ def test_equal_bodies_are_one_function():
         a = Cast<to = 6>(x) b = Cast<to = 6>(x) c = Cast<to = 9>(x)
     }"""
     rewritten = ort_ops.rewrite(models.parse(text), select="all").model
-    a, b, c = (node.overload for node in rewritten.graph.node)
+    a, b, c = (node.op_type for node in rewritten.graph.node)
     assert a == b != c
-    assert [function.overload for function in rewritten.functions] == [a, c]
+    assert sorted(function.name for function in rewritten.functions) == [a, c]
 
 
 def test_another_process_writes_the_same_bytes_whichever_way_it_imports(tmp_path):

@@ -36,14 +36,14 @@ def test_a_version_1_file_runs_and_restores(op_type, route, device):
 def test_a_newer_version_is_refused_with_the_remedy(route, providers):
     model = onnx.load(FOLDER / f"Tile.{route}.v1.onnx")
     for opset in model.opset_import:
-        opset.version += opset.domain.startswith("ort_ops")
+        opset.version += 2 * opset.domain.startswith("ort_ops")
     content = model.SerializeToString()
     for load in (ort_ops.rewrite, ort_ops.restore, lambda given: ort_ops.InferenceSession(given, None, providers)):
-        with pytest.raises(NewerFormat, match=r"version 2 .*Upgrade"):
+        with pytest.raises(NewerFormat, match=r"version 3 .*Upgrade"):
             load(content)
 
 
 def test_an_import_that_onnx_runtime_added_is_no_newer_version():
     model = models.parse("g (float[2] x) => (int8[2] y) { y = Cast<to = 3>(x) }", imports=', "ort_ops" : 1000')
     rewritten = ort_ops.rewrite(model, select="all").model
-    assert {opset.domain: opset.version for opset in rewritten.opset_import} == {"": 18, "ort_ops": 1}
+    assert {opset.domain: opset.version for opset in rewritten.opset_import} == {"": 18, "ort_ops": 2}

@@ -10,6 +10,7 @@ import onnxruntime
 
 import ort_ops
 from ort_ops import dtypes
+from ort_ops.ops import names
 
 DATA = Path(__file__).parent.parent / "data"
 CPU = ["CPUExecutionProvider"]
@@ -41,7 +42,7 @@ def nodes(graph):
 
 def ours(model):
     """The operators of the model's custom nodes, of either route."""
-    return [node.op_type for node in nodes(model.graph) if node.domain in ("ort_ops", "ort_ops.ext")]
+    return [names.operator_of(n.op_type) for n in nodes(model.graph) if n.domain in ("ort_ops", "ort_ops.ext")]
 
 
 def quiet_options():

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_ops import dtypes, ops
+from ort_ops.graph import files
 from ort_ops.graph.bodies import Bodies, make_node
 from ort_ops.graph.standard import standard_body
 from ort_ops.passes import extensions
@@ -52,7 +53,7 @@ def model_of(calls, route="native", opset=21, with_bodies=True):
             bodies.attach(node, body, stand_ins, results)
     if route == "extensions":
         extensions.to_extensions(model)
-    return ir.to_proto(model)
+    return files.to_proto(model)
 
 
 def paddle_calls(vector):

@@ -14,6 +14,7 @@ from ort_ops.cuda.driver import Gpu
 from ort_ops.cuda.launch import StreamRun
 from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput
+from ort_ops.ops import names
 from ort_ops.ops.base import HostValue
 from ort_ops.plan.signature import Layout, TensorSpec, words_of
 from ort_ops.runtime.bridge.library import library
@@ -30,7 +31,8 @@ class NodeInfo:
     def __init__(self, info: int, device_id: int | None) -> None:
         self._info = info
         self.device_id = device_id  # None on the CPU provider.
-        self.name = self._read(b"", _NODE_NAME, ctypes.c_char).raw[:-1].decode(errors="replace")
+        own_name = self._read(b"", _NODE_NAME, ctypes.c_char).raw[:-1].decode(errors="replace")
+        self.name = str(self.attribute(names.NODE_NAME) or own_name)
         types = (library().bridge_output_type(info, position) for position in itertools.count())
         self.output_types: list[int] = list(itertools.takewhile(lambda code: code >= 0, types))
 

@@ -46,6 +46,7 @@ class Definition:
     create: Callable[[NodeInfo], NodeKernel]
     types: tuple[tuple[int, ...], ...] = ()
     """For each ONNX type that the first input may have: that type, and then the type of each output."""
+    aliases: tuple[str, ...] = ()
 
 
 @dataclass
@@ -91,11 +92,12 @@ def _present() -> None:
         _presented.append(definition)
         if definition.domain not in _domains:
             _domains[definition.domain] = _Domain(bridge.bridge_domain(definition.domain.encode()))
-        domain, name, kinds = _domains[definition.domain], definition.name.encode(), bytes(definition.inputs)
+        domain, kinds = _domains[definition.domain], bytes(definition.inputs)
         for kernel in domain.kernels.pop(definition.name, ()):
-            bridge.bridge_rename(kernel, b"%s (replaced %d)" % (name, number))
+            bridge.bridge_rename(kernel, b"%s (replaced %d)" % (definition.name.encode(), number))
         kernels = [
             bridge.bridge_define(domain.address, 2 * number + on_gpu, name, provider, kinds, len(kinds), bytes(types))
+            for name in (each.encode() for each in (definition.name, *definition.aliases))
             for on_gpu, provider in enumerate(_PROVIDERS)
             for types in definition.types or [()]
             if domain.address

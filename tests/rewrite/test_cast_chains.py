@@ -1,4 +1,4 @@
-"""Every cast of a chain takes effect, although ONNX Runtime merges nodes that are named Cast."""
+"""Every cast of a chain takes effect, since ours are not named Cast, which ONNX Runtime would merge."""
 
 import functools
 import itertools
