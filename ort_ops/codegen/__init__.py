@@ -1,1 +1,1 @@
-"""Turns index maps into CUDA kernels: schedules in kernels/*.cuh, and the thin glue that is generated."""
+"""Writes schedules as CUDA kernels: loops in kernels/*.cuh, and the thin glue that is generated."""

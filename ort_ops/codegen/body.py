@@ -2,31 +2,19 @@
 
 from collections.abc import Sequence
 
-from ort_ops.codegen.kernel import C_TYPES, VECTOR_BYTES, Kernel, aligned
-from ort_ops.indexmap.index import Axis, Bounded, Digit, Index, affine, unrolled_axis
+from ort_ops.codegen.kernel import C_TYPES, Kernel
+from ort_ops.indexmap.index import Axis, Bounded, Digit, Index, affine
 from ort_ops.indexmap.nodes import BY_ITEM, BY_LANE, Node, make, reachable
 from ort_ops.indexmap.scalar import Argument, Below, Buffer, Call, Flag, Fold, Load, Position, Scalar, Word
-from ort_ops.indexmap.sizes import Size, is_literal, pinned
+from ort_ops.indexmap.sizes import Size, is_free, is_literal, pinned, prefer
+from ort_ops.schedule.card import VECTOR_BYTES, aligned
+from ort_ops.schedule.parts import lane_index
 
 _CONVERSIONS = ("cast", "cast_unsaturated", "convert")
 
 
-def lane_index(lanes: int) -> Index:
-    return unrolled_axis("l", lanes, BY_LANE)
-
-
 def flag(text: str, variation: int = 0) -> Scalar:
     return make(Flag, text, variation)
-
-
-def is_vectorised(values: Sequence[Scalar]) -> bool:
-    """Whether no lane needs a division of its own."""
-    return not any(isinstance(node, Digit) and _divides_lanes(node.number) for node in reachable(values))
-
-
-def _divides_lanes(number: Index) -> bool:
-    """Whether it holds the lane beside other terms. A digit of the lane alone is known when compiling."""
-    return len(number.terms) > 1 and any(isinstance(atom, Axis) and atom.varies & BY_LANE for atom, _ in number.terms)
 
 
 class Body:
@@ -75,7 +63,7 @@ class Body:
             case Digit():
                 kernel.covers(node.number.high)
                 text = self._index(node.number)
-                if node.divisor != 1:
+                if not prefer(node.divisor == 1):
                     text = self._divided(node, text, "quotient", node.divisor)
                 return self._define(node, self._divided(node, text, "remainder", node.extent) if node.wraps else text)
             case Bounded():
@@ -103,7 +91,7 @@ class Body:
         return f"at.fold_own<Fold_{fold.function}, LANES>({values})"
 
     def _divided(self, digit: Digit, number: str, method: str, divisor: Size) -> str:
-        if digit.number is lane_index(self._lanes):
+        if digit.number is lane_index(self._lanes) and not is_free(divisor):
             # The compiler knows each lane's digit, and so which lanes share a load.
             return f"({number} {'/' if method == 'quotient' else '%'} {pinned(divisor)}u)"
         self._kernel.covers(divisor)
@@ -159,7 +147,7 @@ def _start_of_run(load: Load, along: int) -> Index | None:
     if len(varying) != 1 or (load.when is not None and load.when.varies & along):
         return None
     atom, weight = varying[0]
-    if not (isinstance(atom, Axis) and atom.unrolled and weight == 1):
+    if not (isinstance(atom, Axis) and atom.unrolled and prefer(weight == 1)):
         return None
     return affine((term for term in load.index.terms if term[0] is not atom), load.index.offset)
 

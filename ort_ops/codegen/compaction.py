@@ -1,30 +1,27 @@
-"""The schedule for WhereIndex."""
+"""Writes the schedule for WhereIndex."""
 
 from ort_ops import dtypes
-from ort_ops.codegen.body import Body, flag, lane_index
-from ort_ops.codegen.kernel import THREADS, VECTOR_BYTES, WARPS, Device, Divisor, Kernel, block
+from ort_ops.codegen.body import Body, flag
+from ort_ops.codegen.kernel import Device, Divisor, Kernel, block
 from ort_ops.indexmap.index import axis
-from ort_ops.indexmap.lazy import Lazy, Reader
-from ort_ops.indexmap.maps import Compaction, IndexMaps
-from ort_ops.indexmap.nodes import BY_ITEM, reachable
-from ort_ops.indexmap.scalar import Load, Scalar
-from ort_ops.indexmap.sizes import Size, ceiling_divide, maximum, minimum, round_up
+from ort_ops.indexmap.lazy import Reader
+from ort_ops.indexmap.nodes import BY_ITEM
+from ort_ops.indexmap.scalar import Scalar
+from ort_ops.indexmap.sizes import Size, as_extent, ceiling_divide, maximum, minimum, round_up
+from ort_ops.schedule.card import THREADS, VECTOR_BYTES, WARPS
+from ort_ops.schedule.parts import Compact, lane_index
 
 # As in compact.cuh.
 _SPAN = THREADS * 64
 _GROUP = 64
-
-# A sparse span is so little work that a block takes several, until it has about this many hits.
-_HITS_A_BLOCK = 2048
-_ENOUGH_BLOCKS = 1536
 _SUMS_BYTES = 4 * WARPS
 _LIST_BYTES = 2 * (_SPAN + _SPAN // 32)
 
 
-def run_compaction(device: Device, compaction: Compaction) -> None:
+def run_compaction(device: Device, part: Compact) -> None:
     """Allocates and writes the coordinates, and the count too if their size is fixed."""
-    mask, rank = compaction.mask, len(compaction.mask.shape)
-    count = mask.count
+    compaction, mask = part.compaction, part.compaction.mask
+    count, rank = mask.count, len(mask.shape)
     blocks = maximum(ceiling_divide(count, _SPAN), 1)
     counts_bytes, bits_bytes = round_up(4 * blocks, VECTOR_BYTES), 8 * ceiling_divide(count, 64)
     scratch = device.scratch(counts_bytes + bits_bytes + 8 * ceiling_divide(blocks, _GROUP))
@@ -37,7 +34,7 @@ def run_compaction(device: Device, compaction: Compaction) -> None:
         return kernel, kernel.structure("Marks", fields)
 
     kernel, marks = kernel_with_marks()
-    _add_mark(kernel, marks, IndexMaps().scalar(dtypes.BOOL, 0) if count == 0 else mask, blocks)
+    _add_mark(kernel, marks, part, blocks)
     kernel.launch(device)
 
     kernel, marks = kernel_with_marks()
@@ -52,7 +49,8 @@ def run_compaction(device: Device, compaction: Compaction) -> None:
     layout = f"<{rank}, {str(compaction.transposed).lower()}>"
     arguments = f"block, {marks}, {kernel.pointer(address, 'i64')}, {kernel.word(capacity)}"
     extents = kernel.structure("Divisor", [Divisor(maximum(size, 1)) for size in mask.shape[1:]])
-    spans = maximum(minimum(minimum(_HITS_A_BLOCK * blocks // maximum(capacity, 1), blocks // _ENOUGH_BLOCKS), 8), 1)
+    wanted = minimum(part.hits * blocks // maximum(capacity, 1), blocks // part.enough_blocks)
+    spans = maximum(minimum(wanted, part.most_spans), 1)
     expand = f"expand{layout}({arguments}, {kernel.word(spans)}, &{extents});"
     kernel.add("compact", ceiling_divide(blocks, spans) * minimum(capacity, 1), [expand], _SUMS_BYTES + _LIST_BYTES)
     if compaction.size is not None:
@@ -61,12 +59,10 @@ def run_compaction(device: Device, compaction: Compaction) -> None:
     kernel.launch(device)
 
 
-def _add_mark(kernel: Kernel, marks: str, mask: Lazy, blocks: Size) -> None:
+def _add_mark(kernel: Kernel, marks: str, part: Compact, blocks: Size) -> None:
+    mask, items, lanes = part.compaction.mask, part.items, part.lanes
     single = Reader().read(mask, axis("at.vector(i)", mask.count, BY_ITEM), flag("at.live(i)", BY_ITEM))
-    widest = max((node.dtype.itemsize for node in reachable([single]) if isinstance(node, Load)), default=1)
-    lanes = max(VECTOR_BYTES // widest, 8)
-    items = 2 if widest == 8 else 4
-    vectors = axis("at.vector(i)", maximum(mask.count // lanes, 1), BY_ITEM)
+    vectors = axis("at.vector(i)", as_extent(mask.count // lanes), BY_ITEM)
     vector = Reader().read(mask, vectors * lanes + lane_index(lanes), None)
     lines = [
         *_reader(kernel, "vectors", vector, items, lanes),

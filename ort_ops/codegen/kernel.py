@@ -11,13 +11,7 @@ from typing import Protocol
 from ort_ops import dtypes
 from ort_ops.dtypes import DType
 from ort_ops.errors import CompileError
-from ort_ops.indexmap.sizes import Shape, Size, Traced, is_literal, log2_ceiling, maximum, reciprocal, total
-
-# As in memory.cuh.
-THREADS = 256
-WARP = 32
-WARPS = THREADS // WARP
-VECTOR_BYTES = 16
+from ort_ops.indexmap.sizes import Shape, Size, Traced, assume, log2_ceiling, maximum, reciprocal, total
 
 MAX_ARGUMENTS = 4000  # CUDA allows 32,764 bytes.
 # Dead threads of the last block compute indices a little past the end, which must not wrap around either.
@@ -117,7 +111,7 @@ class Kernel:
         body += self._parts[-1][1]
         if self._length > MAX_ARGUMENTS:
             raise CompileError(f"the kernel would have more than {MAX_ARGUMENTS} arguments.")
-        bits = 32 if self._reach < _NARROW_LIMIT else 64
+        bits = 32 if assume(self._reach < _NARROW_LIMIT) else 64
         name = "_".join([*self._schedules, hashlib.sha256(body.encode()).hexdigest()[:8]])
         source = "\n".join(
             [
@@ -132,7 +126,8 @@ class Kernel:
         words: list[Size] = []
         for entry in self._entries:
             if isinstance(entry, Divisor):
-                words += [entry.value, reciprocal(entry.value, bits), log2_ceiling(entry.value)]
+                divisor = maximum(entry.value, 1)  # It is 0 only for a tensor of which nothing is read.
+                words += [entry.value, reciprocal(divisor, bits), log2_ceiling(divisor)]
             else:
                 words.append(entry)
         blocks = total(blocks for blocks, _ in self._parts)
@@ -152,11 +147,6 @@ class Kernel:
         self._entries += entries
         self._length += sum(3 if isinstance(entry, Divisor) else 1 for entry in entries)
         return place
-
-
-def aligned(size_bytes: int, *sizes: Size) -> bool:
-    """Whether all these addresses or byte counts are multiples of `size_bytes`."""
-    return all(is_literal(size, 0) or size % size_bytes == 0 for size in sizes)
 
 
 def block(head: str, lines: Sequence[str], tail: str = "") -> list[str]:

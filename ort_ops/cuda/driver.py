@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 
 from ort_ops.errors import DeviceError, Unavailable
-from ort_ops.plan.card import Card
+from ort_ops.schedule.card import Card
 
 _INSTALL = "Install the cuda extra, as in: pip install '.[cuda]'."
 _OLDEST_DRIVER = 13000

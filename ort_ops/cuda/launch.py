@@ -3,7 +3,6 @@
 import ctypes
 from collections.abc import Sequence
 
-from ort_ops.codegen.kernel import THREADS
 from ort_ops.cuda import store
 from ort_ops.cuda.driver import Function, Gpu
 from ort_ops.cuda.store import Loaded, Plans
@@ -12,6 +11,7 @@ from ort_ops.errors import DeviceError, InvalidInput
 from ort_ops.ops import Op
 from ort_ops.plan.program import Mail
 from ort_ops.plan.recording import record
+from ort_ops.schedule.card import THREADS
 
 _MAX_BLOCKS = (1 << 31) - 1
 

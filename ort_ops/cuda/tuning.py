@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from ort_ops.ops import Op
-from ort_ops.plan.card import Card
 from ort_ops.plan.program import Plan
 from ort_ops.plan.recording import record
+from ort_ops.schedule.card import Card
 
 _Plan = TypeVar("_Plan")
 

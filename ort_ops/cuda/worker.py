@@ -14,7 +14,7 @@ from ort_ops import ops
 from ort_ops.cuda import compiler, tuning
 from ort_ops.cuda.bundle import Bundle
 from ort_ops.errors import OrtOpsError
-from ort_ops.plan.card import Card
+from ort_ops.schedule.card import Card
 
 _NICENESS = 10
 

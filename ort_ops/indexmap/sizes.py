@@ -203,6 +203,25 @@ def is_literal(size: Size, value: int) -> bool:
     return not isinstance(size, Traced) and size == value
 
 
+def prefer(condition: bool) -> bool:
+    return condition
+
+
+typically = assume = prefer
+
+
+def is_free(size: Size) -> bool:
+    return False
+
+
+def as_extent(size: Size) -> Size:
+    return maximum(size, 1)
+
+
+def wish_for_multiple(size: Size, multiple: int) -> None:
+    pass
+
+
 def _compute(code: Code, *operands: Size) -> Size:
     value = ARITHMETIC[code](*map(value_of, operands))
     for operand in operands:

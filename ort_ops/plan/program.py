@@ -3,11 +3,12 @@
 import functools
 import struct
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from ort_ops.dtypes import DType
 from ort_ops.indexmap.sizes import ARITHMETIC, Code, Instruction
+from ort_ops.schedule.choices import Candidates
 
 Mail = tuple[int, int]
 
@@ -46,6 +47,8 @@ class Plan:
     instructions: Sequence[Instruction]
     kernels: Sequence[KernelSource]
     output_dtypes: dict[int, DType]
+    # By key, what each choice point of its schedules may take, the default first.
+    candidates: Candidates = field(default_factory=dict)
 
     def is_like(self, other: "Plan") -> bool:
         """Whether both are made of the same steps, and so fit the same calls."""

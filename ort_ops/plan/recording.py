@@ -3,28 +3,37 @@
 import itertools
 from collections.abc import Sequence
 
-from ort_ops.codegen import schedule
+from ort_ops.codegen.emit import write_outputs
 from ort_ops.codegen.kernel import Launch
 from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput
+from ort_ops.indexmap.maps import IndexMaps
+from ort_ops.indexmap.nodes import expression_pool
 from ort_ops.indexmap.sizes import Code, Shape, Size, Trace, product
 from ort_ops.ops import Op
 from ort_ops.plan import signature
-from ort_ops.plan.card import Card
 from ort_ops.plan.program import KernelSource, Mail, Plan
+from ort_ops.schedule.card import Card
+from ort_ops.schedule.choices import Choices, Chooser
 
 
-def record(op: Op, words: Sequence[int], card: Card, mails: Sequence[Mail] = ()) -> Plan:
-    """A plan for `op` that fits the signature `words`, if its waits for the GPU bring `mails`, and then zeros."""
-    recorder = _Recorder(card, mails)
+def record(
+    op: Op, words: Sequence[int], card: Card, mails: Sequence[Mail] = (), choices: Choices | None = None
+) -> Plan:
+    """A plan for `op` that fits the signature `words`, if its waits for the GPU bring `mails`, and then zeros.
+
+    `choices` replaces defaults by others of the `candidates` that a plan lists.
+    """
+    recorder, chooser, maps = _Recorder(card, mails), Chooser(card, choices or {}), IndexMaps()
     places = itertools.count()
 
     def take() -> Size:
         place = next(places)
         return recorder.trace.pure(Code.WORD, int(words[place]), literal=place)
 
-    schedule.run(op, signature.operands(take), recorder)
-    return Plan(recorder.trace.live_instructions(), recorder.kernels, recorder.output_dtypes)
+    with expression_pool():
+        write_outputs(recorder, chooser, maps, op.run(maps, signature.operands(take)))
+    return Plan(recorder.trace.live_instructions(), recorder.kernels, recorder.output_dtypes, chooser.candidates)
 
 
 class _Recorder:

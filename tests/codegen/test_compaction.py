@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from ort_ops.codegen import compaction, kernel
+from ort_ops.codegen import kernel
 from ort_ops.ops import WhereIndex
+from ort_ops.schedule import tuning
 from tests.support.kernels import Region, assert_matches_twin, on_kernels, schedules
 
 
@@ -36,7 +37,7 @@ def test_fixed_size(machine, size, transposed):
 
 @on_kernels
 def test_several_groups_of_blocks_with_several_spans_each(machine, monkeypatch):
-    monkeypatch.setattr(compaction, "_ENOUGH_BLOCKS", 20)
+    monkeypatch.setattr(tuning, "ENOUGH_BLOCKS", 20)
     assert_matches_twin(machine, WhereIndex(fill=3), sparse((1031, 1100), "bool", 0.01))
 
 

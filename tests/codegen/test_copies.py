@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from ort_ops.codegen import gather, kernel
+from ort_ops.codegen import kernel
 from ort_ops.cuda import store
 from ort_ops.errors import DeviceError
 from ort_ops.ops import Split, Tile
+from ort_ops.schedule import tuning
 from tests.support.kernels import assert_matches_twin, on_kernels, random_bits, sources
 
 
@@ -14,12 +15,12 @@ from tests.support.kernels import assert_matches_twin, on_kernels, random_bits, 
 @pytest.mark.parametrize(
     ("dtype", "shape", "repeats", "schedule"),
     [
-        ("float16", (3, 2, 1, 40, 16), (1, 1, 4, 1, 1), "gather"),
-        ("float32", (700, 1), (1, 16), "gather"),
-        ("int8", (37, 8), (3, 5), "gather"),
-        ("int64", (333, 3), (2, 3), "gather"),
-        ("float32", (), (1001,), "gather"),
-        ("float32", (3001, 3), (1, 2), "gather"),
+        ("float16", (3, 2, 1, 40, 16), (1, 1, 4, 1, 1), "vectors"),
+        ("float32", (700, 1), (1, 16), "vectors"),
+        ("int8", (37, 8), (3, 5), "vectors"),
+        ("int64", (333, 3), (2, 3), "vectors"),
+        ("float32", (), (1001,), "vectors"),
+        ("float32", (3001, 3), (1, 2), "vectors"),
         ("float32", (5, 301, 3), (2, 3, 2), "Gathered<u32"),
         ("int8", (9, 501, 12), (2, 1, 3), "Gathered<u32"),
         ("uint8", (5, 701, 7), (3, 2, 2), "Gathered<u8"),
@@ -52,7 +53,7 @@ def test_tile(machine, dtype, shape, repeats, schedule):
 @pytest.mark.parametrize("narrow_limit", [kernel._NARROW_LIMIT, 0], ids=["u32", "u64"])
 def test_long_runs_at_odd_offsets_are_spliced(machine, dtype, shape, repeats, narrow_limit, monkeypatch):
     monkeypatch.setattr(kernel, "_NARROW_LIMIT", narrow_limit)
-    monkeypatch.setattr(gather, "_FAR_REPEAT_BYTES", 1024)
+    monkeypatch.setattr(tuning, "FAR_REPEAT_BYTES", 1024)
     store.shared.cache_clear()
     x, op = random_bits(shape, dtype), Tile(repeats)
     assert ["copy_spliced" in source.partition("__global__")[2] for source in sources(op, x).values()] == [True]
@@ -62,7 +63,7 @@ def test_long_runs_at_odd_offsets_are_spliced(machine, dtype, shape, repeats, na
 @on_kernels
 @pytest.mark.parametrize("shape", [(9000, 4), (9001, 3)])
 def test_interleaved_blocks_cover_the_output(machine, shape, monkeypatch):
-    monkeypatch.setattr(gather, "_FAR_REPEAT_BYTES", 1024)
+    monkeypatch.setattr(tuning, "FAR_REPEAT_BYTES", 1024)
     x, op = random_bits(shape, "float32" if shape[1] == 4 else "int8"), Tile((3, 1 + shape[1] % 2))
     assert "block = ((const Interleaving&)" in next(iter(sources(op, x).values()))
     assert_matches_twin(machine, op, x)
@@ -138,7 +139,7 @@ def test_wide_indices(machine, op, monkeypatch):
 )
 def test_the_emulator_catches_a_planted_indexing_fault(right, wrong, repeats, error, monkeypatch):
     header = kernel._header
-    assert right in header("gather")
+    assert right in header("vectors")
     monkeypatch.setattr(kernel, "_header", lambda name: header(name).replace(right, wrong))
     with pytest.raises(error):
         assert_matches_twin("emulator", Tile(repeats), random_bits((300, 4), "float32"))

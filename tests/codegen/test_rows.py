@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from ort_ops.codegen import rows
 from ort_ops.cuda import store
 from ort_ops.runtime.execute import run_numpy
+from ort_ops.schedule import tuning
 from tests.support.kernels import Region, on_kernels, run_kernels, schedules, sources
 
 
@@ -49,7 +49,7 @@ def test_softmax_with_its_mask_is_one_kernel(machine, length, dtype):
     ],
 )
 def test_large_tensors_get_a_closer_fit(machine, monkeypatch, length, dtype, items):
-    monkeypatch.setattr(rows, "_WORTH_A_CLOSER_FIT", 0)
+    monkeypatch.setattr(tuning, "WORTH_A_CLOSER_FIT", 0)
     store.shared.cache_clear()
     built = masked_softmax(length, dtype)
     assert [f"Rows<{items}>" in source for source in sources(*built).values()] == [True]
@@ -74,13 +74,13 @@ def test_residual_norm_and_row_statistic_come_from_one_pass(machine):
 def test_rows_too_long_for_registers(machine, length):
     r = Region()
     built = r.build(r.LogSoftmax(normal(2, length)))
-    assert schedules(*built) == ["rows"] * 4 + ["gather"]
+    assert schedules(*built) == ["rows"] * 4 + ["vectors"]
     assert_close_to_twin(machine, *built)
 
 
 def test_many_long_rows_are_not_cut_into_pieces():
     r = Region()
-    assert schedules(*r.build(r.ReduceSum(np.broadcast_to(np.float32(0), (4096, 20000)), [-1]))) == ["rows", "gather"]
+    assert schedules(*r.build(r.ReduceSum(np.broadcast_to(np.float32(0), (4096, 20000)), [-1]))) == ["rows", "vectors"]
 
 
 @on_kernels
@@ -88,10 +88,10 @@ def test_many_long_rows_are_not_cut_into_pieces():
 @pytest.mark.parametrize(
     ("shape", "dtype", "kernels"),
     [
-        ((3, 7, 24), "float32", ["columns", "gather"]),
-        ((2, 203, 16), "float16", ["columns", "rows", "gather"]),
-        ((1, 1030, 9), "float32", ["columns", "rows", "gather"]),
-        ((1, 50, 3), "float32", ["columns", "gather"]),
+        ((3, 7, 24), "float32", ["columns", "vectors"]),
+        ((2, 203, 16), "float16", ["columns", "rows", "vectors"]),
+        ((1, 1030, 9), "float32", ["columns", "rows", "vectors"]),
+        ((1, 50, 3), "float32", ["columns", "vectors"]),
         ((2, 50, 3), "float32", ["rows"]),
     ],
 )

@@ -146,11 +146,11 @@ def test_a_resize_that_keeps_its_aspect_ratio_stays_stock():
 @pytest.mark.parametrize(
     ("call", "side", "kernels"),
     [
-        ("GlobalAveragePool(n)", 130, {"rows", "gather"}),
-        ("ReduceMean<axes=[1]>(n)", 12, {"columns", "gather"}),
-        ("ReduceL2<axes=[0,1,2]>(n)", 12, {"columns", "rows", "gather"}),
-        ("LpNormalization<axis=1>(n)", 12, {"columns", "gather"}),
-        ("ReduceMax(n)", 50, {"rows", "gather"}),
+        ("GlobalAveragePool(n)", 130, {"rows", "vectors"}),
+        ("ReduceMean<axes=[1]>(n)", 12, {"columns", "vectors"}),
+        ("ReduceL2<axes=[0,1,2]>(n)", 12, {"columns", "rows", "vectors"}),
+        ("LpNormalization<axis=1>(n)", 12, {"columns", "vectors"}),
+        ("ReduceMax(n)", 50, {"rows", "vectors"}),
     ],
 )
 def test_rows_that_are_long_or_lie_apart(machine, call, side, kernels):

@@ -53,7 +53,7 @@ def test_the_key_covers_source_architecture_options_and_compiler(monkeypatch):
 def test_a_source_holds_its_headers():
     (source,) = sources(ops.Cast(6), random_bits((9,), "float32")).values()
     assert "#include" not in source
-    assert all(kernel._header(name) in source for name in ("scalar", "memory", "gather"))
+    assert all(kernel._header(name) in source for name in ("scalar", "memory", "vectors"))
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ import json, resource
 import numpy as np, pytest
 import ort_ops
 from ort_ops import ops
-from ort_ops.plan.card import H100
+from ort_ops.schedule.card import H100
 from ort_ops.plan.recording import record
 from ort_ops.plan.signature import TensorSpec, words_of
 from ort_ops.errors import OrtOpsError

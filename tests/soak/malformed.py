@@ -12,9 +12,9 @@ from ort_ops import dtypes, ops
 from ort_ops.errors import InvalidInput, OrtOpsError
 from ort_ops.ops.fused import HOST_SLOTS
 from ort_ops.ops.table import OPERATORS
-from ort_ops.plan.card import H100
 from ort_ops.plan.recording import record
 from ort_ops.runtime.execute import run_numpy
+from ort_ops.schedule.card import H100
 from tests.soak import plans, workload
 from tests.soak.programs import TooLarge, pick, random_call
 from tests.support import models

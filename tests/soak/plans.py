@@ -4,10 +4,10 @@ import numpy as np
 
 from ort_ops.errors import InvalidInput
 from ort_ops.plan import signature
-from ort_ops.plan.card import H100
 from ort_ops.plan.recording import record
 from ort_ops.plan.signature import TensorSpec
 from ort_ops.runtime.execute import run_numpy
+from ort_ops.schedule.card import H100
 from tests.soak.programs import TooLarge, random_call
 from tests.support import emulator
 

@@ -5,7 +5,7 @@ import numpy as np
 from ort_ops import ops
 from tests.support.kernels import Region, random_bits
 
-NAMES = ("bands", "columns", "compact", "gather", "periodic", "rows", "scatter", "tiles")
+NAMES = ("bands", "columns", "compact", "vectors", "periodic", "rows", "one_hot", "tiles")
 
 
 def calls():

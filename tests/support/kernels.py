@@ -7,10 +7,10 @@ from ort_ops import dtypes
 from ort_ops.cuda.views import cupy
 from ort_ops.ops import Fused
 from ort_ops.ops.fused import HOST_SLOTS, Program, Step
-from ort_ops.plan.card import H100
 from ort_ops.plan.recording import record
 from ort_ops.plan.signature import TensorSpec, words_of
 from ort_ops.runtime.execute import run_cupy, run_numpy
+from ort_ops.schedule.card import H100
 from tests.support import emulator
 
 on_kernels = pytest.mark.parametrize("machine", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])

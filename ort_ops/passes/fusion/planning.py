@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ort_ops.codegen.rows import LONGEST_HELD_ROW
 from ort_ops.graph import editing
 from ort_ops.ops.table import Kind, Trait
 from ort_ops.passes.fusion import cost
 from ort_ops.passes.fusion.groups import Group, item_bytes, value_bytes
 from ort_ops.passes.fusion.units import Unit
+from ort_ops.schedule.tuning import LONGEST_HELD_ROW
 from ort_ops.shapes import Facts
 
 # The path of a value that is read at the position being written.

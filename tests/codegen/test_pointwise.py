@@ -1,9 +1,9 @@
-"""Regions of movement, through the vector gather and the tiled transpose."""
+"""Regions of movement, through vectors in order and the tiled transpose."""
 
 import numpy as np
 import pytest
 
-from ort_ops.codegen import gather
+from ort_ops.schedule import tuning
 from tests.support.kernels import (
     Region,
     assert_matches_twin,
@@ -25,7 +25,7 @@ def body(built):
 @pytest.mark.parametrize(
     ("dtype", "shape", "perm", "schedule"),
     [
-        ("float32", (2, 50, 3, 16), (0, 2, 1, 3), "gather"),
+        ("float32", (2, 50, 3, 16), (0, 2, 1, 3), "vectors"),
         ("float32", (2, 52, 3, 16), (0, 2, 3, 1), "tiles"),
         ("float16", (72, 136), (1, 0), "tiles"),
         ("int8", (2, 37, 41), (0, 2, 1), "tiles"),
@@ -58,7 +58,7 @@ def test_rotary_embedding_uses_wide_loads_only(machine):
 
 @on_kernels
 def test_narrower_vectors_where_the_widest_do_not_fit(machine, monkeypatch):
-    monkeypatch.setattr(gather, "_WORTH_ANOTHER_KERNEL", 0)
+    monkeypatch.setattr(tuning, "WORTH_NARROWER_VECTORS", 0)
     r = Region()
     built = r.build(r.Transpose(random_bits((5, 7, 12), "float16"), perm=(1, 0, 2)))
     assert "load<4, 8>" in body(built)

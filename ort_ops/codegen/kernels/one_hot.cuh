@@ -38,7 +38,7 @@ DEVICE void build_tile(u32 bytes, T off, index_t first, index_t end, Indices rea
 
 // For a short inner axis: a tile is a stretch of the output.
 template <u32 ITEMS, class T, class Indices>
-DEVICE void scatter_stretch(u32 block, T* out, const HotLayout& layout, T off, T on, Indices read) {
+DEVICE void one_hot_stretch(u32 block, T* out, const HotLayout& layout, T off, T on, Indices read) {
   constexpr u32 LANES = 16 / sizeof(T), TILE = STRETCH_BYTES / sizeof(T);
   T* tile = (T*)shared_memory;
   const index_t start = (index_t)block * TILE, inner = layout.inner.size();
@@ -68,7 +68,7 @@ struct HotGrid {
 // For a long inner axis: a tile is the same columns of several classes, with a slot for each warp to write out.
 // A slot is shifted as far off alignment as its place in the output is.
 template <u32 ITEMS, class T, class Indices>
-DEVICE void scatter_classes(u32 block, T* out, const HotGrid& grid, T off, T on, Indices read) {
+DEVICE void one_hot_classes(u32 block, T* out, const HotGrid& grid, T off, T on, Indices read) {
   constexpr u32 LANES = 16 / sizeof(T), SLOT = SLOT_BYTES / sizeof(T), PITCH = SLOT + LANES;
   T* tile = (T*)shared_memory;
   const u32 bits = grid.class_bits, columns = SLOT * WARPS >> bits;

@@ -1,0 +1,63 @@
+"""Takes an operator's outputs through their schedules to launches."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ort_ops.codegen.bands import add_bands
+from ort_ops.codegen.columns import add_columns
+from ort_ops.codegen.compaction import run_compaction
+from ort_ops.codegen.kernel import Device, Kernel
+from ort_ops.codegen.one_hot import add_one_hot, add_range_check
+from ort_ops.codegen.periodic import add_periodic, add_spliced
+from ort_ops.codegen.pointwise import add_tiles, add_vectors
+from ort_ops.codegen.rows import add_held_rows, add_swept_rows
+from ort_ops.indexmap.algebra import out_of_depth
+from ort_ops.indexmap.maps import Compaction, IndexMaps
+from ort_ops.indexmap.scalar import Buffer
+from ort_ops.indexmap.sizes import prefer
+from ort_ops.schedule import outputs as schedule
+from ort_ops.schedule import parts
+from ort_ops.schedule.choices import Chooser
+
+_WRITERS: dict[type[parts.Part], Callable[[Kernel, Any], None]] = {
+    parts.Vectors: add_vectors,
+    parts.Tiles: add_tiles,
+    parts.HeldRows: add_held_rows,
+    parts.SweptRows: add_swept_rows,
+    parts.Columns: add_columns,
+    parts.Bands: add_bands,
+    parts.Periodic: add_periodic,
+    parts.Spliced: add_spliced,
+    parts.OneHot: add_one_hot,
+    parts.RangeCheck: add_range_check,
+}
+
+
+def write_outputs(device: Device, chooser: Chooser, maps: IndexMaps, outputs: Sequence[Any]) -> None:
+    """Allocates on `device` the outputs that `maps` gave, and launches the kernels that write them."""
+    for indices, depth in maps.range_checks:
+        if not prefer(indices.count == 0):
+            _launch(device, schedule.for_reductions(chooser, device.scratch, indices))
+            _launch(device, schedule.for_range_check(indices, depth, device.mailbox()))
+            found, index = device.wait()
+            if found:
+                raise out_of_depth(index, depth)
+    if isinstance(first := outputs[0], Compaction):
+        _launch(device, schedule.for_reductions(chooser, device.scratch, first.mask))
+        run_compaction(device, schedule.for_compaction(chooser, first))
+        return
+    addresses = [device.output(position, each.dtype, each.shape) for position, each in enumerate(outputs)]
+    targets = [
+        parts.Target(tensor, Buffer(tensor.dtype, address, tensor.count))
+        for tensor, address in zip(outputs, addresses, strict=True)
+        if not prefer(tensor.count == 0)
+    ]
+    _launch(device, schedule.for_targets(chooser, device.scratch, targets))
+
+
+def _launch(device: Device, kernels: schedule.Kernels) -> None:
+    for each in kernels:
+        kernel = Kernel()
+        for part in each:
+            _WRITERS[type(part)](kernel, part)
+        kernel.launch(device)

@@ -1,0 +1,60 @@
+"""The numbers behind the default schedules. They change speed, and never a result. They were fitted on an H200."""
+
+from ort_ops.schedule.card import THREADS, Card
+
+_FITTED_MULTIPROCESSORS = 132
+
+# What fills that card. `filling` scales them to another.
+ENOUGH_THREADS = 1 << 16  # Of a reduction across memory.
+ENOUGH_ROWS = 2048  # A long row gets one block. With fewer rows, they are cut into pieces.
+ENOUGH_WARPS = 8192  # Of a periodic copy, which takes fewer steps a warp to have them.
+ENOUGH_BLOCKS = 1536  # Of a compaction.
+
+
+def filling(card: Card, fitted: int) -> int:
+    return max(fitted * card.multiprocessors // _FITTED_MULTIPROCESSORS, 1)
+
+
+# Pointwise work.
+VECTOR_ITEMS = (2, 4, 1)  # Vectors a thread. Two beat four by 1 to 3%, and eight by up to 6%.
+WORTH_NARROWER_VECTORS = 1 << 20  # Below this many elements, they gain too little to pay for compiling them.
+MOST_UNROLLED_NODES = 768  # A longer kernel takes seconds to compile, and is bound by its arithmetic anyway.
+FAR_REPEAT_BYTES = 8 << 20  # An input this large has left the L2 cache when it is repeated, unless blocks interleave.
+# A transposed tile fits in the registers at 8 by 8 with so few loads, and at 4 by 4 with so few nodes.
+LOADS_OF_A_LARGE_TILE = 2
+NODES_OF_A_MEDIUM_TILE = 128
+
+# Reductions along memory.
+ROW_ELEMENTS = (16, 32, 64)  # How many a thread may hold, least first. More would spill out of its registers.
+LONGEST_HELD_ROW = ROW_ELEMENTS[-1] * THREADS
+WORTH_A_CLOSER_FIT = 1 << 22  # Below this many elements, another kernel gains too little to pay for compiling it.
+PIECES = (8192, 4096, 16384)  # Elements in a piece of a long row.
+
+# Reductions across memory.
+COLUMN_ITEMS = 4
+SHORTEST_PART = 32  # Columns a thread. This many keep the partial results small beside the input,
+LONGEST_PART = 1024  # and this few keep a sum's rounding errors small.
+
+# Bands.
+FEW_BANDS = 64  # The table of more overflows the cache that arguments are read through.
+NARROW_BAND_BYTES = 128  # Bands narrower on average waste too much of each sector when they are read directly.
+NARROW_PACKED_BAND_BYTES = 32  # Staging costs more for each byte when it has to pack them.
+LONGEST_STAGED_ROW_BYTES = 8192
+STAGE_BYTES = 16384
+BANDS_OF_A_SMALL_STAGE = 16  # Each band costs its set-up once a tile, so more bands get a larger one.
+LARGE_STAGE_BYTES = 41984
+DIRECT_SHARE_BYTES = 4096  # A tile gives each band about this much, so that few warps have a partly filled chunk.
+DIRECT_VECTORS, DIRECT_WORDS = 4, 8  # Items a thread, of 16 bytes and of fewer.
+
+# Strided copies. Items a thread, and the most steps for three axes, by pattern and unit. More steps cost locality in
+# memory, and save set-up, of which more axes need more.
+PERIODIC_WORK = {("Shuffled", 1): (1, 8), ("Gathered", 1): (4, 24), ("Gathered", 2): (8, 6), ("Gathered", 4): (8, 4)}
+STRETCH = 16384  # A periodic copy leaves its fast path once in this many elements, at the least.
+SPLICED_ITEMS = (2, 1, 4)
+SMALLEST_SPLICED_BYTES = 32768  # A spliced copy leaves its fast path at both ends of its input, so too often in less.
+
+# OneHot and WhereIndex.
+INDEX_ITEMS = 4
+NEAR_TILES = 64  # That run together along the columns, and complete each other's sectors while those are cached.
+HITS_A_BLOCK = 2048  # A sparse span is so little work that a block takes several, until it has about this many hits.
+MOST_SPANS = 8
