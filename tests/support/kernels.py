@@ -1,14 +1,19 @@
 """Runs operators through their kernels, on the emulator or a GPU, and compares them with the NumPy twin."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from ort_ops import dtypes
+from ort_ops.cuda import driver, store
+from ort_ops.cuda.launch import StreamRun
 from ort_ops.cuda.views import cupy
 from ort_ops.ops import Fused
 from ort_ops.ops.fused import HOST_SLOTS, Program, Step
+from ort_ops.plan import signature
 from ort_ops.plan.recording import record
-from ort_ops.plan.signature import TensorSpec, words_of
+from ort_ops.plan.signature import TensorSpec
 from ort_ops.runtime.execute import run_cupy, run_numpy
 from ort_ops.schedule.card import H100
 from tests.support import emulator
@@ -56,8 +61,7 @@ def random_bits(shape, dtype, seed=0):
 
 def sources(op, *inputs):
     """The CUDA source of each kernel that `op` runs on such arrays, or on tensors of such specs, by name."""
-    specs = [x if x is None or n in op.host_inputs else TensorSpec(x.dtype, x.shape) for n, x in enumerate(inputs)]
-    return dict(record(op, words_of(specs), H100).kernels)
+    return dict(record(op, words_of(op, inputs), H100).kernels)
 
 
 def schedules(op, *inputs):
@@ -100,3 +104,36 @@ class Region:
         )
         program = Program(0, len(self._arrays), tuple(self._constants), steps, tuple(map(values.index, outputs)))
         return Fused(program.encode()), *[None] * HOST_SLOTS, *self._arrays
+
+
+def run_plans(machine, op, plans, inputs):
+    """The place of the first of `plans` that fits, and its outputs. Only a plan that is run gets compiled."""
+    words = words_of(op, inputs)
+    number = next((number for number, plan in enumerate(plans) if plan.replay(words, _Dry(), plan.kernels)), None)
+    assert number is not None, f"no plan fits {words}"
+    if machine == "emulator":
+        loaded = store.Loaded(plans[number], tuple(emulator.function(None, each) for each in plans[number].kernels))
+        gpu = emulator.gpu()
+    else:
+        loaded = store.load(plans[number], gpu := driver.gpu(0))
+    with (
+        mock.patch.object(store, "shared", lambda *_: store.Plans(op, gpu, [loaded])),
+        mock.patch.object(StreamRun, "_record", side_effect=AssertionError("the plan did not fit")),
+        mock.patch.object(emulator.Run, "_record", StreamRun._record),
+    ):
+        return number, run_kernels(machine, op, inputs)
+
+
+def words_of(op, inputs):
+    specs = [x if x is None or n in op.host_inputs else TensorSpec(x.dtype, x.shape) for n, x in enumerate(inputs)]
+    return signature.words_of(specs)
+
+
+class _Dry:
+    def output(self, *_):
+        return signature.ALIGNED_ADDRESS
+
+    scratch = mailbox = launch = output
+
+    def wait(self):
+        return 0, 0
