@@ -28,7 +28,7 @@ from ort_ops.schedule.pointwise import far_repeat
 _MAX_BANDS = 512  # In one kernel, whose arguments hold their table.
 
 
-def bands(chooser: Chooser, targets: Sequence[Target]) -> list[Bands]:
+def bands(chooser: Chooser, targets: Sequence[Target]) -> list[Part]:
     """If all the targets are bands of one matrix, the parts that copy them. Each needs a kernel of its own."""
     found = tuple((each.tensor.form, each.buffer.address) for each in targets if isinstance(each.tensor.form, Band))
     if not found or len(found) < len(targets):

@@ -29,7 +29,7 @@ def for_targets(chooser: Chooser, scratch: Scratch, targets: list[Target]) -> Ke
     last, targets = reductions.hold(targets)
     kernels = [[part] for part in reductions.stores]
     if bands := copies.bands(chooser, targets):
-        return [*kernels, *([part] for part in bands[:-1]), [*last, bands[-1]]]
+        return [*kernels, *([band] for band in bands[:-1]), [*last, bands[-1]]]
     by_form = {target: _by_form(chooser, target) for target in targets}
     last += filter(None, by_form.values())
     return [*kernels, last + pointwise(chooser, [target for target in targets if by_form[target] is None])]
