@@ -14,7 +14,7 @@ from ort_ops import dtypes
 from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, checked_shape
-from ort_ops.indexmap.sizes import Size, pinned
+from ort_ops.indexmap.sizes import Shape, Size, pinned
 
 Ints = tuple[int, ...]
 
@@ -139,6 +139,10 @@ def constant(t: Algebra, value: float | np.ndarray, dtype: DType) -> Tensor:
     """A rank-0 tensor."""
     with np.errstate(over="ignore"):
         return t.scalar(dtype, HostValue.of(np.asarray(value).astype(dtype)).words[0])
+
+
+def zeros(t: Algebra, dtype: DType, shape: Shape) -> Tensor:
+    return t.broadcast(t.scalar(dtype, 0), shape)
 
 
 def build_op(kind: type[Op], attributes: Mapping[str, Any], output_count: int) -> Op:

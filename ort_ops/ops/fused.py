@@ -13,9 +13,9 @@ from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, checked_shape
 from ort_ops.ops import table
 from ort_ops.ops.base import HostValue, Ints, Op, checked_attribute
-from ort_ops.ops.table import Kind, Step
+from ort_ops.ops.table import Kind, Step, Trait
 
-__all__ = ["HOST_SLOTS", "MAX_DEVICE_INPUTS", "MAX_STEPS", "Fused", "Program", "Step"]
+__all__ = ["HOST_SLOTS", "MAX_DEVICE_INPUTS", "MAX_STEPS", "Fused", "Program", "Step", "Widened"]
 
 HOST_SLOTS = 8
 MAX_DEVICE_INPUTS = 128
@@ -150,18 +150,6 @@ class Fused(Op):
     def output_count(self) -> int:
         return len(_prepared(self.program)[0].outputs)
 
-    def widened(self) -> "Fused":
-        """The same region with float32 in the place of float16."""
-        program = _prepared(self.program)[0]
-        half, single = dtypes.ONNX_CODE[dtypes.FLOAT16], dtypes.ONNX_CODE[dtypes.FLOAT32]
-
-        def widen(step: Step) -> Step:
-            types = {name: single for name in ("to", "dtype") if step.attributes.get(name) == half}
-            return replace(step, attributes={**step.attributes, **types})
-
-        constants = (each.astype(np.float32) if each.dtype == np.float16 else each for each in program.constants)
-        return Fused(replace(program, constants=tuple(constants), steps=tuple(map(widen, program.steps))).encode())
-
     def run(self, t: Algebra, inputs: Sequence[Tensor | HostValue | None]) -> list[Tensor]:
         program, constants, runners, spent = _prepared(self.program)
         values: list[Any] = [*inputs[: program.host_inputs], *inputs[HOST_SLOTS:]]
@@ -179,12 +167,62 @@ class Fused(Op):
             operands = [each if slot in on_host else _as_data(t, each) for slot, each in enumerate(operands)]
             try:
                 table.check_dtypes(step.op_type, [None if each is None else each.dtype for each in operands])
-                values += runner(t, operands)
+                values += runner(t, self._step_operands(t, step, operands))
             except InvalidInput as error:
                 raise InvalidInput(f"in its {step.op_type} step, {error}") from None
             for value in done:
                 values[value] = None  # As NumPy arrays, all of a long region's values would not fit in memory.
         return [_as_data(t, values[value]) for value in program.outputs]
+
+    def _step_operands(self, t: Algebra, step: Step, operands: list[Any]) -> list[Any]:
+        return operands
+
+
+_HALF, _SINGLE = dtypes.ONNX_CODE[dtypes.FLOAT16], dtypes.ONNX_CODE[dtypes.FLOAT32]
+
+
+@dataclass(frozen=True)
+class Widened(Fused):
+    """A region as ORT's CPU provider runs stock nodes: float16 arithmetic is in float32, and is not rounded between.
+
+    A float16 output may come out as float32. ORT may also have turned float16 inputs into float32.
+    """
+
+    rounds: bool = False
+
+    @staticmethod
+    @functools.lru_cache(maxsize=512)
+    def of(op: Fused) -> "Widened":
+        program = _prepared(op.program)[0]
+        rounds = any(Trait.SEES_OVERFLOW in table.OPERATORS[step.op_type].traits for step in program.steps)
+        operands = {value for step in program.steps if _computes(step) and not rounds for value in step.inputs}
+        steps, number = [], program.host_inputs + program.device_inputs + len(program.constants)
+        for step in program.steps:
+            names = ("dtype", "to") if number in operands else ("dtype",)
+            types = {name: _SINGLE for name in names if step.attributes.get(name) == _HALF}
+            steps.append(replace(step, attributes={**step.attributes, **types}))
+            number += step.output_count
+        return Widened(replace(program, steps=tuple(steps)).encode(), rounds)
+
+    def as_declared(self, results: Sequence[np.ndarray], declared: Sequence[int]) -> list[np.ndarray]:
+        """The outputs in the ONNX types that the node has, as far as float16 and float32 go."""
+        with np.errstate(over="ignore"):
+            return [
+                x.astype(dtypes.from_onnx(code)) if {dtypes.ONNX_CODE[x.dtype], code} == {_HALF, _SINGLE} else x
+                for x, code in zip(results, declared, strict=True)
+            ]
+
+    def _step_operands(self, t: Algebra, step: Step, operands: list[Any]) -> list[Any]:
+        codes = [0 if x is None or isinstance(x, HostValue) else dtypes.ONNX_CODE[x.dtype] for x in operands]
+        if (_computes(step) and not self.rounds) or _SINGLE in (*codes, step.attributes.get("dtype")):
+            return [t.convert(x, dtypes.FLOAT32) if codes[n] == _HALF else x for n, x in enumerate(operands)]
+        return operands
+
+
+def _computes(step: Step) -> bool:
+    entry = table.OPERATORS[step.op_type]
+    is_arithmetic = entry.kind in (Kind.POINTWISE, Kind.REDUCTION) and Trait.BROADCAST not in entry.traits
+    return is_arithmetic and "to" not in step.attributes
 
 
 def _as_data(t: Algebra, value: Tensor | HostValue | None) -> Tensor:

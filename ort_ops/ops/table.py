@@ -47,6 +47,7 @@ class Trait(Flag):
     BROADCAST = auto()  # A view that its readers make again even if it is written, since that is cheaper than reading.
     SLOW_STOCK = auto()  # Ours beats the stock kernel with nothing to fuse it with.
     FAST_STOCK_BROADCAST = auto()  # Unlike most, the stock kernel broadcasts at full speed.
+    SEES_OVERFLOW = auto()  # It is there to see a float16 overflow, so even the CPU must not compute in float32.
     CONTRIB = auto()  # ORT's own domain has an operator of this name, and the step has its meaning.
     UNLISTED = auto()  # ORT runs it in ONNX's domain, at opsets where ONNX has no such operator.
 

@@ -39,7 +39,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "divide": _divide,
     "fmod": lambda left, right: np.fmod(left, _checked_divisor(right)),
     "negate": np.negative,
-    "relu": lambda x: np.maximum(x, x.dtype.type(0)),
+    "relu": lambda x: np.where(x < 0, x.dtype.type(0), x),
+    "power": np.float_power,  # `np.power` takes a square root for 0.5, which differs at -0.0 and -inf.
     "erf": _erf,
     "rough_exp": np.exp,
     "rough_sigmoid": lambda x: 1 / (np.exp(-x) + 1),

@@ -202,7 +202,7 @@ def _one_hot(node: ir.Node, facts: Facts, opset: int, repair: bool) -> Lowered:
         "dtype": int(dtype),
         "axis": node.attributes.get_int("axis", -1),
         "allow_out_of_range": 1,
-        "wrap_negative": int(opset >= 11),
+        "wrap_negative": 1,
         "cast_indices": 1,
     }
     return Lowered(ops.build("OneHot", attributes, 1), _inputs(node), dtype)

@@ -1,18 +1,17 @@
 """The native route: the domain's nodes, on ORT's own buffers and stream."""
 
-import contextlib
 import functools
 import warnings
 from typing import Any
 
 import numpy as np
 
-from ort_ops import dtypes, ops
+from ort_ops import ops
 from ort_ops.cuda import background, driver
 from ort_ops.cuda.driver import Gpu
-from ort_ops.errors import CompileError, InvalidInput, Unavailable
+from ort_ops.errors import CompileError, Unavailable
 from ort_ops.ops import names
-from ort_ops.ops.fused import HOST_SLOTS
+from ort_ops.ops.fused import HOST_SLOTS, Widened
 from ort_ops.runtime import session_plans
 from ort_ops.runtime.bridge import operators
 from ort_ops.runtime.bridge.calls import Borrowed, Call, NodeInfo, OrtRun
@@ -47,7 +46,7 @@ class _Node:
         given = {name: value for name in kind.attribute_types() if (value := node.attribute(name)) is not None}
         self._op = ops.build(kind.__name__, given, len(node.output_types))
         self._name = node.name
-        self._gives_float16 = dtypes.ONNX_CODE[dtypes.FLOAT16] in node.output_types
+        self._output_types = node.output_types
         self.gpu = gpu_for(node)
         self._shelf = session_plans.shelf_for(node.name, self._op, self.gpu) if self.gpu else None
         self.shelf_address = self._shelf.address if self._shelf else None
@@ -81,15 +80,10 @@ class _Node:
             watcher(shelf, call)
 
     def _compute_on_cpu(self, inputs: list[np.ndarray | None]) -> list[np.ndarray]:
-        """ORT may have turned a region's float16 inputs and outputs into float32, and not its constants and casts."""
-        takes_float16 = (each is not None and each.dtype == dtypes.FLOAT16 for each in inputs)
-        if not isinstance(self._op, ops.Fused) or self._gives_float16 or any(takes_float16):
+        if not isinstance(self._op, ops.Fused):
             return numpy_views(self._op, inputs)
-        with contextlib.suppress(InvalidInput):  # One that has another cause is raised again below.
-            results = numpy_views(self._op, inputs)
-            if not any(result.dtype == dtypes.FLOAT16 for result in results):
-                return results
-        return numpy_views(self._op.widened(), inputs)
+        widened = Widened.of(self._op)
+        return widened.as_declared(numpy_views(widened, inputs), self._output_types)
 
     def _compute_through_host(self, gpu: Gpu, call: Call) -> None:
         if gpu.is_capturing(call.stream):

@@ -94,11 +94,11 @@ def test_edge_cases_are_right_in_our_session(case, providers):
     models.assert_same(models.run(session, feeds), expected)
 
 
-def test_one_hot_does_not_wrap_before_opset_11(route, device):
+def test_one_hot_wraps_before_opset_11_too(route, device):
     text = "g (int64[2] x) => (float[2,2] y) <int64 d = {2}, float[2] v = {0, 1}> { y = OneHot(x, d, v) }"
     rewritten = ort_ops.rewrite(models.parse(text, opset=9), target=route, select="all").model
     (y,) = models.Library(device).run(rewritten, {"x": np.array([-1, 1])})
-    assert y.tolist() == [[0, 0], [0, 1]]
+    assert y.tolist() == [[0, 1], [0, 1]]
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from ort_ops import dtypes
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, checked_axis, checked_shape
 from ort_ops.indexmap.sizes import pinned, product
+from ort_ops.ops.base import zeros
 from ort_ops.ops.standard.formula import Term
 from ort_ops.ops.table import Kind, Trait, step
 from ort_ops.symbolic.dims import Dims, replaced
@@ -49,11 +50,15 @@ def _gather_nd_shapes(site: Site) -> list[Dims]:
 
 @step("GatherND", Kind.GATHER, 10, shapes=_gather_nd_shapes, traits=Trait.SLOW_STOCK)
 def gather_nd(t: Algebra, x: Tensor, indices: Tensor, *, batch_dims: Literal[0] = 0) -> Tensor:
-    if not indices.shape or not 1 <= indices.shape[-1] <= len(x.shape):
+    if not indices.shape or indices.shape[-1] > len(x.shape):
         raise InvalidInput(f"indices of shape {tuple(indices.shape)} do not fit data of shape {tuple(x.shape)}.")
     *outer, width = indices.shape
     indexed, inner = x.shape[: pinned(width)], x.shape[pinned(width) :]
-    checked_shape((*outer, *inner))
+    shape = checked_shape((*outer, *inner))
+    if 0 in shape:
+        return zeros(t, x.dtype, shape)
+    if not indexed:
+        return t.broadcast(x, shape)
     zero = Term(t, t.scalar(dtypes.INT64, 0))
     row, outside = zero, zero < 0
     for axis, size in enumerate(indexed):

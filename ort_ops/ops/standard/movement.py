@@ -18,7 +18,7 @@ from ort_ops.indexmap.algebra import (
     with_size,
 )
 from ort_ops.indexmap.sizes import Size, ceiling_divide, maximum, minimum, pinned, product, total
-from ort_ops.ops.base import HostValue, Ints
+from ort_ops.ops.base import HostValue, Ints, zeros
 from ort_ops.ops.standard.formula import Term
 from ort_ops.ops.table import Form, Kind, Trait, always, input_dtype, step
 from ort_ops.symbolic import dims as symbolic
@@ -104,7 +104,7 @@ def reshape(t: Algebra, x: Tensor, shape: HostValue, *, allowzero: bool = False)
     if -1 in sizes:
         axis = sizes.index(-1)
         others = product(sizes[:axis] + sizes[axis + 1 :])
-        if others == 0 and not allowzero:
+        if others == 0:
             # As in stock ORT, the sizes that are not zero decide.
             others, count = (product(size for size in each if size not in (0, -1)) for each in (sizes, x.shape))
         else:
@@ -346,15 +346,19 @@ def _concat_shapes(site: Site) -> list[Dims]:
 def concat(t: Algebra, first: Tensor, *others: Tensor, axis: int) -> Tensor:
     parts = [first, *others]
     common_dtype(parts)
-    along = checked_axis(axis, len(first.shape))
-    # Stock ORT ignores the other sizes of an empty part.
-    filled = [part for part in parts if 0 not in part.shape] or parts
-    if any(
-        len(part.shape) != len(first.shape) or with_size(part.shape, along, 0) != with_size(filled[0].shape, along, 0)
-        for part in filled
+    # Stock ORT ignores the other sizes of an empty part, and even its rank.
+    filled = [part for part in parts if 0 not in part.shape]
+    like = (filled or parts)[0].shape
+    along = checked_axis(axis, len(like))
+    if any(len(part.shape) <= along for part in parts) or any(
+        len(part.shape) != len(like) or with_size(part.shape, along, 0) != with_size(like, along, 0) for part in filled
     ):
         raise InvalidInput(f"shapes {[tuple(part.shape) for part in parts]} cannot be joined along axis {axis}.")
-    checked_shape(with_size(filled[0].shape, along, total(part.shape[along] for part in filled)))
+    length = checked_shape(with_size(like, along, total(part.shape[along] for part in parts)))[along]
+    # It does count an empty part's length, and leaves that much of the end unwritten.
+    unwritten = length - total(part.shape[along] for part in filled)
+    if not filled or unwritten > 0:
+        filled.append(zeros(t, first.dtype, with_size(like, along, unwritten)))
     return t.concat(filled, along)
 
 
@@ -391,12 +395,20 @@ def pad(
     if value is not None and (value.dtype != x.dtype or product(value.shape) != 1):
         raise InvalidInput(f"the value of Pad is {value.dtype} of shape {value.shape}. Give one {x.dtype}.")
     filler = t.scalar(x.dtype, 0) if value is None else t.reshape(value, ())
-    for axis, before, after in zip(along, amounts, amounts[len(along) :], strict=False):
+    margins = list(zip(along, amounts, amounts[len(along) :], strict=False))
+    shape = x.shape
+    for axis, before, after in margins:
+        shape = with_size(shape, axis, before + shape[axis] + after)
+    if 0 in checked_shape(shape):
+        return t.broadcast(filler, shape)
+    for axis, before, after in margins:
         if before == 0 and after == 0:
             continue
         kept = x.shape[axis] + minimum(before, 0) + minimum(after, 0)
-        if kept < 0:
-            raise InvalidInput(f"pads {amounts} removes more than the {x.shape[axis]} elements of axis {axis}.")
+        if kept <= 0:
+            if mode != "constant":
+                raise InvalidInput(f"pads {amounts} leaves nothing of axis {axis} for {mode} padding to repeat.")
+            return t.broadcast(filler, shape)
         x = t.slice(x, axis, -minimum(before, 0), kept)
         x = _grown(t, x, axis, maximum(before, 0), maximum(after, 0), mode, filler)
     return x
@@ -408,7 +420,7 @@ def _grown(t: Algebra, x: Tensor, axis: int, before: Size, after: Size, mode: st
     if mode == "constant":
         head, tail = (t.broadcast(filler, with_size(x.shape, axis, amount)) for amount in (before, after))
         return t.concat([head, x, tail], axis)
-    if maximum(before, after) > 0 and (size == 0 or (mode == "reflect" and maximum(before, after) >= size)):
+    if mode == "reflect" and maximum(before, after) >= size:
         raise InvalidInput(f"axis {axis} has size {size}, too short for {mode} padding of {before} and {after}.")
     position = Term(t, t.iota(before + size + after)) - _number(t, before)
     last = _number(t, size - 1)
@@ -417,7 +429,7 @@ def _grown(t: Algebra, x: Tensor, axis: int, before: Size, after: Size, mode: st
     elif mode == "reflect":
         position = last - (last - position.call("absolute")).call("absolute")
     else:
-        position = position.call("fmod", _number(t, maximum(size, 1)))
+        position = position.call("fmod", _number(t, size))
     return t.take(x, position.tensor, axis)
 
 

@@ -4,6 +4,7 @@ import functools
 import math
 
 import ml_dtypes
+import numpy as np
 
 from ort_ops import dtypes
 from ort_ops.dtypes import DType
@@ -104,6 +105,10 @@ def power(t: Algebra, x: Tensor, exponent: Tensor) -> Tensor:
     if number in _CHEAP_POWERS:
         result = base * base if number == 2 else base * base * base
         return t.broadcast(result.to(x.dtype), broadcast_shape(x.shape, exponent.shape))
+    # As in stock, an exponent is never rounded to float32, which would make a large odd one even.
+    fits = exponent.dtype.itemsize <= 2 or exponent.dtype == dtypes.FLOAT32
+    if not fits and (number is None or number != float(np.float32(number))):
+        base = Term(t, base.to(dtypes.FLOAT64))
     return base.call("power", Term(t, t.convert(exponent, base.tensor.dtype))).to(x.dtype)
 
 
@@ -112,6 +117,8 @@ def _modulo_node(site: Site, form: Form) -> None:
     divisor = site.inputs[1].constant
     if input_dtype(site) in dtypes.INTEGERS and (divisor is None or not divisor.all()):
         raise Unknown
+    if input_dtype(site) in REALS and site.opset < 28 and not site.attribute("fmod", 0):  # Stock refuses it.
+        raise Unknown
 
 
 @step("Mod", Kind.POINTWISE, 30, NUMBERS, translate=_modulo_node)
@@ -119,9 +126,11 @@ def modulo(t: Algebra, a: Tensor, b: Tensor, *, fmod: bool = False) -> Tensor:
     left, right = terms(t, a, b)
     rest = left.call("fmod", right)
     if not fmod:
-        # The result takes the divisor's sign.
+        # The result takes the divisor's sign, even if it is zero.
         opposed = (rest < 0).where(right > 0, rest > 0)
         rest = (rest + right).where(opposed, rest)
+        if a.dtype in REALS:
+            rest = right.like(-0.0).where(right < 0, 0.0).where(rest.call("equal", 0), rest)
     return rest.to(a.dtype)
 
 
@@ -155,7 +164,7 @@ def is_nan(t: Algebra, x: Tensor) -> Tensor:
     return value.call("equal", value).call("bit_not").tensor
 
 
-@step("IsInf", Kind.POINTWISE, 2, REALS)
+@step("IsInf", Kind.POINTWISE, 2, REALS, traits=Trait.SEES_OVERFLOW)
 def is_inf(t: Algebra, x: Tensor, *, detect_negative: bool = True, detect_positive: bool = True) -> Tensor:
     value = term(t, x)
     low = value.call("equal", -math.inf if detect_negative else math.nan)

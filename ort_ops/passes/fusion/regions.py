@@ -100,7 +100,7 @@ def replace(
         members = [node for unit in group.units for node in unit.nodes]
         sizes, tensors = group.inputs()
         inputs = [*sizes, *[None] * (HOST_SLOTS - len(sizes)), *tensors]
-        op = Fused(_program(group).encode())
+        op = Fused(program(group).encode())
         node = make_node(op, inputs, len(group.written), bodies.names.node(f"{editing.label(members[-1])}/fused"))
         bodies.attach(node, members, inputs, group.written, constant=facts.constant)
         for old, new in zip(group.written, node.outputs, strict=True):
@@ -117,7 +117,7 @@ def replace(
     return regions
 
 
-def _program(group: Group) -> Program:
+def program(group: Group) -> Program:
     sizes, tensors = group.inputs()
     given = (each for unit in group.units for each in unit.form.operands)
     constants = {_key(each): each for each in given if isinstance(each, np.ndarray)}
