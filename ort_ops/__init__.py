@@ -1,15 +1,27 @@
-"""Python-written GPU operators for ONNX Runtime."""
+"""Python-written GPU operators for ONNX Runtime.
 
-# Binds the name `rewrite` to the function, after the subpackage of that name has loaded.
-from ort_ops.arrays import cast, one_hot, split, tile, where_index
-from ort_ops.builder import GraphBuilder
-from ort_ops.custom.checking import check_op
-from ort_ops.custom.definition import custom_op
-from ort_ops.graph.schemas import register_schemas
-from ort_ops.passes.rules import Rule
-from ort_ops.registration import register
-from ort_ops.rewrite.api import restore, rewrite
-from ort_ops.session import InferenceSession
+Each name is imported when it is first used: onnx and onnx-ir alone take several times as long as ONNX Runtime.
+"""
+
+import importlib
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from ort_ops import errors as errors
+from ort_ops.extensions import import_hook
+
+if TYPE_CHECKING:
+    from ort_ops import pytorch as pytorch
+    from ort_ops.arrays import cast, one_hot, split, tile, where_index
+    from ort_ops.builder import GraphBuilder
+    from ort_ops.custom.checking import check_op
+    from ort_ops.custom.definition import custom_op
+    from ort_ops.graph.schemas import register_schemas
+    from ort_ops.passes.rules import Rule
+    from ort_ops.registration import register
+    from ort_ops.rewrite.api import restore, rewrite
+    from ort_ops.session import InferenceSession
 
 __all__ = [
     "GraphBuilder",
@@ -27,3 +39,37 @@ __all__ = [
     "tile",
     "where_index",
 ]
+
+_HOMES = {
+    **dict.fromkeys(["cast", "one_hot", "split", "tile", "where_index"], "arrays"),
+    "GraphBuilder": "builder",
+    "InferenceSession": "session",
+    "Rule": "passes.rules",
+    "check_op": "custom.checking",
+    "custom_op": "custom.definition",
+    "register": "registration",
+    "register_schemas": "graph.schemas",
+    "restore": "rewrite.api",
+    "rewrite": "rewrite.api",
+}
+
+
+class _Package(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name == "pytorch":
+            return importlib.import_module("ort_ops.pytorch")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'ort_ops' has no attribute {name!r}", name=name, obj=self)
+        return vars(self).setdefault(name, getattr(importlib.import_module(f"ort_ops.{_HOMES[name]}"), name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing the subpackage `rewrite` would put it in the place of the function.
+        if not (name in _HOMES and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*vars(self), *__all__})
+
+
+sys.modules[__name__].__class__ = _Package
+import_hook.install()

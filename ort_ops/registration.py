@@ -5,6 +5,7 @@ import logging
 import onnxruntime
 
 from ort_ops.cuda import libraries
+from ort_ops.custom import through_extensions  # noqa: F401 (defines its op, before any options load the library)
 from ort_ops.extensions import python_ops
 from ort_ops.runtime import native
 

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from ort_ops import stock_ort
 from ort_ops.cli.feeds import Feeds
 from ort_ops.cuda import driver, libraries
 from ort_ops.errors import OrtOpsError, Unavailable
@@ -76,7 +77,7 @@ def open_session(
     if with_ops:
         register(options, device)
     with explained(f"ONNX Runtime cannot load {str(source or 'the model')!r}"):
-        session = onnxruntime.InferenceSession(
+        session = stock_ort.StockSession(
             files.serialize(model), options, providers(device, use_tf32=use_tf32), enable_fallback=False
         )
     return on_device(session, device)

@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from ort_ops import ops
+from ort_ops import ops, stock_ort
 from ort_ops.cuda import driver
 from ort_ops.errors import InvalidInput, OrtOpsError, Unavailable
 from ort_ops.extensions import carriers, core, packing
@@ -76,8 +76,8 @@ def _knows(options: onnxruntime.SessionOptions, op_type: str, outputs: str) -> b
         }}""")
     profiling, options.enable_profiling = options.enable_profiling, False  # It would leave a file.
     try:
-        onnxruntime.InferenceSession(probe.SerializeToString(), options, enable_fallback=False)
-    except Exception as refusal:  # ONNX Runtime's exceptions have no base of their own.
+        stock_ort.StockSession(probe.SerializeToString(), options, enable_fallback=False)
+    except stock_ort.ERRORS as refusal:
         return "NoSuchOp" in str(refusal)
     finally:
         options.enable_profiling = profiling

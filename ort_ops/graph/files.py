@@ -35,7 +35,7 @@ SIGNS_OF_DAMAGE = (
 _SET_ASIDE = "ort_ops.set_aside"
 
 
-def read(model: ModelLike) -> onnx.ModelProto:
+def read(model: ModelLike, *, with_data: bool = True) -> onnx.ModelProto:
     """The checked proto of a path, of bytes or of a proto, which is returned as it is. Large weights stay on disk."""
     if isinstance(model, onnx.ModelProto):
         proto, what = model, "The model"
@@ -57,7 +57,7 @@ def read(model: ModelLike) -> onnx.ModelProto:
     check_version(proto)
     for _ in external_data.graphs_and_nodes(proto, MAX_NESTING):
         pass
-    if isinstance(model, str | os.PathLike):
+    if with_data and isinstance(model, str | os.PathLike):
         external_data.check_and_load_small(proto, Path(model))
     return proto
 
@@ -188,6 +188,8 @@ def save(
     path: PathLike,
     source: PathLike | None = None,
     progress: Callable[[int, int], None] | None = None,
+    *,
+    data_name: str | None = None,
 ) -> list[Path]:
     """Writes `model` whole or not at all, and returns the files written. Neither it nor its source is changed.
 
@@ -207,16 +209,16 @@ def save(
         path.parent.resolve() == origin.parent.resolve() and file.is_relative_to(path.parent.resolve())
         for file in data_files.values()
     )
-    written = [path]
+    written, data_name = [path], data_name or f"{path.name}.data"
     if data_files and not shares_data:
-        written.append(path.with_name(f"{path.name}.data"))
+        written.append(path.parent / data_name)
         _refuse_overwrite(written[1], protected)
     try:
         with contextlib.ExitStack() as stack:
             model_file = stack.enter_context(_atomic(path))
             if len(written) > 1:
                 data_file = stack.enter_context(_atomic(written[1]))
-                model = external_data.copy_data(model, data_files, data_file, written[1].name, progress)
+                model = external_data.copy_data(model, data_files, data_file, data_name, progress)
             model_file.write(serialize(model))
             model_file.flush()
     except OSError as error:

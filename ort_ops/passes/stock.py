@@ -4,9 +4,9 @@ import functools
 
 import onnx
 import onnx_ir as ir
-import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
+from ort_ops import stock_ort
 from ort_ops.passes.lowering import Lowered
 from ort_ops.shapes import Facts
 
@@ -74,10 +74,8 @@ def _loads_on_cpu(op_type: str, opset: int, inputs: Types, output: ir.DataType) 
     node.attribute.extend(onnx.helper.make_attribute(name, value) for name, value in attributes.items())
     graph = onnx.helper.make_graph([node], "probe", described, [onnx.helper.make_tensor_value_info("y", output, None)])
     model = onnx.helper.make_model(graph, ir_version=10, opset_imports=[onnx.helper.make_opsetid("", opset)])
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
     try:
-        onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        stock_ort.probe(model.SerializeToString())
     except ort_errors.NotImplemented:
         return False
     except (ort_errors.Fail, ort_errors.InvalidArgument, ort_errors.InvalidGraph):

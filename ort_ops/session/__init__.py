@@ -1,6 +1,7 @@
 """`InferenceSession`: ONNX Runtime's session, on a model that is rewritten as it loads."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import tempfile
@@ -13,19 +14,13 @@ import numpy as np
 import onnxruntime
 from onnxruntime.capi.onnxruntime_inference_collection import check_and_normalize_provider_args
 
-from ort_ops.cuda import libraries
-from ort_ops.cuda.preparation import Prepared
-from ort_ops.graph import files
-from ort_ops.passes import pipeline
+from ort_ops import stock_ort
 from ort_ops.passes.report import Report
-from ort_ops.rewrite import api
-from ort_ops.runtime.session_plans import SessionPlans
 from ort_ops.session import session_options
-from ort_ops.session.loading import CUDA, Loader
-from ort_ops.session.ort_optimiser import Providers
+from ort_ops.session.request import Loadable, Request
 
 
-class InferenceSession(onnxruntime.InferenceSession):
+class InferenceSession(stock_ort.StockSession):
     """Takes the arguments of `onnxruntime.InferenceSession`, and has its methods.
 
     With CUDA as the first provider, ONNX Runtime optimises the model, and what is left of its data movement and
@@ -38,7 +33,7 @@ class InferenceSession(onnxruntime.InferenceSession):
 
     def __init__(
         self,
-        path_or_bytes: files.PathLike | bytes,
+        path_or_bytes: str | os.PathLike[str] | bytes,
         sess_options: onnxruntime.SessionOptions | None = None,
         providers: Sequence[str | tuple[str, dict[Any, Any]]] | None = None,
         provider_options: Sequence[dict[Any, Any]] | None = None,
@@ -53,15 +48,16 @@ class InferenceSession(onnxruntime.InferenceSession):
             raise TypeError(f"Unable to load from {type(path_or_bytes).__name__}. Give a path, or a model's bytes.")
         if not isinstance(sess_options, onnxruntime.SessionOptions | None):
             raise TypeError(f"sess_options is a {type(sess_options).__name__}. Give providers by keyword.")
-        self._source = path_or_bytes if isinstance(path_or_bytes, bytes) else os.path.abspath(path_or_bytes)
-        self._callers_options = sess_options
-        self._settings = pipeline.Settings(api.goal_of(select), repair=repair, example_inputs=example_inputs)
-        self._kwargs, self._specialises = kwargs, specialise
+        if kwargs.get("disabled_optimizers") is not None:
+            kwargs["disabled_optimizers"] = set(kwargs["disabled_optimizers"])  # It is read more than once.
+        self._given = path_or_bytes if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
+        self._request = Request(_source(self._given), sess_options, (), kwargs, select, repair, example_inputs)
+        self._specialises = specialise and not (sess_options and sess_options.use_deterministic_compute)
         self._open(providers, provider_options)
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         """Loads the original model again, and rewrites it for these providers."""
-        self._kwargs["enable_fallback"] = self._enable_fallback
+        self._request.kwargs["enable_fallback"] = self._enable_fallback
         self._open(providers, provider_options)
 
     def warm(self, *feeds: Mapping[str, Any]) -> None:
@@ -70,16 +66,15 @@ class InferenceSession(onnxruntime.InferenceSession):
         options.add_run_config_entry("gpu_graph_id", "-1")  # A CUDA graph must not capture these buffers.
         self._plans.warm([functools.partial(self.run, None, dict(each), options) for each in feeds])
 
-    def get_session_options(self) -> onnxruntime.SessionOptions:
-        """A copy of the options that were given."""
-        return session_options.copy(self._callers_options)
-
     def _open(self, given_providers: Any, given_options: Any) -> None:
+        from ort_ops.session import loading
+
         available = onnxruntime.get_available_providers()
         names, options = check_and_normalize_provider_args(given_providers, given_options, available)
-        providers = list(zip(names, options, strict=True))
-        if CUDA in names:
-            libraries.load()
+        request = dataclasses.replace(self._request, providers=tuple(zip(names, options, strict=True)))
+        # This comes first: the first session that a process builds decides whether its thread flushes subnormals.
+        callers_options = None if request.is_ort_format else session_options.copy(request.options)
+        route = loading.route_of(request)
         # ONNX Runtime maps the weights into memory, or has copied them, by the time that the folder goes.
         with contextlib.ExitStack() as stack:
 
@@ -88,25 +83,45 @@ class InferenceSession(onnxruntime.InferenceSession):
                 made = tempfile.TemporaryDirectory(prefix="ort-ops-", ignore_cleanup_errors=True)
                 return Path(stack.enter_context(made))
 
-            prepared = Prepared()
-            self._plans = SessionPlans(prepared, self._specialises)
-            start = functools.partial(self._start, providers)
-            self.report = Loader(
-                self._source, self._callers_options, providers, self._kwargs, self._settings, folder, start, prepared
-            ).load()
-        if CUDA in names and CUDA not in self.get_providers():
-            message = "ONNX Runtime cannot use CUDA, so the model runs on the CPU. Run `ort-ops doctor` for the cause."
+            loadable = loading.prepare(request, route, folder)
+            self._start(request, loadable)
+        self.report = loadable.report
+        for message in (*route.warnings, *loadable.warnings, *loading.shortfalls(request, self.get_providers())):
             warnings.warn(message, RuntimeWarning, stacklevel=3)
-        # Libraries that wrap sessions read these.
-        self._model_path = self._source if isinstance(self._source, str) else None
-        self._model_bytes = self._source if isinstance(self._source, bytes) else None
+        # `get_session_options`, and libraries that wrap sessions, read these.
+        self._sess_options_initial = request.options
+        if callers_options and loadable.options is not request.options and not request.reads_config_from_model:
+            self._sess_options = callers_options
+        self._model_path = self._given if isinstance(self._given, str) else None
+        self._model_bytes = self._given if isinstance(self._given, bytes) else None
 
-    def _start(
-        self, providers: Providers, model: str | bytes, options: onnxruntime.SessionOptions | None, tied: bool
-    ) -> None:
+    def _start(self, request: Request, loadable: Loadable) -> None:
+        from ort_ops.cuda.preparation import Prepared
+        from ort_ops.runtime.session_plans import SessionPlans
+
+        self._plans = SessionPlans(loadable.plans or Prepared(), self._specialises)
         # A graph that was optimised for CUDA must not be retried on the CPU.
-        kwargs = {**self._kwargs, "enable_fallback": 0} if tied else self._kwargs
-        with self._plans.offered():
-            super().__init__(model, options, providers or None, **kwargs)
-        if tied and int(self._kwargs.get("enable_fallback", 1)):
+        kwargs = {**request.kwargs, "enable_fallback": 0} if loadable.tied else request.kwargs
+        try:
+            with self._plans.offered():
+                super().__init__(loadable.model, loadable.options, request.providers or None, **kwargs)
+        except stock_ort.ERRORS as error:
+            if loadable.refusal:
+                raise loadable.refusal from error
+            if loadable.hint:
+                error.args = (f"{error} {loadable.hint}",)
+            raise
+        if loadable.tied and int(request.kwargs.get("enable_fallback", 1)) == 1:
             self.enable_fallback()
+
+
+def _source(given: str | bytes) -> str | bytes:
+    """The model as it can be read many times, from any working folder."""
+    if isinstance(given, bytes):
+        return given
+    with contextlib.suppress(OSError):
+        if Path(given).is_fifo():
+            return Path(given).read_bytes()
+    # `link/..` is the folder above the link's target. The file itself may be a link, and its data lie beside that.
+    folder, name = os.path.split(given)
+    return os.path.join(os.path.realpath(folder), name)

@@ -1,53 +1,88 @@
 """Gets the graph that ONNX Runtime's optimiser makes of a model, so that we rewrite after its fusions."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-import onnx
-import onnx_ir as ir
 import onnxruntime
 
-from ort_ops.graph import editing, external_data
+from ort_ops import stock_ort
+from ort_ops.runtime import native
+from ort_ops.session import session_options
+from ort_ops.session.request import Request
 
-FILE_NAME = "optimised.onnx"
+DATA_FILE_NAME = "session.optimized_model_external_initializers_file_name"
 
-Providers = Sequence[tuple[str, dict[str, str]]]
+# Up to this size a tensor stays in the model, where shape inference can read it.
+_INLINE_BYTES = 32 << 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimised:
+    path: Path
+    """The weights lie beside it."""
+    options: onnxruntime.SessionOptions
+    """The caller's, less the external data that they supplied: the weights hold that now, perhaps transformed."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Failed:
+    reason: str
+    for_want_of_cuda: bool = False
 
 
 def optimise(
-    model: str | bytes, options: onnxruntime.SessionOptions, providers: Providers, folder: Path, **kwargs: Any
-) -> tuple[onnx.ModelProto, list[str]]:
-    """The optimised model, with its weights in `folder`, and the providers that it is tied to. Uses up `options`."""
-    options.optimized_model_filepath = str(folder / FILE_NAME)
-    options.enable_profiling = False
+    request: Request, model: str | bytes, data_folder: Path | None, folder: Callable[[], Path]
+) -> Optimised | Failed:
+    try:
+        path = folder() / "optimised.onnx"
+    except OSError as error:
+        return Failed(f"No temporary folder can be made: {error.strerror}.")
+    path.unlink(missing_ok=True)
+    later, options = session_options.copy(request.options), session_options.copy(request.options)
+    supplied = session_options.supplies_external_data(request.options)
+    native.register(options)
+    options.optimized_model_filepath, options.enable_profiling = str(path), False
     options.log_severity_level = 4  # The final session says all that is worth saying.
-    for key, value in {
-        "session.optimized_model_external_initializers_file_name": "weights",
-        "session.optimized_model_external_initializers_min_size_in_bytes": str(external_data.SMALL_INTEGER_BYTES + 1),
-        "session.save_model_format": "ONNX",
-        "session.disable_prepacking": "1",
-        # This, like enable_cuda_graph, refuses a node on the CPU, which the rewrite may yet bring to the GPU.
-        "session.disable_cpu_ep_fallback": "0",
-    }.items():
-        options.add_session_config_entry(key, value)
-    providers = [(name, {k: v for k, v in given.items() if k != "enable_cuda_graph"}) for name, given in providers]
-    used = onnxruntime.InferenceSession(model, options, providers, **{**kwargs, "enable_fallback": 0}).get_providers()
-    return onnx.ModelProto.FromString((folder / FILE_NAME).read_bytes()), used
+    entries = {
+        session_options.DATA_FOLDER: data_folder,
+        DATA_FILE_NAME: "weights",
+        "session.optimized_model_external_initializers_min_size_in_bytes": str(_INLINE_BYTES + 1),
+        "session.disable_prepacking": None if supplied else "1",
+        "session.save_model_format": session_options.entry(options, "session.save_model_format") and "ONNX",
+    }
+    for key, value in entries.items():
+        session_options.set_entry(options, key, value)
+    # The first, like enable_cuda_graph, refuses a node on the CPU, which the rewrite may yet bring to the GPU.
+    switches = ("session.disable_cpu_ep_fallback", "session.save_external_prepacked_constant_initializers")
+    for key in switches:
+        session_options.switch_off(options, key)
+    providers = [
+        (name, {key: value for key, value in given.items() if key != "enable_cuda_graph"})
+        for name, given in request.providers
+    ]
+    try:
+        session = stock_ort.StockSession(model, options, providers, **{**request.kwargs, "enable_fallback": 0})
+    except stock_ort.ERRORS as error:
+        # Stock takes a RuntimeError for a provider's failure, and goes on without that provider.
+        return Failed(str(error), for_want_of_cuda=isinstance(error, RuntimeError))
+    if providers[0][0] not in session.get_providers():
+        return Failed("ONNX Runtime fell back to the CPU.", for_want_of_cuda=True)
+    if not path.exists():
+        return Failed("The model's own session options took the place of ours.")
+    if supplied:
+        # Nothing takes supplied data out of options, but a session drops it from its own.
+        callers, later = later, session.get_session_options()
+        for setting in ("optimized_model_filepath", "enable_profiling", "log_severity_level"):
+            setattr(later, setting, getattr(callers, setting))
+        for key in ("session.save_model_format", *switches):
+            session_options.set_entry(later, key, session_options.entry(callers, key))
+    return Optimised(path, later)
 
 
-def strip_copies(model: ir.Model) -> None:
-    """Removes the Memcpy nodes. The next session puts in those that the rewritten graph still needs."""
-    for node in list(model.graph.all_nodes()):
-        if node.domain != "" or node.op_type not in ("MemcpyFromHost", "MemcpyToHost"):
-            continue
-        graph, (source,), (copy,) = node.graph, node.inputs, node.outputs
-        assert graph is not None and source is not None
-        if copy.is_graph_output():
-            if source.producer() is None or source.graph is not graph or source.is_graph_output():
-                node.op_type = "Identity"
-                continue
-            source.name, source.type, source.shape = copy.name, copy.type, copy.shape
-            source.doc_string = copy.doc_string
-        editing.replace_uses(copy, source)
-        editing.remove(node)
+def finish_options(options: onnxruntime.SessionOptions) -> None:
+    """Sets them for a graph that has been through the optimiser."""
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if options.execution_order == onnxruntime.ExecutionOrder.DEFAULT:
+        # This one follows the file, whose order keeps few tensors alive at once.
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED

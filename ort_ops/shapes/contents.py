@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from ort_ops import stock_ort
 from ort_ops.ops.standard.movement import permutation, slice_bounds, slice_range
 from ort_ops.ops.standard.others import shape_part
 from ort_ops.ops.table import Kind, entry
@@ -196,13 +197,7 @@ def _fold_with_ort(site: Site) -> np.ndarray:
 
 @functools.lru_cache(maxsize=1024)
 def _run(model: bytes) -> np.ndarray | None:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.log_severity_level = 4
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
-        return np.asarray(onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"]).run(None, {})[0])
-    except Exception:  # ORT's errors share no base class. The node stays, and fails where the user can see it.
+        return np.asarray(stock_ort.probe(model, optimise=False).run(None, {})[0])
+    except stock_ort.ERRORS:  # The node stays, and fails where the user can see it.
         return None

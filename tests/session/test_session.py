@@ -16,7 +16,7 @@ import ort_ops
 from ort_ops.cuda import driver, preparation
 from ort_ops.errors import DeviceError, FileError
 from ort_ops.runtime import native
-from ort_ops.session import loading, ort_optimiser, session_options
+from ort_ops.session import rewriting, session_options
 from tests.support import models, stored_weights
 
 CUDA = ["CUDAExecutionProvider"]
@@ -39,21 +39,6 @@ def source():
     model.producer_name, model.doc_string = "demo", "keep me"
     model.metadata_props.add(key="labels", value="cat,dog")
     return model.SerializeToString()
-
-
-@pytest.fixture(params=["cpu", "cuda's steps on the cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def setting(request):
-    return request.param
-
-
-@pytest.fixture
-def providers(setting, monkeypatch):
-    """Without a GPU, the steps for CUDA are still run: the CPU provider stands in, and nothing is compiled."""
-    if setting == "cuda's steps on the cpu":
-        monkeypatch.setattr(loading, "CUDA", models.CPU[0])
-        monkeypatch.setattr(driver, "why_unusable", lambda: None)
-        monkeypatch.setattr(preparation, "prepare", lambda nodes, device_id: preparation.Prepared())
-    return CUDA if setting == "cuda" else models.CPU
 
 
 def test_it_runs_and_describes_the_model_as_stock_does(source, providers, setting):
@@ -248,7 +233,7 @@ def test_copies_between_devices_are_stripped_and_outputs_keep_their_names():
         a = MemcpyToHost(x) b = Neg(a) y = MemcpyFromHost(b) z = MemcpyFromHost(x)
     }"""
     model = onnx_ir.from_proto(models.parse(text))
-    ort_optimiser.strip_copies(model)
+    rewriting.strip_copies(model)
     nodes = [(node.op_type, *node.input, *node.output) for node in onnx_ir.to_proto(model).graph.node]
     assert nodes == [("Neg", "x", "y"), ("Identity", "x", "z")]
 

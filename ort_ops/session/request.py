@@ -1,0 +1,87 @@
+"""What a session is asked to load, the route that it takes, and what it then starts on."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnxruntime
+
+from ort_ops.errors import OrtOpsError
+from ort_ops.passes.report import Report
+from ort_ops.session import session_options
+
+if TYPE_CHECKING:
+    from ort_ops.cuda.preparation import Prepared
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    source: str | bytes
+    options: onnxruntime.SessionOptions | None
+    """The caller's."""
+    providers: Sequence[tuple[str, dict[str, str]]]
+    kwargs: dict[str, Any]
+    """Stock's keywords."""
+    select: str
+    repair: bool
+    example_inputs: Mapping[str, np.ndarray] | None
+
+    @property
+    def provider_names(self) -> list[str]:
+        return [name for name, _ in self.providers]
+
+    @property
+    def device_id(self) -> int:
+        """That of the first provider."""
+        return int(self.providers[0][1].get("device_id", 0))
+
+    @property
+    def providers_are_in_options(self) -> bool:
+        """`add_provider` and its kin chose them. Options do not tell which, and a copy loses them."""
+        return not self.providers and self.options is not None and self.options.has_providers()
+
+    @property
+    def reads_config_from_model(self) -> bool:
+        """The model's metadata may then take the place of the options."""
+        allowed = int(self.kwargs.get("read_config_from_model", 1)) == 1
+        return allowed and os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1"
+
+    @property
+    def is_ort_format(self) -> bool:
+        if stated := session_options.entry(self.options, "session.load_model_format"):
+            return stated == "ORT"
+        return self.source[4:8] == b"ORTM" if isinstance(self.source, bytes) else self.source.lower().endswith(".ort")
+
+    @property
+    def data_origin(self) -> Path | None:
+        """The path beside which ONNX Runtime looks for the model's external data."""
+        if folder := session_options.entry(self.options, session_options.DATA_FOLDER):
+            return Path(os.path.realpath(folder), "model.onnx")
+        return Path(self.source) if isinstance(self.source, str) else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    on_cuda: bool
+    """Our nodes will run as CUDA kernels."""
+    target: str
+    """"native", "extensions", or "standard" for providers that must see none of our nodes."""
+    warnings: tuple[str, ...]
+
+
+@dataclasses.dataclass
+class Loadable:
+    model: str | bytes
+    options: onnxruntime.SessionOptions | None
+    report: Report
+    plans: "Prepared | None" = None
+    tied: bool = False
+    """ONNX Runtime has optimised the model already, for the request's providers."""
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    refusal: OrtOpsError | None = None
+    """Why the model was not rewritten. It is the error to raise if ONNX Runtime refuses the model too."""
+    hint: str | None = None
+    """To add to ONNX Runtime's error, if it refuses the model."""

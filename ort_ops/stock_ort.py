@@ -1,0 +1,32 @@
+"""Stock ONNX Runtime's session, whatever `onnxruntime.InferenceSession` has been replaced by, and its errors."""
+
+import onnxruntime
+from onnxruntime.capi import _pybind_state
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as StockSession
+
+__all__ = ["CPU", "CUDA", "ERRORS", "StockSession", "probe"]
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+
+ERRORS: tuple[type[Exception], ...] = (
+    *(each for each in vars(_pybind_state).values() if isinstance(each, type) and issubclass(each, Exception)),
+    RuntimeError,
+    UnicodeDecodeError,  # A message quotes a name that is not UTF-8.
+)
+"""They have no base of their own. Catch them around a call of ONNX Runtime, and around nothing else."""
+
+
+def probe(model: bytes, *, optimise: bool = True) -> StockSession:
+    """A quiet CPU session that starts no threads, to ask the installed ONNX Runtime about a small model."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        return StockSession(model, options, [CPU], enable_fallback=0)
+    except RuntimeError as error:
+        # Only this refusal tells that the process has global thread pools.
+        if "use_per_session_threads" not in str(error):
+            raise
+    options.use_per_session_threads = False
+    return StockSession(model, options, [CPU], enable_fallback=0)
