@@ -231,8 +231,8 @@ def attach_bodies(model: ir.Model) -> None:
 def _remove_unused(graph: ir.Graph) -> None:
     """ONNX Runtime would run a custom node that nothing reads."""
     for node in reversed(graph):
-        if not any(value.uses() or value.is_graph_output() for value in node.outputs):
-            graph.remove(node, safe=True)
+        if not any(map(editing.is_read, node.outputs)):
+            editing.remove(node)
     editing.remove_if_unused(list(graph.initializers.values()))
 
 

@@ -18,6 +18,7 @@ import onnx_ir as ir
 
 from ort_ops import ops
 from ort_ops.extensions import carriers
+from ort_ops.graph import editing
 from ort_ops.graph.bodies import ORIGIN_KEY
 from ort_ops.ops import names
 
@@ -78,7 +79,7 @@ def _is_built_in(domain: str, name: str) -> bool:
 def _nodes(model: ir.Model) -> Iterator[ir.Node]:
     """Those outside the standard domain."""
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
-        yield from (node for node in graph.all_nodes() if node.domain)
+        yield from (node for node in editing.all_nodes(graph) if node.domain)
 
 
 def _rename_operators(model: ir.Model, number: int | None) -> None:

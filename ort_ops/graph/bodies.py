@@ -169,7 +169,7 @@ def _constant_node(value: ir.Value, lookup: ConstantLookup | None) -> ir.Node:
         if tensor is None:
             raise ValueError(f"The body reads {value.name!r}, which is neither an input of its node nor a constant.")
         array = tensor.numpy()
-    return ir.Node("", "Constant", [], [ir.AttrTensor("value", ir.tensor(array))], outputs=[ir.Value(name="constant")])
+    return ir.Node("", "Constant", [], [ir.AttrTensor("value", ir.Tensor(array))], outputs=[ir.Value(name="constant")])
 
 
 def _make_anonymous(nodes: Sequence[ir.Node]) -> None:

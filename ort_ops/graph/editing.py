@@ -17,6 +17,7 @@ ValueMap = dict[ir.Value, ir.Value | None]
 
 # Up to this many, copying a node's inputs costs no more than the rest of an edit.
 _FEW_INPUTS = 32
+_GRAPH_TYPES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 _OUTPUT_POSITIONS = "ort_ops.output_positions"
 
 
@@ -33,14 +34,25 @@ def collector_paused() -> Iterator[None]:
         gc.enable()
 
 
-def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
-    for attribute in node.attributes.values():
-        if attribute.is_ref():
-            continue
-        if attribute.type == ir.AttributeType.GRAPH:
-            yield attribute.as_graph()
-        elif attribute.type == ir.AttributeType.GRAPHS:
-            yield from attribute.as_graphs()
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    found: list[ir.Graph] = []
+    for attribute in node.attributes.data.values():
+        if attribute.type in _GRAPH_TYPES and not attribute.is_ref():
+            found += [attribute.value] if attribute.type == ir.AttributeType.GRAPH else attribute.value
+    return found
+
+
+def all_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
+    """As `graph.all_nodes()`, in a fraction of its time."""
+    for node in graph:
+        yield node
+        for inner in subgraphs(node):
+            yield from all_nodes(inner)
+
+
+def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
+    """The graph and its subgraphs at any depth, each before those inside it."""
+    return [graph, *(each for node in graph for inner in subgraphs(node) for each in all_graphs(inner))]
 
 
 def label(node: ir.Node) -> str:
@@ -54,7 +66,7 @@ class Names:
     def __init__(self, model: ir.Model) -> None:
         self._values: dict[str, int] = {}
         self._nodes: dict[str, int] = {}
-        for graph in model.graphs():
+        for graph in all_graphs(model.graph):
             for value in (*graph.inputs, *graph.initializers.values()):
                 self._values[value.name or ""] = 0
             for node in graph:
@@ -92,7 +104,7 @@ class NodeWriter:
         return self.many(op_type, inputs, 1, **attributes)[0]
 
     def constant(self, content: Any, dtype: Any = np.int64) -> ir.Value:
-        return self("Constant", value=ir.tensor(np.array(content, dtype)))
+        return self("Constant", value=ir.Tensor(np.array(content, dtype)))
 
 
 def copy_value(value: ir.Value) -> ir.Value:
@@ -213,7 +225,7 @@ def replace_output(old: ir.Value, new: ir.Value) -> None:
 def remove(*nodes: ir.Node) -> None:
     """Takes out nodes that only each other read, and the uses that they and their subgraphs make of other values."""
     for node in nodes:
-        for each in (node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())):
+        for each in (node, *(inner for graph in subgraphs(node) for inner in all_nodes(graph))):
             set_inputs(each, ())
     for node in nodes:
         if node.graph is None or any(map(is_read, node.outputs)):

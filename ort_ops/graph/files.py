@@ -154,7 +154,7 @@ def to_ir(proto: onnx.ModelProto, source: Path | None = None) -> ir.Model:
 def _sort(graph: ir.Graph) -> None:
     """ORT accepts nodes in any order, and the passes do not. A sorted graph keeps its order."""
     seen: set[ir.Node | None] = {None}
-    for node in graph.all_nodes():
+    for node in editing.all_nodes(graph):
         if any(value is not None and value.producer() not in seen for value in node.inputs):
             try:
                 return graph.sort()

@@ -34,20 +34,20 @@ def _inline_call(model: ir.Model, call: ir.Node, names: editing.Names) -> list[i
     defaults = {name: attribute for name, attribute in function.attributes.items() if attribute.value is not None}
     nodes = editing.copy_nodes(function, values, {**defaults, **call.attributes})
 
-    results: list[ir.Value] = []
+    results: dict[ir.Value, None] = {}
     for formal in function.outputs[: len(call.outputs)]:
         result = values[formal]
         if result is None or formal.producer() is None or result in results:
             nodes.append(ir.Node("", "Identity", [result], name="Identity", outputs=[ir.Value(name="copy")]))
             result = nodes[-1].outputs[0]
-        results.append(result)
+        results[result] = None
 
     _rename(nodes, call, set(results), names)
     for result, output in zip(results, call.outputs, strict=True):
         result.name = output.name or names.value(f"{editing.label(call)}/unused")
     for domain, version in function.opset_imports.items():
         model.opset_imports.setdefault(domain, version)
-    editing.splice([call], nodes, call.outputs, results)
+    editing.splice([call], nodes, call.outputs, list(results))
     return nodes
 
 

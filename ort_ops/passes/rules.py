@@ -14,9 +14,10 @@ from ort_ops.custom.definition import CustomOp
 from ort_ops.custom.signature import Spec
 from ort_ops.errors import InvalidInput, OrtOpsError
 from ort_ops.graph import editing, patterns
-from ort_ops.graph.bodies import Bodies, make_attributes
-from ort_ops.passes.report import Decision
+from ort_ops.graph.bodies import make_attributes
+from ort_ops.passes.state import State
 from ort_ops.shapes import user_operators
+from ort_ops.symbolic.facts import Fact
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,76 +121,70 @@ def _attributes(match: patterns.Match, opset: int) -> dict[str, Any] | None:
     return bound
 
 
-class Applier:
-    """Applies rules to one model. `taken` has every node that was replaced, and `declined` the near misses."""
+def apply(state: State) -> None:
+    """Takes each match of the user's rules, and declines the near misses."""
+    for rule in state.settings.user_rules:
+        structure = _structure(rule.root)
+        for root in list(editing.all_nodes(state.model.graph)):
+            for match in structure.matches(root, state.facts) if root.graph is not None else ():
+                if (bound := _attributes(match, state.opset)) is None:
+                    continue
+                if (reason := _try(state, rule, root, match, bound)) is None:
+                    break
+                state.decline(root, f"it fits the pattern for {rule.op.name}, but {reason}")
+    if state.settings.user_rules:
+        shapes.refresh(state.model, state.facts)
 
-    def __init__(self, model: ir.Model, facts: shapes.Facts, bodies: Bodies) -> None:
-        self.model, self.facts, self.bodies = model, facts, bodies
-        self.taken: dict[ir.Node, Decision] = {}
-        self.declined: dict[ir.Node, Decision] = {}
 
-    def apply(self, rules: Sequence[Rule]) -> None:
-        for rule in rules:
-            structure = _structure(rule.root)
-            for root in list(self.model.graph.all_nodes()):
-                for match in structure.matches(root, self.facts) if root.graph is not None else ():
-                    if (bound := _attributes(match, self.model.opset_imports[""])) is None:
-                        continue
-                    if (reason := self._try(rule, root, match, bound)) is None:
-                        break
-                    reason = f"it fits the pattern for {rule.op.name}, but {reason}"
-                    self.declined[root] = Decision(editing.label(root), root.op_type, reason)
-        self.declined = {node: decision for node, decision in self.declined.items() if node not in self.taken}
+def _try(state: State, rule: Rule, root: ir.Node, match: patterns.Match, bound: dict[str, Any]) -> str | None:
+    """Replaces the match, or says why not."""
+    members, facts = match.nodes, state.facts
+    inputs, result = [match.values[variable] for variable in rule.inputs], root.outputs[0]
+    for value in (value for member in members for value in member.outputs if value is not result):
+        inside = sum(member.inputs.count(value) for member in members)
+        if value.is_graph_output() or value in inputs or editing.use_count(value) > inside:
+            return f"{value.name!r} is also needed elsewhere"
+    if any(member.graph is not root.graph for member in members):
+        return "it crosses into a subgraph"
+    name = root.name or state.bodies.names.node(editing.label(root))
+    # A node counts as a use of its inputs, so it gets them only when the match is taken.
+    stand_ins = [ir.Value() for _ in inputs]
+    for stand_in, value in zip(stand_ins, inputs, strict=True):
+        facts[stand_in] = facts[value]
+    try:
+        attributes = rule.op.signature.attributes(bound)
+        stored = make_attributes({key: attributes[key] for key in rule.attributes})
+        node = ir.Node(rule.op.domain, rule.op.op_type, stand_ins, stored, name=name)
+        outputs = user_operators.output_facts(rule.op, node, facts)
+    except OrtOpsError as error:
+        return f"the operator refuses it: {error}"
+    if reason := _mismatch(outputs, facts[result]):
+        return reason
+    specs = [Spec(_shape(facts[value]), dtypes.from_onnx(facts.dtype(value) or 0)) for value in inputs]
+    if rule.when is not None and not rule.when(*specs, **{key: attributes[key] for key in rule.attributes}):
+        return "the rule's condition is false"
 
-    def _try(self, rule: Rule, root: ir.Node, match: patterns.Match, bound: dict[str, Any]) -> str | None:
-        """Replaces the match, or says why not."""
-        members = match.nodes
-        inputs, result = [match.values[variable] for variable in rule.inputs], root.outputs[0]
-        for value in (value for member in members for value in member.outputs if value is not result):
-            inside = sum(member.inputs.count(value) for member in members)
-            if value.is_graph_output() or value in inputs or editing.use_count(value) > inside:
-                return f"{value.name!r} is also needed elsewhere"
-        if any(member.graph is not root.graph for member in members):
-            return "it crosses into a subgraph"
-        name = root.name or self.bodies.names.node(editing.label(root))
-        # A node counts as a use of its inputs, so it gets them only when the match is taken.
-        stand_ins = [ir.Value() for _ in inputs]
-        for stand_in, value in zip(stand_ins, inputs, strict=True):
-            self.facts[stand_in] = self.facts[value]
-        try:
-            attributes = rule.op.signature.attributes(bound)
-            stored = make_attributes({key: attributes[key] for key in rule.attributes})
-            node = ir.Node(rule.op.domain, rule.op.op_type, stand_ins, stored, name=name)
-            outputs = user_operators.output_facts(rule.op, node, self.facts)
-        except OrtOpsError as error:
-            return f"the operator refuses it: {error}"
-        if reason := self._mismatch(outputs, result):
-            return reason
-        specs = [Spec(self._shape(value), dtypes.from_onnx(self.facts.dtype(value) or 0)) for value in inputs]
-        if rule.when is not None and not rule.when(*specs, **{key: attributes[key] for key in rule.attributes}):
-            return "the rule's condition is false"
+    editing.set_inputs(node, inputs)
+    embedded = state.bodies.attach(node, members, inputs, [result], constant=facts.constant)
+    for member in members:
+        state.take(member, f"a rule replaced it by {rule.op.name}")
+    facts[node.outputs[0]] = dataclasses.replace(facts[result], contents=None, fixed=False, host=False)
+    editing.splice(members, [node], [result], node.outputs, after=root)
+    editing.remove_if_unused(embedded)
+    return None
 
-        editing.set_inputs(node, inputs)
-        embedded = self.bodies.attach(node, members, inputs, [result], constant=self.facts.constant)
-        for member in members:
-            self.taken[member] = Decision(editing.label(member), member.op_type, f"a rule made it {rule.op.name}")
-        self.facts[node.outputs[0]] = dataclasses.replace(self.facts[result], contents=None, fixed=False, host=False)
-        editing.splice(members, [node], [result], node.outputs, after=root)
-        editing.remove_if_unused(embedded)
-        return None
 
-    def _mismatch(self, outputs: Sequence[Any], result: ir.Value) -> str | None:
-        old = self.facts[result]
-        if not outputs or old.dtype is None:
-            return "its types are not known"
-        if outputs[0].dtype != old.dtype:
-            return f"the operator gives {outputs[0].dtype.name.lower()}, not {old.dtype.name.lower()}"
-        if old.dims is not None and outputs[0].dims is not None:
-            pairs = zip(old.dims, outputs[0].dims, strict=False)
-            if len(old.dims) != len(outputs[0].dims) or any(a != b for a, b in pairs if type(a) is type(b) is int):
-                return "the operator gives another shape"
-        return None
+def _mismatch(outputs: Sequence[Fact], old: Fact) -> str | None:
+    if not outputs or outputs[0].dtype is None or old.dtype is None:
+        return "its types are not known"
+    if outputs[0].dtype != old.dtype:
+        return f"the operator gives {outputs[0].dtype.name.lower()}, not {old.dtype.name.lower()}"
+    if old.dims is not None and outputs[0].dims is not None:
+        pairs = zip(old.dims, outputs[0].dims, strict=False)
+        if len(old.dims) != len(outputs[0].dims) or any(a != b for a, b in pairs if type(a) is type(b) is int):
+            return "the operator gives another shape"
+    return None
 
-    def _shape(self, value: ir.Value) -> Any:
-        dims = self.facts[value].dims
-        return None if dims is None else tuple(dim if isinstance(dim, int) else None for dim in dims)
+
+def _shape(fact: Fact) -> Any:
+    return None if fact.dims is None else tuple(dim if isinstance(dim, int) else None for dim in fact.dims)

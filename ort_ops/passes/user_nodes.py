@@ -6,6 +6,7 @@ from ort_ops.custom import definition, tracing
 from ort_ops.custom.definition import CustomOp
 from ort_ops.errors import InvalidInput, InvalidModel, OrtOpsError
 from ort_ops.graph import editing
+from ort_ops.passes.state import State
 from ort_ops.shapes import Facts, user_operators
 
 
@@ -13,16 +14,18 @@ class InvalidUserNode(InvalidModel):
     """A node does not fit the definition of a user's operator."""
 
 
-def describe(model: ir.Model, facts: Facts) -> list[ir.Node]:
-    """Returns the nodes. An output whose type cannot be found is left to ONNX Runtime, which may know more."""
-    found = [(node, op) for node in model.graph.all_nodes() if (op := definition.find(node.domain, node.op_type))]
-    for node, op in found:
+def describe(state: State) -> None:
+    """An output whose type cannot be found is left to ONNX Runtime, which may know more."""
+    for node in editing.all_nodes(state.model.graph):
+        if (op := definition.find(node.domain, node.op_type)) is None:
+            continue
         try:
-            _describe(op, node, facts)
+            _describe(op, node, state.facts)
         except OrtOpsError as error:
             raise InvalidUserNode(f"{op.name} node {editing.label(node)!r}: {error}") from None
-        model.opset_imports.setdefault(node.domain, 1)
-    return [node for node, _ in found]
+        state.model.opset_imports.setdefault(node.domain, 1)
+        state.user_nodes.append(node)
+        state.report.user_nodes.append(editing.label(node))
 
 
 def _describe(op: CustomOp, node: ir.Node, facts: Facts) -> None:

@@ -66,6 +66,7 @@ def rewrite(
     return RewriteResult(rewritten, outcome.report, source)
 
 
+@editing.collector_paused()
 def restore(model: files.ModelLike) -> onnx.ModelProto:
     """A copy of `model` in standard ONNX, with each of our nodes replaced by its body.
 

@@ -19,7 +19,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_ops.errors import OrtOpsError
-from ort_ops.graph.editing import ValueMap, copy_nodes, subgraphs
+from ort_ops.graph.editing import ValueMap, all_graphs, all_nodes, copy_nodes, subgraphs
 from ort_ops.ops.table import entry
 from ort_ops.shapes import user_operators
 from ort_ops.shapes.contents import guessed_contents, output_contents
@@ -85,8 +85,8 @@ def refresh(model: ir.Model, facts: Facts) -> None:
 
 
 def _unused_prefix(model: ir.Model) -> str:
-    outputs = (value for node in ir.traversal.RecursiveGraphIterator(model.graph) for value in node.outputs)
-    inputs = (value for graph in model.graphs() for value in graph.inputs)
+    outputs = (value for node in all_nodes(model.graph) for value in node.outputs)
+    inputs = (value for graph in all_graphs(model.graph) for value in graph.inputs)
     shapes = (value.shape for value in itertools.chain(inputs, outputs) if value.shape is not None)
     names = " ".join({str(dim) for shape in shapes for dim in shape if not isinstance(dim, int)})
     return next(prefix for prefix in (f"size{'_' * n}" for n in itertools.count(1)) if prefix not in names)

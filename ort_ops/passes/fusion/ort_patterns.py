@@ -24,7 +24,7 @@ _REACH = 8
 def left_to_ort(model: ir.Model, facts: Facts) -> dict[ir.Node, str]:
     """The nodes that must stay for ORT to find its patterns, each with the reason."""
     left: dict[ir.Node, str] = {}
-    for node in model.graph.all_nodes():
+    for node in editing.all_nodes(model.graph):
         if all(facts[value].fixed for value in node.outputs):
             left[node] = "ONNX Runtime folds it into a constant"
             continue
@@ -119,9 +119,9 @@ def _attention() -> Pattern:
     biased = op("Add", op("MatMul", x)).where(_has_bias_last)
     heads = op("Transpose", op("Reshape", biased | op("Split", op("Reshape", op("Gemm", x)))))
     heads = maybe("Div|Mul|Transpose", op("Concat", ANY, heads) | heads)
-    scores = maybe("Div|Mul", op("MatMul", heads, heads))
+    scaled = maybe("Div|Mul", op("MatMul", heads, heads))
     mask = ANY.where(_is_plain_mask)
-    scores = op("Where", mask.named("kept"), scores) | op("Where", mask.named("kept"), ANY, scores) | scores
+    scores = op("Where", mask.named("kept"), scaled) | op("Where", mask.named("kept"), ANY, scaled) | scaled
     weights = op("Softmax", maybe("Add", scores, mask.named("added")))
     joined = weights >> op("MatMul", heads) >> maybe("Transpose") >> maybe("Reshape", times=2)
     return joined >> maybe("MatMul|Gemm") >> maybe("Reshape") >> maybe("Add", times=2)

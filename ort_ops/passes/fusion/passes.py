@@ -5,6 +5,7 @@ from collections.abc import Container
 import onnx_ir as ir
 
 from ort_ops import shapes
+from ort_ops.graph import editing
 from ort_ops.graph.bodies import Bodies
 from ort_ops.passes import lowering
 from ort_ops.passes.fusion import regions
@@ -34,7 +35,7 @@ def fuse(
         units = _units(graph, facts, opset, leave, optimised)
         return regions.worthwhile(merge(graph, plan(graph, units, facts), facts), facts)
 
-    if not optimised and not any(map(choose, model.graphs())):
+    if not optimised and not any(map(choose, editing.all_graphs(model.graph))):
         return []
     if optimised and multiply_patches(model, facts, bodies.names):
         shapes.refresh(model, facts)
@@ -44,7 +45,7 @@ def fuse(
     if optimised:
         absorb_transposes(model, facts)
     shapes.refresh(model, facts)
-    chosen = [(graph, choose(graph)) for graph in model.graphs()]
+    chosen = [(graph, choose(graph)) for graph in editing.all_graphs(model.graph)]
     # Inner graphs first: their bodies are copied while the outer values are still the original ones.
     made = [
         regions.replace(graph, groups, facts, bodies, name_sizes=not optimised) for graph, groups in reversed(chosen)

@@ -12,17 +12,16 @@ class Sweeper:
 
     def __init__(self, model: ir.Model) -> None:
         self._model = model
-        self._kept_nodes = {node for node in model.graph.all_nodes() if not any(map(is_read, node.outputs))}
-        self._kept_constants = {
-            value for graph in model.graphs() for value in graph.initializers.values() if not is_read(value)
-        }
+        self._kept_nodes = {node for node in editing.all_nodes(model.graph) if not any(map(is_read, node.outputs))}
+        constants = (value for graph in editing.all_graphs(model.graph) for value in graph.initializers.values())
+        self._kept_constants = {value for value in constants if not is_read(value)}
 
     def sweep(self) -> None:
         self._sweep(self._model.graph)
 
     def _sweep(self, graph: ir.Graph) -> None:
         for node in reversed(list(graph)):
-            inner = list(editing.subgraphs(node))
+            inner = editing.subgraphs(node)
             for each in inner:
                 self._sweep(each)
             if not (inner or node in self._kept_nodes or "::" in operator(node) or any(map(is_read, node.outputs))):

@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from ort_ops.graph import editing
 from ort_ops.graph.patterns import ANY, maybe, op
 from ort_ops.shapes import Facts
 from ort_ops.symbolic.site import CONTRIB, attribute
@@ -16,7 +17,7 @@ _PRODUCT = op(f"MatMul|{CONTRIB}::FusedMatMul", _MATRICES, _KEYS.private())
 
 def absorb_transposes(model: ir.Model, facts: Facts) -> None:
     """What is left of each Transpose reads and writes whole rows. For models that may hold ORT's contrib operators."""
-    for match in filter(None, (_PRODUCT.find(node, facts) for node in model.graph.all_nodes())):
+    for match in filter(None, (_PRODUCT.find(node, facts) for node in editing.all_nodes(model.graph))):
         transpose, *scales, product = match.nodes
         perm = list(attribute(transpose, "perm", ()))
         if len(perm) < 3 or perm[-2] != len(perm) - 1 or any(attribute(product, f"transBatch{side}") for side in "AB"):

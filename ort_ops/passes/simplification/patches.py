@@ -23,7 +23,7 @@ def multiply_patches(model: ir.Model, facts: Facts, names: editing.Names) -> boo
     """For models that may hold ORT's contrib operators. Returns whether it changed anything."""
     if model.opset_imports.get("", 0) < _OLDEST_OPSET:
         return False
-    found = [(node, sizes) for node in model.graph.all_nodes() if (sizes := _weight_sizes(node, facts))]
+    found = [(node, sizes) for node in editing.all_nodes(model.graph) if (sizes := _weight_sizes(node, facts))]
     for node, sizes in found:
         writer = _Writer()
         x, weight, bias = (*node.inputs, None)[:3]

@@ -81,16 +81,15 @@ class _Simplifier:
             value.name = self.names.value(str(value.name))
         for inner in nodes:
             inner.name = self.names.node(inner.name or inner.op_type)
-        for value in constants:
-            held = ir.Value(name=value.name)
+        holders = {value: ir.Value(name=value.name) for value in constants}
+        for value, held in holders.items():
             nodes.insert(0, ir.Node("", "Constant", [], [ir.AttrTensor("value", value.const_value)], outputs=[held]))
             nodes[0].name = self.names.node(str(value.name))
             self.facts[held] = self.facts[value]
             editing.replace_uses(value, held)
-            results = [held if result is value else result for result in results]
         graph.insert_after(node, nodes)
         for output, result in zip(node.outputs, results, strict=True):
-            editing.replace_uses(output, result)
+            editing.replace_uses(output, holders.get(result, result))
         editing.remove(node)
         return True
 
@@ -192,4 +191,6 @@ class _Simplifier:
         return value.is_graph_output() or any(self._stays(each) for each in (node, *readers))
 
     def _stays(self, node: ir.Node) -> bool:
-        return node in self.leave or form_of(Site(node, self.facts, self.opset)) is None
+        # A wide node joins no region, and must not be looked at anew for each of its values.
+        is_wide = max(len(node.inputs), len(node.outputs)) > cost.MAX_INPUTS
+        return is_wide or node in self.leave or form_of(Site(node, self.facts, self.opset)) is None

@@ -1,0 +1,73 @@
+"""The passes that put one of the five operators in the place of a standard node."""
+
+import onnx_ir as ir
+
+from ort_ops import ops, shapes
+from ort_ops.graph import editing
+from ort_ops.graph.bodies import make_node
+from ort_ops.graph.standard import standard_body
+from ort_ops.passes import fences, lowering
+from ort_ops.passes.lowering import Declined, Lowered
+from ort_ops.passes.selection import Goal, Verdict, judge
+from ort_ops.passes.state import State
+
+
+def candidates(model: ir.Model) -> list[ir.Node]:
+    return [node for node in editing.all_nodes(model.graph) if lowering.is_candidate(node)]
+
+
+def repair(state: State) -> None:
+    """Mends what paddle2onnx gets wrong."""
+    nodes = candidates(state.model) if state.settings.repair else []
+    for node, lowered in [(node, lowering.lower(node, state.facts, state.opset, repair=True)) for node in nodes]:
+        if not isinstance(lowered, Lowered) or not lowered.repaired:
+            continue
+        state.take(node, lowered.repaired, repaired=True)
+        inputs, name = node.inputs[: len(lowered.inputs)], node.name or state.bodies.names.node(editing.label(node))
+        new = make_node(lowered.op, inputs, len(node.outputs), name)
+        new.doc_string = node.doc_string
+        new.metadata_props.update(node.metadata_props)
+        for value in new.outputs:
+            value.type = ir.TensorType(lowered.output_dtype)
+        stand_ins = [ir.Value(type=ir.TensorType(lowered.output_dtype)), *(ir.Value() for _ in inputs[1:])]
+        body, results = standard_body(lowered.op, stand_ins, state.opset)
+        state.bodies.attach(new, body, stand_ins, results)
+        editing.splice([node], [new], node.outputs, new.outputs)
+    if state.taken:
+        state.facts = shapes.infer(state.model, state.settings.example_inputs)
+
+
+def replace_single_nodes(state: State) -> None:
+    """Takes or declines each node that no region holds."""
+    chosen = []
+    for node in candidates(state.model):
+        lowered = lowering.lower(node, state.facts, state.opset)
+        verdict = _verdict(state, node, lowered)
+        if verdict.take and isinstance(lowered, Lowered):
+            state.take(node, verdict.reason)
+            chosen.append((node, lowered, lowering.transpose_after(node, state.facts)))
+        else:
+            state.decline(node, verdict.reason)
+    # Only now, since there are no facts of the values that a new node makes.
+    for node, lowered, transpose in chosen:
+        old, op = ([node, transpose], ops.build("WhereIndex", {}, 1)) if transpose else ([node], lowered.op)
+        for value in old[-1].outputs:  # ONNX Runtime's inference stops at a custom node.
+            if value.type is None and (dtype := state.facts.dtype(value)):
+                value.type = ir.TensorType(dtype)
+            value.shape = state.facts.shape(value) if value.shape is None else state.facts.declaration(value)
+        # The values in `lowered.inputs` may have been replaced since.
+        state.bodies.replace(old, op, node.inputs[: len(lowered.inputs)], old[-1].outputs)
+
+
+def _verdict(state: State, node: ir.Node, lowered: Lowered | Declined) -> Verdict:
+    subject = f"{node.op_type} node {editing.label(node)!r}"
+    if isinstance(lowered, Declined):
+        if lowering.REPAIR_HINT in lowered.reason:
+            state.report.notes.append(f"{subject}: {lowered.reason}.")
+        return Verdict(False, lowered.reason)
+    if state.settings.target == "extensions" and fences.are_impossible(node, state.model, state.facts):
+        return Verdict(False, "in a subgraph, the extensions route takes float8 only from opset 21")
+    if lowered.invalid:
+        state.report.notes.append(f"{subject}: {lowered.invalid}, so it will fail. {lowering.REPAIR_HINT}.")
+    goal = Goal.ALL if node in (state.reopened or ()) else state.goal
+    return judge(node, lowered, state.facts, state.opset, goal, state.left_to_ort)

@@ -1,0 +1,55 @@
+"""What the passes of one rewrite share. A pass is a function that takes a `State`, and edits it and its model."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Container, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_ops import shapes
+from ort_ops.graph import editing
+from ort_ops.graph.bodies import Bodies
+from ort_ops.passes.report import Decision, Report
+from ort_ops.passes.selection import Goal
+
+if TYPE_CHECKING:
+    from ort_ops.passes.fusion import Region
+    from ort_ops.passes.rules import Rule
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    goal: Goal
+    target: str = "native"
+    repair: bool = False
+    example_inputs: Mapping[str, np.ndarray] | None = None
+    optimised: bool = False
+    """ONNX Runtime's optimiser has run, and will not run again."""
+    user_rules: Sequence[Rule] = ()
+
+
+class State:
+    def __init__(self, model: ir.Model, settings: Settings, reopened: Container[ir.Node] | None) -> None:
+        self.model, self.settings, self.goal = model, settings, settings.goal
+        # For a file of an older format: the nodes that it had taken one for one.
+        self.reopened = reopened
+        self.opset = model.opset_imports.get("", 0)
+        self.bodies = Bodies(model)
+        self.facts = shapes.infer(model, settings.example_inputs)
+        self.report = Report(settings.target, "all" if settings.goal is Goal.ALL else "profitable")
+        self.taken: dict[ir.Node, Decision] = {}
+        self.declined: dict[ir.Node, Decision] = {}
+        self.user_nodes: list[ir.Node] = []
+        self.regions: list[Region] = []
+        # The nodes that ONNX Runtime's own fusions need, each with the reason.
+        self.left_to_ort: dict[ir.Node, str] = {}
+
+    def take(self, node: ir.Node, reason: str, **details: Any) -> None:
+        self.taken[node] = Decision(editing.label(node), node.op_type, reason, **details)
+        self.declined.pop(node, None)
+
+    def decline(self, node: ir.Node, reason: str) -> None:
+        self.declined[node] = Decision(editing.label(node), node.op_type, reason)
