@@ -16,6 +16,7 @@ from tools.benchmark.models import runner as models
 from tools.benchmark.nodes import kernels, sizes, sweep, workloads
 from tools.benchmark.nodes.runner import OURS, PEER_TITLES
 from tools.benchmark.overheads import built_in, custom
+from tools.benchmark.whole import runner as whole
 
 app = typer.Typer(
     help="GPU benchmarks of ort_ops. The exit status is 1 if a case failed; a missed target is only reported.",
@@ -90,15 +91,29 @@ def run_models(
     select_all: Annotated[bool, typer.Option("--select-all", help="Check outputs and placement with it.")] = False,
     breakdown: Annotated[bool, typer.Option("--breakdown", help="Profile the GPU time that is left.")] = False,
     top: Annotated[int, typer.Option(min=1, help="Groups of nodes to list in each breakdown.")] = 6,
-    startup: Annotated[bool, typer.Option("--startup", help="Time fresh processes, and count compiles.")] = False,
-    at_once: Annotated[int, typer.Option(min=1, help="Models that start up together. More is noisier.")] = 3,
     tight_arena: Annotated[bool, typer.Option("--tight-arena", help="Stop ORT's arena growing by doubling.")] = False,
 ) -> None:
     stored = [graph for graph in graphs.stored() if only or extra or graph.group == "main"]
-    settings = models.Settings(rounds, small, file, select_all, breakdown, top, startup, at_once, tight_arena)
+    settings = models.Settings(rounds, small, file, select_all, breakdown, top, tight_arena)
     chosen = _select(stored, only)
     with _reporting("models", out) as report:
         models.run(chosen, settings, report)
+
+
+@app.command("whole", help=whole.__doc__)
+def run_whole(
+    out: Out,
+    only: Only = "",
+    rounds: Annotated[int, typer.Option(min=1, help="Rounds of ten runs.")] = 6,
+    peers: Annotated[bool, typer.Option(help="Time torch.compile, ORT's transformer optimiser and opset 23.")] = True,
+    graphs: Annotated[bool, typer.Option(help="Time both sessions under a CUDA graph.")] = True,
+    startup: Annotated[bool, typer.Option(help="Time new processes, with a cold cache and a warm one.")] = True,
+    at_once: Annotated[int, typer.Option(min=0, help="Models on the GPU at once. 0 is 4 with peers, else 7.")] = 0,
+) -> None:
+    chosen = _matching(whole.NAMES, only)
+    settings = whole.Settings(rounds, peers, graphs, startup, at_once or (4 if peers else 7))
+    with _reporting("whole", out) as report:
+        whole.run(chosen, settings, report)
 
 
 def _matching(names: Sequence[str], words: str) -> list[str]:

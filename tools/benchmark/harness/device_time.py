@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import torch
 
-from tools.benchmark.harness.sessions import DEVICE
+from tools.benchmark.harness.sessions import DEVICE, settle
 from tools.benchmark.harness.wall_time import Call, elapsed_us
 
 CALLS = 20
@@ -33,6 +33,7 @@ def measure(calls: Mapping[str, Call], rounds: int, waits: bool = False) -> dict
     A sleep kernel holds the device while a batch of calls is queued, so host time is hidden. That cannot be done for
     calls that wait for the device (`waits`): they run back to back, and their host time counts.
     """
+    settle(*calls.values())
     sleeps_us = {name: 0.0 if waits else _sleep_to_hide(call) for name, call in calls.items()}
     batches: dict[str, list[dict[str, float]]] = {name: [] for name in calls}
     for _ in range(rounds):

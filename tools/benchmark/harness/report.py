@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +92,18 @@ class Report:
         facts = "; ".join(f"{key}: {value}" for key, value in self.facts.items())
         remarks = _first([f"FAILED {text[:450]}" for text in self.failures]) + _first(self._notes) + self._verdicts
         return "\n\n".join([f"## {self._name}", facts, *self._tables, "\n".join(f"- {line}" for line in remarks)])
+
+
+def entry(row: Row, *keys: str) -> Any:
+    """A nested entry, or None if the step that gives it failed."""
+    value: Any = row
+    for key in keys:
+        value = (value or {}).get(key)
+    return value
+
+
+def each_row(rows: Sequence[Row], figure: Callable[[Row], float | None]) -> dict[str, float | None]:
+    return {row["name"]: figure(row) for row in rows}
 
 
 def cell(value: float | None, spec: str) -> str:

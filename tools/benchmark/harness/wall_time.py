@@ -4,6 +4,8 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
+from tools.benchmark.harness.sessions import settle
+
 Call = Callable[[], object]
 
 RUNS_A_TURN = 10
@@ -18,6 +20,7 @@ def elapsed_us(call: Call) -> float:
 
 def take_turns(calls: Mapping[str, Call], rounds: int) -> dict[str, float]:
     """The median microseconds of each call. Taking turns spreads any drift of the machine over all of them."""
+    settle(*calls.values())
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():

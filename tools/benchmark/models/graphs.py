@@ -4,14 +4,16 @@ import dataclasses
 import json
 import lzma
 import math
-import random
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 
-from tools.benchmark.models.feeds import Inputs, Shapes, draw_feeds
 from tools.benchmark.nodes.workloads import DATA
+
+Inputs = dict[str, dict[str, Any]]  # each input's dtype, usual shape, low and high
+Shapes = dict[str, tuple[int, ...]]
 
 GROUPS = {"main": DATA / "graphs", "extra": DATA / "extra"}
 
@@ -44,22 +46,20 @@ class Graph:
         onnx.save(model, path)
 
     def feeds(self, shapes: Shapes | None = None) -> dict[str, np.ndarray]:
-        return draw_feeds(self.inputs, shapes)
+        draw = np.random.default_rng(1)
+        feeds = {}
+        for name, spec in self.inputs.items():
+            shape = shapes[name] if shapes else spec["shape"]
+            if spec["dtype"].startswith("int"):
+                feeds[name] = draw.integers(spec["low"], spec["high"], shape, spec["dtype"], endpoint=True)
+            else:
+                feeds[name] = draw.uniform(spec["low"], spec["high"], shape).astype(spec["dtype"])
+        return feeds
 
     def small_shapes(self) -> Shapes:
         """Batch 1, and a thirty-second of every other open extent."""
         open_axes = self._open_axes()
         return self._resized({(name, axis): max(size // 32, 1) if axis else 1 for name, axis, size in open_axes})
-
-    def varied_shapes(self, count: int) -> list[Shapes]:
-        """`count` different sequence lengths in random order. With no sequence axis, each batch up to the usual."""
-        open_axes = self._open_axes()
-        last, usual = max((axis, size) for _, axis, size in open_axes)
-        lengths = range(1, (max(usual, count) if last else usual) + 1)
-        return [
-            self._resized({(name, axis): length for name, axis, _ in open_axes if axis == last})
-            for length in random.Random(0).sample(lengths, min(count, len(lengths)))
-        ]
 
     def _open_axes(self) -> list[tuple[str, int, int]]:
         """The input, the axis and the usual size of each dynamic extent."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tools.benchmark.harness.sessions import DeviceRun
+from tools.benchmark.harness.sessions import DeviceRun, settle
 from tools.benchmark.models import attribution
 from tools.benchmark.models.graphs import Graph
 from tools.benchmark.models.worker import open_variant, profiling_options
@@ -32,8 +32,7 @@ _open: list[_Recording] = []
 def start(graph: Graph, path: Path) -> dict[str, Any]:
     sessions = {v: open_variant(v, path, profiling_options(path.with_suffix(f".{v}")), {}) for v in ("stock", "ours")}
     runs = {variant: DeviceRun(session, graph.feeds()) for variant, session in sessions.items()}
-    for run in runs.values():
-        run()
+    settle(*runs.values())
     torch.cuda.synchronize()  # The profiler needs PyTorch's CUDA state.
     profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
     profiler.start()

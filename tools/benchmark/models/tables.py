@@ -1,19 +1,17 @@
 """The tables and verdicts of the model benchmark."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from tools.benchmark.harness.report import Report, Row, cell, geometric_mean, ratio
+from tools.benchmark.harness.report import Report, Row, cell, each_row, entry, geometric_mean, ratio
 
 _MEAN_SPEEDUP = {"main": 1.25, "extra": 1.15}
-_HANDFUL = 5
 _TYPES_SHOWN = 9
 
 
 def speed(rows: Sequence[Row], report: Report) -> None:
     def mebibytes(row: Row, variant: str) -> str:
-        return cell(ratio(_get(row, "peak_bytes", variant), 2**20), ",.0f")
+        return cell(ratio(entry(row, "peak_bytes", variant), 2**20), ",.0f")
 
     report.table(
         "Wall time in milliseconds, relative error in norm, and peak GPU memory in MiB.",
@@ -21,8 +19,8 @@ def speed(rows: Sequence[Row], report: Report) -> None:
         (
             [
                 *_times(row, "wall_us"),
-                cell(_get(row, "regions"), "d"),
-                cell(_get(row, "errors", "ours"), ".1e"),
+                cell(entry(row, "regions"), "d"),
+                cell(entry(row, "errors", "ours"), ".1e"),
                 mebibytes(row, "stock"),
                 mebibytes(row, "ours"),
             ]
@@ -32,26 +30,28 @@ def speed(rows: Sequence[Row], report: Report) -> None:
     for group in dict.fromkeys(row["group"] for row in rows):
         mean = geometric_mean(_speedup(row, "wall_us") for row in rows if row["group"] == group)
         report.at_least(f"geometric mean speed-up of the {group} models", {"": mean}, _MEAN_SPEEDUP[group], ".3f")
-    report.at_least("each speed-up", _each(rows, lambda row: _speedup(row, "wall_us")), 1, ".2f")
-    errors = _each(rows, lambda row: ratio(_get(row, "errors", "ours"), _get(row, "tolerance")))
+    report.at_least("each speed-up", each_row(rows, lambda row: _speedup(row, "wall_us")), 1, ".2f")
+    errors = each_row(rows, lambda row: ratio(entry(row, "errors", "ours"), entry(row, "tolerance")))
     report.at_most("error over its tolerance", errors, 1, ".2g")
-    memory = _each(rows, lambda row: ratio(_get(row, "peak_bytes", "ours") or None, _get(row, "peak_bytes", "stock")))
+    memory = each_row(
+        rows, lambda row: ratio(entry(row, "peak_bytes", "ours") or None, entry(row, "peak_bytes", "stock"))
+    )
     report.at_most("peak memory over stock's", memory, 1.05, ".2f")
 
 
 def small_inputs(rows: Sequence[Row], report: Report) -> None:
     header = ["Model", "Stock", "Control", "ort_ops", "Speed-up"]
     report.table("Batch 1 and short sequences, in milliseconds.", header, (_times(row, "small_us") for row in rows))
-    report.at_least("speed-up on small inputs", _each(rows, lambda row: _speedup(row, "small_us")), 1 / 1.02, ".2f")
+    report.at_least("speed-up on small inputs", each_row(rows, lambda row: _speedup(row, "small_us")), 1 / 1.02, ".2f")
 
 
 def rewritten_file(rows: Sequence[Row], report: Report) -> None:
-    speedups = _each(rows, lambda row: _speedup(row, "wall_us", "file"))
+    speedups = each_row(rows, lambda row: _speedup(row, "wall_us", "file"))
     report.table(
         f"The model that `rewrite` gives, in a plain session: {cell(geometric_mean(speedups.values()), '.3f')} times"
         " as fast in geometric mean.",
         ["Model", "Stock", "Control", "Rewritten", "Speed-up", "Error"],
-        ([*_times(row, "wall_us", "file"), cell(_get(row, "errors", "file"), ".1e")] for row in rows),
+        ([*_times(row, "wall_us", "file"), cell(entry(row, "errors", "file"), ".1e")] for row in rows),
     )
     report.at_least("speed-up of each rewritten model", speedups, 1, ".2f")
 
@@ -67,34 +67,10 @@ def select_all(rows: Sequence[Row], report: Report) -> None:
     for name, result in results.items():
         if not result["error"] < result["tolerance"]:
             report.fail(name, f"after select='all' the outputs differ from stock's by {result['error']:.1e} in norm")
-    with_nodes = [row for row in rows if _get(row, "all", "nodes") != 0]
-    report.at_least("our nodes on the CUDA provider", _each(with_nodes, lambda row: on_cuda.get(row["name"])), 1, "d")
-
-
-def startup(rows: Sequence[Row], report: Report) -> None:
-    columns = {
-        "Stock": ("stock", "seconds", ".1f"),
-        "Cold cache": ("cold", "seconds", ".1f"),
-        "Warm cache": ("warm", "seconds", ".1f"),
-        "Import, besides": ("warm", "import_s", ".1f"),
-        "Cold compiles": ("cold", "compiles", "d"),
-        "Warm compiles": ("warm", "compiles", "d"),
-        "New lengths": ("cold", "lengths", "d"),
-        "Their compiles": ("cold", "later_compiles", "d"),
-    }
-    report.table(
-        "Seconds to load and run once in a fresh process, and the compiles that new lengths then cause.",
-        ["Model", *columns],
-        (
-            [row["name"], *(cell(_get(row, "startup", stage, key), spec) for stage, key, spec in columns.values())]
-            for row in rows
-        ),
+    with_nodes = [row for row in rows if entry(row, "all", "nodes") != 0]
+    report.at_least(
+        "our nodes on the CUDA provider", each_row(with_nodes, lambda row: on_cuda.get(row["name"])), 1, "d"
     )
-    for stage, limit in (("cold", 10), ("warm", 2)):
-        delays = {row["name"]: _delay_s(row, stage) for row in rows}
-        report.at_most(f"seconds more than stock with a {stage} cache", delays, limit, ".1f")
-    later = _each(rows, lambda row: _get(row, "startup", "cold", "later_compiles"))
-    report.at_most("compiles over the new lengths", later, _HANDFUL, "d")
 
 
 def breakdown(rows: Sequence[Row], top: int, report: Report) -> None:
@@ -105,7 +81,7 @@ def breakdown(rows: Sequence[Row], top: int, report: Report) -> None:
         by_type = ", ".join(f"{op_type} {us:.0f}" for op_type, us in types)
         # Matrix products are most of what is left, and are not ours to speed up: their total above is enough.
         groups = [group for group in ours["groups"] if not group["op_type"].endswith(("MatMul", "Gemm", "Conv"))]
-        wall_us = cell(_get(row, "wall_us", "ours"), ".0f")
+        wall_us = cell(entry(row, "wall_us", "ours"), ".0f")
         report.table(
             f"{row['name']}: the GPU is busy for {ours['busy_us']:.0f} µs of {wall_us}"
             f" in {ours['kernels']:.0f} kernels and {ours['nodes']:.0f} nodes (stock: {stock['busy_us']:.0f} µs,"
@@ -133,27 +109,10 @@ def _shorten(text: str, length: int) -> str:
     return text if len(text) <= length else f"{text[: length // 2]}…{text[-length // 2 :]}"
 
 
-def _get(row: Row, *keys: str) -> Any:
-    """A nested entry, or None if the step that gives it failed."""
-    value: Any = row
-    for key in keys:
-        value = (value or {}).get(key)
-    return value
-
-
-def _each(rows: Sequence[Row], figure: Callable[[Row], float | None]) -> dict[str, float | None]:
-    return {row["name"]: figure(row) for row in rows}
-
-
 def _speedup(row: Row, key: str, variant: str = "ours") -> float | None:
-    return ratio(_get(row, key, "stock"), _get(row, key, variant))
+    return ratio(entry(row, key, "stock"), entry(row, key, variant))
 
 
 def _times(row: Row, key: str, variant: str = "ours") -> list[str]:
-    milliseconds = [cell(ratio(_get(row, key, name), 1e3), ".2f") for name in ("stock", "control", variant)]
+    milliseconds = [cell(ratio(entry(row, key, name), 1e3), ".2f") for name in ("stock", "control", variant)]
     return [row["name"], *milliseconds, cell(_speedup(row, key, variant), ".2f")]
-
-
-def _delay_s(row: Row, stage: str) -> float | None:
-    ours, stock = _get(row, "startup", stage, "seconds"), _get(row, "startup", "stock", "seconds")
-    return ours - stock if ours and stock else None

@@ -13,7 +13,7 @@ import onnxruntime as ort
 from cupy.cuda.runtime import memGetInfo
 
 import ort_ops
-from tools.benchmark.harness.sessions import DeviceRun, open_session, quiet_options
+from tools.benchmark.harness.sessions import DeviceRun, open_session, quiet_options, relative_error
 from tools.benchmark.harness.wall_time import take_turns
 from tools.benchmark.harness.workers import describe
 from tools.benchmark.models.graphs import Graph
@@ -90,17 +90,6 @@ def profiling_options(prefix: Path) -> ort.SessionOptions:
     options.enable_profiling = True
     options.profile_file_prefix = str(prefix)
     return options
-
-
-def relative_error(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
-    """In norm, for the worst output. NaN if either side holds one."""
-    errors = []
-    for got, want in zip(outputs, expected, strict=True):
-        if (got.shape, got.dtype) != (want.shape, want.dtype):
-            raise AssertionError(f"an output is {got.dtype}{got.shape}, and stock's is {want.dtype}{want.shape}")
-        exact = want.astype(np.float64)
-        errors.append(np.sqrt(np.square(got - exact).sum() / np.square(exact).sum()))
-    return float(np.max(errors))
 
 
 def _tolerance(outputs: Sequence[np.ndarray]) -> float:

@@ -16,7 +16,7 @@ Ask = Callable[..., Any]  # calls a function of built_in_worker
 
 def run(parts: Sequence[str], report: Report) -> None:
     with tempfile.TemporaryDirectory() as folder, workers.started([workers.own_caches(Path(folder))] * 2) as pool:
-        workers.at_once(lambda worker: worker.call("models.startup_worker:create_context"), pool)
+        workers.at_once(lambda worker: worker.call("harness.sessions:create_context"), pool)
         first, second = (_asker(worker, report) for worker in pool)
         for name in parts:
             report.progress(name)

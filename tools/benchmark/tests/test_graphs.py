@@ -20,8 +20,5 @@ def test_a_filled_model_runs_at_a_small_size(tmp_path):
 
 
 def test_only_open_axes_vary():
-    varied = STORED["sam_decoder"].varied_shapes(50)
-
-    assert {shapes["image_embeddings"] for shapes in varied} == {(1, 256, 64, 64)}
-    assert len({shapes["input_labels"] for shapes in varied}) == 50
+    assert STORED["sam_decoder"].small_shapes()["image_embeddings"] == (1, 256, 64, 64)
     assert STORED["mixtral"].small_shapes() == {"input_ids": (1, 16), "attention_mask": (1, 16)}

@@ -1,0 +1,148 @@
+"""The tables and verdicts of the whole-model benchmark."""
+
+from collections.abc import Sequence
+
+from tools.benchmark.harness.report import Report, Row, cell, each_row, entry, geometric_mean, ratio
+
+# Over stock ORT, of version 0.1 on an H100.
+RELEASED_SPEEDUP = {
+    "bert_b1": 1.42,
+    "bert_b32": 2.09,
+    "llama_prefill": 2.00,
+    "llama_decode": 2.12,
+    "vit": 1.97,
+    "whisper_encoder": 1.49,
+    "resnet50": 1.29,
+}
+# Their convolutions make cuDNN search at each new size, which outweighs all else.
+_UNJUDGED = ("whisper_encoder", "resnet50")
+_TOLERANCE = 1e-2
+_OURS = ("ours", "general", "warmed", "ours_graph", "ours_23")
+_TITLES = {
+    "stock": "Stock",
+    "ours": "ort_ops",
+    "stock_graph": "Stock, CUDA graph",
+    "ours_graph": "ort_ops, CUDA graph",
+    "optimiser": "Stock, transformer optimiser",
+    "stock_23": "Stock, opset 23",
+    "ours_23": "ort_ops, opset 23",
+    "compile": "torch.compile",
+    "compile_graph": "torch.compile, CUDA graph",
+}
+
+
+def check_errors(rows: Sequence[Row], report: Report) -> None:
+    """A fault of ours fails the run. One of a peer is noted, as is one that stock has in the same setting."""
+    for row in rows:
+        allowed = max(_TOLERANCE, 2 * (entry(row, "stock", "error") or 0))
+        for variant in dict.fromkeys([*_OURS, *_TITLES]):
+            error, fault = entry(row, variant, "error"), entry(row, variant, "failure")
+            if error is not None and not error < allowed:
+                fault = f"the outputs differ from PyTorch's by {error:.1e} in norm"
+            is_ours = variant in _OURS and not entry(row, variant.replace("ours", "stock", 1), "failure")
+            if fault and (is_ours or variant in ("stock", "general")):
+                report.fail(f"{row['name']}, {variant}", fault)
+            elif fault:
+                report.note(f"{row['name']}, {variant}: {fault[:200]}")
+        if not row.get("unseen_error", 0) < allowed:
+            report.fail(row["name"], f"on unseen sizes the outputs differ from stock's by {row['unseen_error']:.1e}")
+
+
+def steady(rows: Sequence[Row], report: Report) -> None:
+    shown = [variant for variant in _TITLES if any(entry(row, "steady_us", variant) for row in rows)]
+    speedups = each_row(rows, lambda row: _over(row, "steady_us", "stock", "ours"))
+    mean = cell(geometric_mean(speedups.values()), ".2f")
+    report.table(
+        f"Microseconds a run at one size. The speed-ups' geometric mean is {mean}.",
+        ["Model", *(_TITLES[variant] for variant in shown), "Speed-up", "Error", "Stock's error"],
+        (
+            [
+                row["name"],
+                *(cell(entry(row, "steady_us", variant), ",.0f") for variant in shown),
+                cell(speedups[row["name"]], ".2f"),
+                *(cell(entry(row, variant, "error"), ".1e") for variant in ("ours", "stock")),
+            ]
+            for row in rows
+        ),
+    )
+    kept = {name: ratio(speedup, RELEASED_SPEEDUP[name]) for name, speedup in speedups.items()}
+    report.at_least("speed-up over that of version 0.1 on an H100", kept, 0.97, ".2f")
+
+
+def plans(rows: Sequence[Row], report: Report) -> None:
+    def share(row: Row) -> float | None:
+        """Against the faster of the background's plans and the warmed ones, each timed in turns with the general."""
+        shares = [_over(row, key, "ours", "general") for key in ("steady_us", "warmed_us")]
+        return None if None in shares else min(filter(None, shares))
+
+    columns = [(key, variant) for key in ("steady_us", "warmed_us") for variant in ("general", "ours")]
+    report.table(
+        "Microseconds a run, by the kind of plan.",
+        ["Model", "General alone", "Specialised", "General again", "After `warm`", "General's speed", "`warm` took, s"],
+        (
+            [
+                row["name"],
+                *(cell(entry(row, *keys), ",.0f") for keys in columns),
+                cell(share(row), ".0%"),
+                cell(entry(row, "warmed", "warm_s"), ".1f"),
+            ]
+            for row in rows
+        ),
+    )
+    report.at_least("speed of general plans over specialised ones", each_row(rows, share), 0.85, ".0%")
+
+
+def unseen(rows: Sequence[Row], report: Report) -> None:
+    def milliseconds(row: Row, variant: str) -> str:
+        figures = (ratio(entry(row, "unseen_us", variant, key), 1e3) for key in ("median", "mean", "worst"))
+        return " / ".join(cell(figure, ",.1f") for figure in figures)
+
+    def compiles(row: Row) -> int | None:
+        return row["ours"]["compiles"] + row["unseen_compiles"] if "unseen_compiles" in row else None
+
+    def over(key: str, top: str, bottom: str) -> dict[str, float | None]:
+        return each_row(_judged(rows), lambda r: ratio(*(entry(r, "unseen_us", side, key) for side in (top, bottom))))
+
+    report.table(
+        "Sizes that the session has not seen, from an empty cache. Milliseconds: median / mean / worst.",
+        ["Model", "Stock", "ort_ops", "Compiles in requests"],
+        ([r["name"], milliseconds(r, "stock"), milliseconds(r, "ours"), cell(compiles(r), "d")] for r in rows),
+    )
+    report.at_most("worst unseen run over stock's", over("worst", "ours", "stock"), 2, ".2f")
+    report.at_least("speed-up of the mean unseen run", over("mean", "stock", "ours"), 1.2, ".2f")
+    report.at_most("compiles in requests", each_row(rows, compiles), 0, "d")
+
+
+def startup(rows: Sequence[Row], report: Report) -> None:
+    def seconds(row: Row, stage: str, key: str) -> float | None:
+        return entry(row, "startup", stage, key)
+
+    def delay_s(row: Row) -> float | None:
+        ours, stock = (seconds(row, stage, "load_s") for stage in ("cold", "stock"))
+        return ours - stock if ours and stock else None
+
+    report.table(
+        "A new process, in seconds: to import and load / its first run / from its start to its end.",
+        ["Model", "Stock", "Cold cache", "Warm cache"],
+        (
+            [
+                row["name"],
+                *(
+                    " / ".join(cell(seconds(row, stage, key), ".2f") for key in ("load_s", "run_s", "process_s"))
+                    for stage in ("stock", "cold", "warm")
+                ),
+            ]
+            for row in rows
+        ),
+    )
+    warm = each_row(rows, lambda row: ratio(*(seconds(row, stage, "process_s") for stage in ("warm", "stock"))))
+    report.at_most("time to a first result with a warm cache, over stock's", warm, 1.3, ".2f")
+    report.at_most("seconds more than stock for a cold load", each_row(_judged(rows), delay_s), 3, ".1f")
+
+
+def _judged(rows: Sequence[Row]) -> list[Row]:
+    return [row for row in rows if row["name"] not in _UNJUDGED]
+
+
+def _over(row: Row, key: str, top: str, bottom: str) -> float | None:
+    return ratio(entry(row, key, top), entry(row, key, bottom))
