@@ -12,7 +12,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError, EncodeError
 
 from ort_ops import ops
-from ort_ops.errors import FileError, InvalidModel, NewerFormat, OrtOpsError
+from ort_ops.errors import FileError, InvalidModel, NewerFormat
 from ort_ops.graph import aliases, editing, external_data
 from ort_ops.graph.aliases import DOMAINS
 
@@ -21,16 +21,6 @@ MAX_NESTING = 30
 
 PathLike = str | os.PathLike[str]
 ModelLike = PathLike | bytes | onnx.ModelProto
-
-SIGNS_OF_DAMAGE = (
-    ArithmeticError,
-    AssertionError,
-    AttributeError,
-    LookupError,
-    TypeError,
-    ValueError,
-    ir.serde.SerdeError,
-)
 
 _SET_ASIDE = "ort_ops.set_aside"
 
@@ -102,24 +92,6 @@ def source_path(model: ModelLike) -> Path | None:
     return Path(model).absolute() if isinstance(model, str | os.PathLike) else None
 
 
-@contextlib.contextmanager
-def refusing_damage() -> Iterator[None]:
-    """onnx-ir and the passes trust a model to be sound. What they raise when it is not becomes `InvalidModel`."""
-    try:
-        yield
-    except OrtOpsError:
-        raise
-    except SIGNS_OF_DAMAGE as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        raise InvalidModel(
-            f"The model cannot be read: {type(cause).__name__}: {str(cause)[:300]!r}. "
-            "Check it with onnx.checker, and that its names are UTF-8."
-        ) from error
-
-
-@refusing_damage()
 def to_ir(proto: onnx.ModelProto, source: Path | None = None) -> ir.Model:
     """The model in onnx-ir, with what that cannot hold set aside for `to_proto`."""
     sparse = list(proto.graph.sparse_initializer)
@@ -163,7 +135,6 @@ def _sort(graph: ir.Graph) -> None:
         seen.add(node)
 
 
-@refusing_damage()
 @editing.collector_paused()
 def to_proto(model: ir.Model, *, portable: bool = True) -> onnx.ModelProto:
     """Leaves `model` in its stored form. One that only our own session will run need not be `portable`."""

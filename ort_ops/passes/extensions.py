@@ -160,6 +160,10 @@ def _unwrap(unpack: ir.Node) -> None:
     if compute is None or call is None or pack is None or not _is(pack, carriers.PACK):
         raise InvalidModel(f"node {unpack.name!r} has lost the nodes that feed it. Start from the original model.")
     editing.set_inputs(unpack, [None if value in call.outputs else value for value in unpack.inputs[len(_PACKED) :]])
+    feeders = {compute, call, pack}
+    for value in (value for node in feeders for value in node.outputs):
+        if len(feeders) < 3 or value.is_graph_output() or not feeders.issuperset(value.consumers()):
+            raise InvalidModel(f"node {unpack.name!r} shares the nodes that feed it. Start from the original model.")
     editing.remove(compute, call, pack)
     unpack.domain, unpack.op_type, unpack.overload = _unpacked_identifier(unpack.overload)
     unpack.name, unpack.doc_string = compute.name, compute.doc_string

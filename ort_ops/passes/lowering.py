@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +12,7 @@ import onnx_ir as ir
 from ort_ops import dtypes, ops
 from ort_ops.errors import InvalidInput
 from ort_ops.graph import patterns
+from ort_ops.graph.damage import given_inputs, schema_fault, schema_of
 from ort_ops.indexmap.algebra import MAX_RANK
 
 if TYPE_CHECKING:
@@ -66,29 +66,12 @@ def _misfit(node: ir.Node, facts: Facts, opset: int) -> str | None:
         return f"it is invalid: {fault}"
     if not all(value.name for value in node.outputs):
         return "one of its outputs has no name"
-    for value, parameter in zip(_inputs(node), _schema(node.op_type, opset).inputs, strict=False):
-        if value is None:
-            return "it is invalid: an input is missing"
+    for value, parameter in zip(given_inputs(node), schema_of(node.op_type, opset).inputs, strict=False):
+        assert value is not None
         if reason := _type_misfit(facts.dtype(value), parameter, opset):
             return reason
         if (facts.rank(value) or 0) >= MAX_RANK:
             return f"an input has {MAX_RANK} axes or more"
-    return None
-
-
-def schema_fault(node: ir.Node, opset: int) -> str | None:
-    """How the arity or the attributes of any standard node depart from its schema."""
-    schema = _schema(node.op_type, opset)
-    inputs = _inputs(node)
-    if not (schema.min_input <= len(inputs) <= schema.max_input and 1 <= len(node.outputs) <= schema.max_output):
-        return "it has the wrong number of inputs or outputs"
-    declared = schema.attributes
-    for name, attribute in node.attributes.items():
-        if name not in declared or attribute.is_ref() or declared[name].type != _ATTRIBUTE_TYPE(attribute.type):
-            return f"attribute {name!r} does not fit opset {opset}"
-    for name, wanted in declared.items():
-        if wanted.required and name not in node.attributes:
-            return f"attribute {name!r} is missing"
     return None
 
 
@@ -100,17 +83,6 @@ def _type_misfit(dtype: ir.DataType | None, parameter: onnx.defs.OpSchema.Formal
     if f"tensor({dtype.name.lower()})" not in parameter.types:
         return f"it is invalid: opset {opset} does not allow {dtype.name.lower()} there"
     return None
-
-
-_ATTRIBUTE_TYPE: Any = onnx.defs.OpSchema.AttrType
-_schema = functools.lru_cache(maxsize=256)(onnx.defs.get_schema)
-
-
-def _inputs(node: ir.Node) -> tuple[ir.Value | None, ...]:
-    inputs = tuple(node.inputs)
-    while inputs and inputs[-1] is None:
-        inputs = inputs[:-1]
-    return inputs
 
 
 def _operand(node: ir.Node, position: int) -> ir.Value:
@@ -130,10 +102,10 @@ def _cast(node: ir.Node, facts: Facts, opset: int, repair: bool) -> Lowered | De
     if code not in list(ir.DataType):
         return Declined("it is invalid: `to` names no type")
     to = ir.DataType(code or 0)
-    if reason := _type_misfit(to, _schema("Cast", opset).outputs[0], opset):
+    if reason := _type_misfit(to, schema_of("Cast", opset).outputs[0], opset):
         return Declined(reason)
     attributes = {"to": int(to), "saturate": int(bool(node.attributes.get_int("saturate", 1)))}
-    return Lowered(ops.build("Cast", attributes, 1), _inputs(node), to)
+    return Lowered(ops.build("Cast", attributes, 1), given_inputs(node), to)
 
 
 def _tile(node: ir.Node, facts: Facts, opset: int, repair: bool) -> Lowered:
@@ -146,11 +118,11 @@ def _tile(node: ir.Node, facts: Facts, opset: int, repair: bool) -> Lowered:
         invalid = "it has more repeats than its input has axes"
     repaired = (invalid or suspect) if repair else None
     op = ops.build("Tile", {"allow_zero": 1, "exact_rank": int(not repaired)}, 1)
-    return Lowered(op, _inputs(node), _dtype(node, facts, 0), repaired, None if repair else invalid)
+    return Lowered(op, given_inputs(node), _dtype(node, facts, 0), repaired, None if repair else invalid)
 
 
 def _split(node: ir.Node, facts: Facts, opset: int, repair: bool) -> Lowered | Declined:
-    inputs, count, dtype = _inputs(node), len(node.outputs), _dtype(node, facts, 0)
+    inputs, count, dtype = given_inputs(node), len(node.outputs), _dtype(node, facts, 0)
     attributes: dict[str, Any] = {"axis": node.attributes.get_int("axis", 0), "allow_inferred": 0}
     sections = tuple(node.attributes.get_ints("split") or ())
     parts = node.attributes.get_int("num_outputs")
@@ -205,11 +177,11 @@ def _one_hot(node: ir.Node, facts: Facts, opset: int, repair: bool) -> Lowered:
         "wrap_negative": 1,
         "cast_indices": 1,
     }
-    return Lowered(ops.build("OneHot", attributes, 1), _inputs(node), dtype)
+    return Lowered(ops.build("OneHot", attributes, 1), given_inputs(node), dtype)
 
 
 def _non_zero(node: ir.Node, facts: Facts, opset: int, repair: bool) -> Lowered:
-    return Lowered(ops.build("WhereIndex", {"transposed": 1}, 1), _inputs(node), ir.DataType.INT64)
+    return Lowered(ops.build("WhereIndex", {"transposed": 1}, 1), given_inputs(node), ir.DataType.INT64)
 
 
 def transpose_after(node: ir.Node, facts: Facts) -> ir.Node | None:

@@ -6,11 +6,9 @@ own unread nodes, functions and opsets, and merge two equal Bernoulli nodes.
 
 from collections.abc import Callable
 
-import onnx
 import onnx_ir as ir
 
-from ort_ops.errors import InvalidModel, OrtOpsError
-from ort_ops.graph import editing, files, inlining
+from ort_ops.graph import editing, inlining
 from ort_ops.graph.bodies import ORIGIN_KEY
 from ort_ops.passes import extensions, fusion, lowering, migration, replacing, rules, user_nodes
 from ort_ops.passes.report import Decision, FusedRegion
@@ -76,32 +74,9 @@ def _convert_to_target(state: State) -> None:
 
 @editing.collector_paused()
 def run(load: Callable[[], ir.Model], settings: Settings) -> State:
-    """Rewrites the model that `load` makes afresh on each call."""
-    try:
-        return _run(load, settings)
-    except OrtOpsError:
-        raise
-    except files.SIGNS_OF_DAMAGE:
-        with files.refusing_damage():
-            # The passes trust a standard node to fit its schema. Looking only now costs a sound model nothing.
-            _refuse_invalid_node(load())
-            if not settings.user_rules:
-                raise
-        raise  # It may come from a rule's own condition.
+    """Rewrites the model that `load` makes afresh on each call.
 
-
-def _refuse_invalid_node(model: ir.Model) -> None:
-    inlining.inline_functions(model, set(model.functions))
-    opset = model.opset_imports.get("", 0)
-    for node in model.graph.all_nodes():
-        if not node.domain and onnx.defs.has(node.op_type, opset) and (fault := lowering.schema_fault(node, opset)):
-            subject = f"{node.op_type} node {editing.label(node)!r}"
-            raise InvalidModel(f"{subject} is invalid: {fault}. Check the model with onnx.checker.") from None
-
-
-def _run(load: Callable[[], ir.Model], settings: Settings) -> State:
-    """Custom nodes do not load inside functions, so a function that holds one must be inlined, and the others stay.
-
+    Custom nodes do not load inside functions, so a function that holds one must be inlined, and the others stay.
     Only the inlined calls show the types that decide it: a model with functions is rewritten once as a trial.
     """
     model = load()

@@ -9,7 +9,7 @@ import onnx
 
 from ort_ops.errors import InvalidInput, InvalidModel
 from ort_ops.extensions import python_ops
-from ort_ops.graph import editing, files, inlining
+from ort_ops.graph import damage, editing, files, inlining
 from ort_ops.passes import extensions, migration, pipeline
 from ort_ops.passes.report import Report
 from ort_ops.passes.rules import Rule
@@ -60,9 +60,10 @@ def rewrite(
     migrates = migration.is_due(proto)
     if migrates and python_ops.DOMAIN in files.our_domains(proto):
         settings = dataclasses.replace(settings, target="extensions")  # Its owner may have no bridge.
-    outcome = pipeline.run(lambda: files.to_ir(proto, source), settings)
+    with damage.refusing(proto):
+        outcome = pipeline.run(lambda: files.to_ir(proto, source), settings)
+        rewritten = files.to_proto(outcome.model) if outcome.report.changed or migrates else _own(proto, model)
     outcome.report.notes += [migration.NOTE] * migrates
-    rewritten = files.to_proto(outcome.model) if outcome.report.changed or migrates else _own(proto, model)
     return RewriteResult(rewritten, outcome.report, source)
 
 
@@ -75,16 +76,17 @@ def restore(model: files.ModelLike) -> onnx.ModelProto:
     proto = files.read(model)
     if not files.our_domains(proto) and not proto.functions:
         return _own(proto, model)
-    restored = files.to_ir(proto, files.source_path(model))
-    with files.refusing_damage():
+    with damage.refusing(proto):
+        restored = files.to_ir(proto, files.source_path(model))
         extensions.to_native(restored)
         inlining.inline_bodies(restored, lambda node: True)
         inlining.inline_rule_bodies(restored)
+        result = files.to_proto(restored)
     for graph in (restored.graph, *(function.graph for function in restored.functions.values())):
         for node in graph.all_nodes():
             if node.domain in files.DOMAINS:
                 raise InvalidModel(f"Node {editing.label(node)!r} has no standard body. Start from the original model.")
-    return files.to_proto(restored)
+    return result
 
 
 def goal_of(select: str) -> Goal:

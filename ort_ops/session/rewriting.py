@@ -10,14 +10,13 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 import onnxruntime
-from google.protobuf.message import Message
 
 from ort_ops import ops, shapes
 from ort_ops.cuda import preparation
 from ort_ops.custom import definition
 from ort_ops.errors import FileError, InvalidModel, NewerFormat, OrtOpsError
 from ort_ops.extensions import python_ops as extensions_route
-from ort_ops.graph import editing, external_data, files, inlining
+from ort_ops.graph import damage, editing, external_data, files, inlining
 from ort_ops.graph.bodies import ORIGIN_KEY, Bodies
 from ort_ops.graph.standard import standard_body
 from ort_ops.passes import extensions, lowering, migration, pipeline
@@ -165,13 +164,12 @@ class Rewriter:
         put_back = _make_inputs(proto.graph, {*unknown, *self._shared_initializers(proto)})
 
         def load() -> ir.Model:
-            with _refusing():
-                model = files.to_ir(proto, origin)
-                if edit:
-                    edit(model)
-                return model
+            model = files.to_ir(proto, origin)
+            if edit:
+                edit(model)
+            return model
 
-        with _refusing(passes_on=proto):
+        with _refusing(), damage.refusing(proto):
             outcome = pipeline.run(load, settings)
         plans = self._compile_regions(outcome)
         changed = bool(edit) or outcome.report.changed
@@ -179,7 +177,7 @@ class Rewriter:
         def stored(portable: bool = True) -> onnx.ModelProto:
             return put_back(files.to_proto(outcome.model, portable=portable) if changed else proto)
 
-        with _refusing():
+        with _refusing(), damage.refusing(proto):
             if self.route.target == "standard" and changed:
                 _write_out_in_standard_nodes(outcome.model)
                 outcome.report.notes.append("Our nodes run as standard ONNX, for these providers.")
@@ -255,26 +253,13 @@ def strip_copies(model: ir.Model) -> None:
 
 
 @contextlib.contextmanager
-def _refusing(passes_on: onnx.ModelProto | None = None) -> Iterator[None]:
+def _refusing() -> Iterator[None]:
     try:
         yield
     except (NewerFormat, InvalidUserNode, inlining.TooManyNodes):
         raise  # ONNX Runtime would run these wrongly, or until the memory ran out.
     except (InvalidModel, FileError) as error:
-        if passes_on and isinstance(error.__cause__, files.SIGNS_OF_DAMAGE) and _is_utf8(passes_on):
-            raise  # A pass broke down: either ONNX Runtime refuses the model too, or the fault is ours.
         raise Refused(error) from None
-
-
-def _is_utf8(message: Message) -> bool:
-    """ONNX Runtime takes any bytes for a name. Protobuf hands out one that is not text as `bytes`."""
-    for field, value in message.ListFields():
-        for each in [value] if isinstance(value, Message | str | bytes | int | float) else value:
-            if isinstance(each, Message) and not _is_utf8(each):
-                return False
-            if field.type == field.TYPE_STRING and isinstance(each, bytes):
-                return False
-    return True
 
 
 def _loadable(

@@ -44,6 +44,28 @@ def test_a_damaged_stored_file_is_read_or_refused():
     assert 0 < refused < 200
 
 
+@pytest.mark.parametrize("fault", [KeyError, TypeError, ValueError])
+def test_a_fault_of_ours_is_not_called_damage(monkeypatch, fault):
+    def broken(*given):
+        raise fault("ours")
+
+    # ONNX's checker would refuse the order of these nodes and the output's lack of a shape. ONNX Runtime does not.
+    model = models.parse("g (float[2] x) => (int32[] y) { y = Cast<to = 6>(t)  t = Neg(x) }")
+    rewritten = ort_ops.rewrite(model, select="all").model
+    monkeypatch.setattr("ort_ops.graph.editing.splice", broken)
+    for call in (lambda: ort_ops.rewrite(model, select="all"), lambda: ort_ops.restore(rewritten)):
+        with pytest.raises(fault, match="ours") as raised:
+            call()
+        assert not isinstance(raised.value, OrtOpsError)
+
+
+def test_a_value_that_nothing_defines_is_named():
+    function = '<domain: "local", opset_import: ["" : 18]> F (a) => (b) { c = Neg(a) }'
+    model = models.parse("g (float[2] x) => (float[2] y) { y = local.F(x) }" + function, imports=', "local" : 1')
+    with pytest.raises(InvalidModel, match="'b'"):
+        ort_ops.rewrite(model)
+
+
 def with_too_few_values():
     model = models.parse(TEXT)
     model.graph.initializer[0].dims[:] = [5]

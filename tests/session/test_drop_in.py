@@ -15,7 +15,6 @@ from onnxruntime.capi import _pybind_state
 import ort_ops
 from ort_ops import stock_ort
 from ort_ops.cuda import driver
-from ort_ops.errors import InvalidModel
 from ort_ops.passes import pipeline
 from ort_ops.session import session_options
 from tests.support import models, stored_weights
@@ -322,7 +321,7 @@ def test_a_fault_of_ours_raises(providers, monkeypatch, fault):
         raise fault("our fault")
 
     monkeypatch.setattr("ort_ops.shapes.infer", broken)
-    with pytest.raises((fault, InvalidModel), match="our fault"):
+    with pytest.raises(fault, match="our fault"):
         ort_ops.InferenceSession(chain().SerializeToString(), providers=providers)
 
 
