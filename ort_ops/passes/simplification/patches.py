@@ -15,6 +15,8 @@ from ort_ops.symbolic.site import CONTRIB, attribute
 
 _DTYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _OLDEST_OPSET = 13
+# With more axes, the windows would have more than the eight that ORT's CUDA Transpose takes.
+_RANKS = (3, 4, 5)
 # In older releases, a product whose first operand is transposed may fail on an empty batch.
 OP_TYPES = ("Conv", "ConvTranspose") if Version(onnxruntime.__version__) >= Version("1.32") else ("Conv",)
 
@@ -43,7 +45,7 @@ def _weight_sizes(node: ir.Node, facts: Facts) -> list[int] | None:
         return None
     x, weight, *bias = (facts[value] for value in node.inputs if value is not None)
     sizes = [size for size in weight.dims or () if isinstance(size, int) and size > 0]
-    if x.dtype not in _DTYPES or x.dims is None or not len(x.dims) == len(weight.dims or ()) == len(sizes) > 2:
+    if x.dtype not in _DTYPES or x.dims is None or not len(x.dims) == len(weight.dims or ()) == len(sizes) in _RANKS:
         return None
     kernel, channels = sizes[2:], sizes[node.op_type == "ConvTranspose"]
     plain = (
@@ -73,14 +75,15 @@ class _Writer(editing.NodeWriter):
 def _convolution(
     write: _Writer, x: ir.Value | None, weight: ir.Value | None, bias: ir.Value | None, sizes: list[int]
 ) -> ir.Value:
-    filters, channels, *kernel = sizes
+    filters, _, *kernel = sizes
     rank, row = len(sizes), math.prod(sizes[1:])
-    # An image that is smaller than one window must fail, as it does in a stock Conv. It fails in the Reshape.
+    # An image that is smaller than one window must fail, as it does in a stock Conv. It fails in the Reshape, which
+    # copies the number of channels, so that a surplus of those cannot make up for it.
     image = zip(write.image_sizes(x, len(kernel)), kernel, strict=True)
     grid = [write("Max", write("Div", size, [step]), [1]) for size, step in image]
     ends = write("Mul", write("Concat", *grid, axis=0), kernel)
     cropped = write("Slice", x, [0] * len(kernel), ends, range(2, rank))
-    windows = write.reshaped(cropped, channels, *(size for pair in zip(grid, kernel, strict=True) for size in pair))
+    windows = write.reshaped(cropped, 0, *(size for pair in zip(grid, kernel, strict=True) for size in pair))
     order = [0, *range(2, 2 * rank - 2, 2), *range(1, 2 * rank - 2, 2)]
     patches = write.reshaped(write("Transpose", windows, perm=order), *grid, row)
     product = write("FusedMatMul", patches, write("Reshape", weight, [filters, row]), transB=1)

@@ -53,8 +53,9 @@ def test_an_empty_batch(device, op_type, shape):
     assert session_of(model, device).run(None, random_feeds(model, N=0, H=4, W=4))[0].shape == shape
 
 
-@pytest.mark.parametrize("sizes", [{"C": 3, "H": 1, "W": 4}, {"C": 3, "H": 4, "W": 1}, {"C": 6, "H": 4, "W": 4}])
-def test_an_image_that_does_not_suit_the_weight_is_an_error(sizes):
+@pytest.mark.parametrize("image", [(3, 1, 4), (3, 4, 1), (6, 4, 4), (6, 1, 4)])
+def test_an_image_that_does_not_suit_the_weight_is_an_error(image):
+    sizes = dict(zip("CHW", image, strict=True))
     model = convolution("Conv", "2,C,H,W", (3, 3, 2, 2))
     with pytest.raises(Exception, match=r"(?i)reshape"):
         session_of(model, "cpu").run(None, random_feeds(model, **sizes))
@@ -74,6 +75,10 @@ def test_an_image_that_does_not_suit_the_weight_is_an_error(sizes):
 )
 def test_any_other_convolution_stays(op_type, attributes):
     assert stock_nodes(fused(convolution(op_type, "N,C,H,W", (4, 4, 2, 2), attributes))[0]) == [op_type]
+
+
+def test_a_convolution_over_four_axes_stays():
+    assert stock_nodes(fused(convolution("Conv", "N,3,2,2,2,2", (4, 3, 2, 2, 2, 2)))[0]) == ["Conv"]
 
 
 def test_a_portable_file_keeps_its_convolution():
