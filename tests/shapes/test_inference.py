@@ -1,88 +1,17 @@
-import math
-
 import numpy as np
-import onnx
-import onnx_ir as ir
 import pytest
 
-from ort_ops.shapes import infer
-from ort_ops.symbolic import dims
+from ort_ops.shapes import inference
+from tests.support.facts import assert_facts_hold, inferred
 from tests.support.fusing import random_feeds
 from tests.support.models import parse
 from tests.support.random_regions import random_region, run_stock
 
-CONTRIB = ', "com.microsoft" : 1'
-
-
-def inferred(model, example_inputs=None):
-    model = ir.from_proto(model)
-    values = [*model.graph.inputs, *(value for node in model.graph.all_nodes() for value in node.outputs)]
-    return infer(model, example_inputs), {value.name: value for value in values}
-
-
-def assert_facts_hold(model, feeds):
-    """Runs the model with every value as an output, and holds each fact against the real tensor."""
-    facts, values = inferred(model)
-    exposed = onnx.ModelProto.FromString(model.SerializeToString())
-    del exposed.graph.output[:]
-    names = [name for node in model.graph.node for name in node.output if name]
-    exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    arrays = {**feeds, **dict(zip(names, run_stock(exposed, feeds), strict=True))}
-
-    claims = []
-    for name, array in arrays.items():
-        fact = facts[values[name]]
-        assert fact.dtype.numpy() == array.dtype, name
-        if fact.dims is not None:
-            claims += [(name, *pair) for pair in zip(fact.dims, array.shape, strict=True)]
-        if fact.constant is not None:
-            np.testing.assert_array_equal(fact.constant, array, name, strict=True)
-        elif fact.contents is not None:
-            claims += [(name, *pair) for pair in zip(fact.contents.ravel(), array.ravel().tolist(), strict=True)]
-    sizes = {dim: size for _, dim, size in claims if not isinstance(dim, int)}
-    for name, dim, size in claims:
-        assert sizes.get(dim, dim) == size, name
-        if all(dims.dim_of(symbol) in sizes for symbol in dims.symbols_in(dim)):
-            terms = dims.terms_of(dim)
-            assert sum(factor * math.prod(sizes[dims.dim_of(s)] for s in each) for each, factor in terms) == size, name
-    return facts, values
-
 
 @pytest.mark.parametrize("seed", range(60))
 def test_facts_hold_in_random_models(seed):
-    assert_facts_hold(*random_region(seed))
-
-
-@pytest.mark.parametrize(
-    ("inputs", "body"),
-    [
-        ("float[a,1,b,4] x, float[3,4,c] w", "y = MatMul(x, w)"),
-        ("float[b] x, float[a,b,c] w", "y = MatMul(x, w)"),
-        ("float[a,b] x, float[c,a] w", "y = Gemm<transA=1, transB=1>(x, w)"),
-        ("float[a,b,4] x, float[a,c,4] w", "y = com.microsoft.FusedMatMul<transB=1>(x, w)"),
-        ("float[b,a,4] x, float[a,4,c] w", "y = com.microsoft.FusedMatMul<transBatchA=1>(x, w)"),
-        ("float[a,2,b,c] x, float[4,2,3,3] w", "y = Conv<strides=[2,1], pads=[1,0,0,2], dilations=[1,2]>(x, w)"),
-        ("float[a,2,b,c] x, float[4,2,3,3] w", 'y = Conv<strides=[2,3], auto_pad="SAME_UPPER">(x, w)'),
-        ("float[a,2,b,c] x, float[2,3,2,2] w", "y = ConvTranspose<strides=[2,2], output_padding=[1,0]>(x, w)"),
-        ("float[a,2,b,c] x", "y, i = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)"),
-        ("float[a,2,b,c] x", "y = MaxPool<kernel_shape=[2,2], strides=[2,2], ceil_mode=1>(x)"),
-        ("float[a,2,b,c] x", "y = GlobalAveragePool(x)"),
-        ("float[a,b] x", "k = Constant<value_ints=[2]>() y, i = TopK(x, k)"),
-        ("float[a,b] x", "y = ArgMax<axis=1, keepdims=0>(x)"),
-        ("float[a,b] x", "y, u, v = Split<axis=1, num_outputs=3>(x)"),
-        ("float[a,b] x", "i = NonZero(x) t = Transpose(i) y = GatherND(x, t)"),
-        ("float[a,b,4] x, float[4] w", 'y, "", "", s = com.microsoft.SkipLayerNormalization(x, x, w)'),
-        ("float[a,b,4] x, float[4,12] w, float[12] c", "y = com.microsoft.Attention<num_heads=2>(x, w, c)"),
-        (
-            "float[a,b,4] x, float[a,c,4] k, float[a,c,6] v",
-            "y = com.microsoft.MultiHeadAttention<num_heads=2>(x, k, v)",
-        ),
-    ],
-)
-def test_operators_get_their_real_shapes(inputs, body):
-    model = parse(f"g ({inputs}) => (y) {{ {body} }}", imports=CONTRIB)
-    facts, values = assert_facts_hold(model, random_feeds(model, a=2, b=7, c=9))
-    assert facts.rank(values["y"]) is not None
+    facts, values = assert_facts_hold(*random_region(seed))
+    assert all(map(facts.dtype, values.values()))
 
 
 @pytest.mark.parametrize(
@@ -139,10 +68,10 @@ def test_equal_axis_names_are_not_trusted():
     assert len({facts.shape(values[name])[0] for name in "xwy"}) == 3
 
 
-def test_declared_sizes_inside_the_graph_are_only_guesses():
+def test_a_declared_shape_inside_the_graph_is_only_a_guess():
     model = parse("g (float[n] x) => (y) <float[5] t> { t = my.Op(x) y = Shape(t) }", imports=', "my" : 1')
     facts, values = inferred(model)
-    assert facts.guess(values["t"]) == (5,)
+    assert (facts.guess(values["t"]), facts.rank(values["t"])) == ((5,), None)
     assert facts.constant(values["y"]) is None
 
 
@@ -218,3 +147,83 @@ def test_a_rank_that_keeps_doubling_is_given_up():
     chain = " ".join(f"v{n + 1} = Gather(v{n}, v{n})" for n in range(20))
     facts, values = inferred(parse(f"g (int64[2,2] v0) => (v20) {{ {chain} }}"))
     assert [facts.rank(values[f"v{n}"]) for n in (1, 5, 6, 20)] == [3, 33, None, None]
+
+
+def test_a_guess_follows_the_rules_until_a_node_proves_the_rank_again():
+    model = parse(
+        """g (float[n] x) => (y) <float[5,6] t, int64[1] first = {0}> {
+            t = my.Op(x)  u = Unsqueeze(t, first)  y = Transpose<perm=[2,1,0]>(u)
+        }""",
+        imports=', "my" : 1',
+    )
+    facts, values = inferred(model)
+    assert [(facts.rank(values[name]), facts.guess(values[name])) for name in "uy"] == [
+        (None, (1, 5, 6)),
+        (3, (6, 5, 1)),
+    ]
+    assert not any(isinstance(dim, int) for dim in facts.shape(values["y"]))
+
+
+@pytest.mark.parametrize("trips", [0, 1, 3])
+@pytest.mark.parametrize(
+    ("step", "rank", "keeps_shape"),
+    [("Neg(s)", 2, True), ("Concat<axis=0>(s, s)", 2, False), ("Unsqueeze(s, first)", None, False)],
+)
+def test_a_loop_state_keeps_only_what_its_body_keeps(step, rank, keeps_shape, trips):
+    model = parse(f"""g (float[n,4] x, int64 trips) => (y) <int64[1] first = {{0}}> {{
+        y, follower, stacked = Loop(trips, , x, x) <body = b (int64 i, bool go, float[] s, float[] f) =>
+            (bool more, float[] next, float[] after, int64 seen) {{
+            more = Identity(go)  next = {step}  after = Identity(s)  seen = Identity(i)
+        }}>
+    }}""")
+    feeds = {"x": np.zeros((2, 4), "f"), "trips": np.array(trips)}
+    facts, values = assert_facts_hold(model, feeds)
+    assert [facts.rank(values[name]) for name in ("y", "follower", "next", "seen")] == [rank, rank, rank, 0]
+    assert (facts.shape(values["y"]) == facts.shape(values["x"])) == keeps_shape
+
+
+def test_a_scan_body_gets_slices_of_its_inputs():
+    model = parse("""g (float[4] start, float[4,n] x) => (y) {
+        y, stacked = Scan(start, x) <num_scan_inputs=1, scan_input_axes=[-1], body = b (float[] s, float[] row) =>
+            (float[] next, float[] seen) { next = Add(s, row)  seen = Neg(row) }>
+    }""")
+    facts, values = assert_facts_hold(model, random_feeds(model, n=3))
+    assert facts.shape(values["y"]) == facts.shape(values["seen"]) == (4,)
+
+
+def test_nested_loops_are_not_inferred_exponentially_often(monkeypatch):
+    text = "s0 = Concat<axis=0>(in0, in0)"
+    for n in range(1, 13):
+        text = f"""s{n} = Loop(trips, , in{n}) <body = b{n} (int64 i{n}, bool go{n}, float[] in{n - 1}) =>
+            (bool more{n}, float[] s{n - 1}) {{ more{n} = Identity(go{n})  {text} }}>"""
+    visits, table_facts = [], inference._table_facts
+    monkeypatch.setattr(
+        inference, "_table_facts", lambda site, *rest: visits.append(site.op) or table_facts(site, *rest)
+    )
+    facts, values = inferred(parse(f"g (float[n] in12, int64 trips) => (s12) {{ {text} }}"))
+    assert facts.rank(values["s12"]) == 1
+    assert visits.count("Concat") <= 13
+
+
+def test_each_call_of_a_function_gets_its_own_shapes():
+    model = parse(
+        """g (float[n,3] x, int64[5,1,2] w) => (y, z) <float[9] y> { y = my.Twice<axis=1>(x)  z = my.Twice<axis=0>(w) }
+        <domain: "my", opset_import: ["" : 18]> Twice <axis> (a) => (b) { b = Concat<axis: int = @axis>(a, a) }""",
+        imports=', "my" : 1',
+    )
+    facts, values = assert_facts_hold(model, random_feeds(model, n=2))
+    assert [facts.shape(values[name]) for name in "yz"] == [("n", 6), (10, 1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("node", "shape"),
+    [
+        ("y = ort_ops.Tile<repeats=[2,1,3]>(x)", (2, "n", 12)),
+        ("y, z = ort_ops.Split<axis=1, sections=[-1,1]>(x)", ("n", 3)),
+        ("y = ort_ops.OneHot<depth=5>(x)", ("n", 4, 5)),
+        ("y, count = ort_ops.WhereIndex<size=7>(x)", (7, 2)),
+    ],
+)
+def test_our_own_nodes_have_shapes(node, shape):
+    facts, values = inferred(parse(f"g (int64[n,4] x) => (y) {{ {node} }}", imports=', "ort_ops" : 1'))
+    assert facts.shape(values["y"]) == shape

@@ -90,7 +90,7 @@ def _recurrent_shapes(site: Site) -> list[Dims]:
 define("MatMul FusedMatMul MatMulInteger MatMulIntegerToFloat DynamicQuantizeMatMul", shapes=_product(second=1))
 define("QLinearMatMul", shapes=_product(second=3))
 define("Gemm FusedGemm", shapes=_product(second=1, rank=2))
-define("QGemm", shapes=_product(second=3, rank=2))
+define("QGemm", shapes=_product(second=3, rank=2), types=lambda site: [site.inputs[8 if site.has(8) else 1].dtype])
 define("MatMulNBits", shapes=lambda site: _last_axis(site, site.attribute("N")))
 define("Einsum", shapes=_einsum_shapes)
 define("Attention QAttention", shapes=_attention_shapes)

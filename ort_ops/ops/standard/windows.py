@@ -66,5 +66,5 @@ def _roi_align_shapes(site: Site) -> list[Dims]:
 define("Conv FusedConv ConvInteger ConvTranspose", shapes=_convolution(weight=1))
 define("QLinearConv", shapes=_convolution(weight=3))
 define("MaxPool AveragePool LpPool QLinearAveragePool", shapes=_pool_shapes)
-define("GridSample", shapes=_grid_sample_shapes)
+define("GridSample", shapes=_grid_sample_shapes, types=lambda site: [site.inputs[0].dtype])
 define("RoiAlign", shapes=_roi_align_shapes)
