@@ -55,6 +55,12 @@ def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
     return [graph, *(each for node in graph for inner in subgraphs(node) for each in all_graphs(inner))]
 
 
+def values_read(node: ir.Node) -> Iterator[ir.Value]:
+    """A node's inputs, and those of the nodes in its subgraphs."""
+    for each in (node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())):
+        yield from (value for value in each.inputs if value is not None)
+
+
 def label(node: ir.Node) -> str:
     """What to call a node in a message."""
     return node.name or next((value.name for value in node.outputs if value.name), node.op_type)

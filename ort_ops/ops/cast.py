@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from ort_ops import dtypes
 from ort_ops.indexmap.algebra import Algebra, Tensor
 from ort_ops.ops.base import Op
-from ort_ops.ops.table import Kind, always, define, meaning_of
+from ort_ops.ops.table import Form, Kind, Trait, always, define, input_dtype, meaning_of
+from ort_ops.symbolic.site import Site
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,22 @@ class Cast(Op):
         return [t.cast(x, dtypes.from_onnx(self.to), self.saturate)]
 
 
+def _translate(site: Site, form: Form) -> None:
+    form.attributes = Cast(site.attribute("to"), bool(site.attribute("saturate", 1))).attributes()
+
+
+def _stock_runs_on_cuda(site: Site) -> bool:
+    return not any("fnuz" in dtype.name for dtype in (input_dtype(site), dtypes.from_onnx(site.attribute("to"))))
+
+
 define(
-    "Cast", Kind.POINTWISE, 2, meaning=meaning_of(Cast), idle_if_alike=always, types=lambda site: [site.attribute("to")]
+    "Cast",
+    Kind.POINTWISE,
+    2,
+    meaning=meaning_of(Cast),
+    types=lambda site: [site.attribute("to")],
+    translate=_translate,
+    traits=Trait.FAST_STOCK,
+    idle_if_alike=always,
+    stock_runs_on_cuda=_stock_runs_on_cuda,
 )

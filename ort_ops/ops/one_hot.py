@@ -9,7 +9,7 @@ from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, checked_axis, checked_shape
 from ort_ops.indexmap.sizes import Size, product
 from ort_ops.ops.base import HostValue, Op, constant
-from ort_ops.ops.table import Kind, define, meaning_of
+from ort_ops.ops.table import Form, Kind, Trait, define, has_types, input_dtype, meaning_of
 from ort_ops.symbolic.dims import Dims
 from ort_ops.symbolic.site import Site, Unknown, normal_axis
 
@@ -81,4 +81,26 @@ def _shapes(site: Site) -> list[Dims]:
     return [(*dims[:axis], site.size(depth), *dims[axis:])]
 
 
-define("OneHot", Kind.GATHER, 6, meaning=meaning_of(OneHot), shapes=_shapes, host_inputs=(1, 2))
+def _translate(site: Site, form: Form) -> None:
+    # Stock wraps a negative index even before opset 11, where ONNX does not.
+    flags = dict.fromkeys(["allow_out_of_range", "wrap_negative", "cast_indices"], 1)
+    form.attributes |= {"dtype": dtypes.ONNX_CODE[input_dtype(site, 2)], **flags}
+
+
+def _stock_runs_on_cuda(site: Site) -> bool:
+    choices = (f"{index} {index} {value}" for index in ("int32", "int64") for value in ("float32", "float16"))
+    return site.opset >= 11 and has_types(site, "int64 int64 int64", *choices)
+
+
+define(
+    "OneHot",
+    Kind.GATHER,
+    6,
+    meaning=meaning_of(OneHot),
+    shapes=_shapes,
+    translate=_translate,
+    host_inputs=(1, 2),
+    traits=Trait.SLOW_STOCK,
+    stock_runs_on_cuda=_stock_runs_on_cuda,
+    stock_fault=lambda site: "does not truncate fractional indices" if input_dtype(site) in dtypes.FLOATS else None,
+)

@@ -8,7 +8,7 @@ from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, checked_axis
 from ort_ops.indexmap.sizes import Shape, Size, ceiling_divide, total
 from ort_ops.ops.base import MAX_OUTPUTS, HostValue, Ints, Op
-from ort_ops.ops.table import Kind, Trait, define, meaning_of
+from ort_ops.ops.table import Form, Kind, Trait, define, meaning_of
 from ort_ops.symbolic.dims import Dims, exact_quotient, replaced
 from ort_ops.symbolic.site import Site, Unknown, or_same_rank
 
@@ -115,4 +115,25 @@ def _shapes(site: Site) -> list[Dims]:
     return [replaced(dims, axis, site.size(section)) for section in sections]
 
 
-define("Split", Kind.MOVEMENT, 1, meaning=meaning_of(Split), shapes=_shapes, traits=Trait.VIEW)
+def _translate(site: Site, form: Form) -> None:
+    parts, given = site.attribute("num_outputs"), site.inputs[1].constant if site.has(1) else None
+    if site.opset >= 18 and (parts is None) != site.has(1):
+        raise InvalidInput("from opset 18, Split needs either `split` or `num_outputs`")
+    if parts not in (None, len(site.node.outputs)):
+        raise InvalidInput("`num_outputs` is not the number of its outputs")
+    if given is not None and given.size == 0:
+        raise InvalidInput("`split` is empty")
+    sections = tuple(site.attribute("split", ())) or None
+    op = Split(len(site.node.outputs), site.attribute("axis", 0), sections, False, uneven=parts is not None)
+    form.attributes = op.attributes()
+
+
+define(
+    "Split",
+    Kind.MOVEMENT,
+    1,
+    meaning=meaning_of(Split),
+    shapes=_shapes,
+    translate=_translate,
+    traits=Trait.VIEW | Trait.SLOW_STOCK,
+)

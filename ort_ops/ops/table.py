@@ -46,7 +46,7 @@ class Trait(Flag):
     VIEW = auto()  # It costs next to nothing where it is read, so it is not worth writing.
     BROADCAST = auto()  # A view that its readers make again even if it is written, since that is cheaper than reading.
     SLOW_STOCK = auto()  # Ours beats the stock kernel with nothing to fuse it with.
-    FAST_STOCK_BROADCAST = auto()  # Unlike most, the stock kernel broadcasts at full speed.
+    FAST_STOCK = auto()  # Unlike most pointwise kernels, stock's is fast when it broadcasts, and on 16-bit elements.
     SEES_OVERFLOW = auto()  # It is there to see a float16 overflow, so even the CPU must not compute in float32.
     CONTRIB = auto()  # ORT's own domain has an operator of this name, and the step has its meaning.
     UNLISTED = auto()  # ORT runs it in ONNX's domain, at opsets where ONNX has no such operator.
@@ -115,6 +115,10 @@ class Operator:
     idle_if_alike: Callable[[Site], bool] = lambda site: False
     # Edits a node of any opset into the step that has its meaning.
     translate: Callable[[Site, Form], None] = lambda site, form: None
+    # Whether the CUDA provider of ORT 1.32 has a kernel for the node. `rewrite` judges that on machines without it.
+    stock_runs_on_cuda: Callable[[Site], bool] = lambda site: True
+    # What stock gets wrong for the node, as the rest of a sentence that starts "ONNX Runtime".
+    stock_fault: Callable[[Site], str | None] = lambda site: None
     meaning: Meaning | None = None
 
 
@@ -174,20 +178,24 @@ def step(
     return register
 
 
-def form_of(site: Site) -> Form | None:
-    """The node as a step, or None if no step has its meaning in every run."""
+def translated(site: Site) -> Form:
+    """The node as a step. Raises `Unknown` if no step has its meaning in every run, or the node's fault."""
     found, operands = entry(site.node), list(site.node.inputs)
     if found.kind is None:
-        return None
+        raise Unknown
     while operands and operands[-1] is None:
         operands.pop()
     given = {name: each.value for name, each in site.node.attributes.items()}
     form = Form(site.op, list(operands), given, found.kind, found.cost)
+    found.translate(site, form)
+    return form
+
+
+def form_of(site: Site) -> Form | None:
     try:
-        found.translate(site, form)
+        return translated(site)
     except (Unknown, AttributeError, IndexError, TypeError, ValueError):  # An invalid node is left to fail in ORT.
         return None
-    return form
 
 
 def meaning_of(op: type[Op]) -> Meaning:
@@ -215,6 +223,12 @@ def input_dtype(site: Site, position: int = 0) -> DType:
     if (code := site.inputs[position].dtype) not in dtypes.BY_ONNX_CODE:
         raise Unknown
     return dtypes.from_onnx(code or 0)
+
+
+def has_types(site: Site, *choices: str) -> bool:
+    """Whether the leading inputs have the dtypes that one of `choices` names, such as "int64 int64 float32"."""
+    names = [str(dtypes.BY_ONNX_CODE.get(fact.dtype or 0)) for fact in site.inputs]
+    return any(choice.split() == names[: len(choice.split())] for choice in choices)
 
 
 def always(site: Site) -> bool:

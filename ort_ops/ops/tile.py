@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
+from ort_ops import dtypes
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, checked_shape
 from ort_ops.indexmap.sizes import Shape
 from ort_ops.ops.base import HostValue, Ints, Op, zeros
-from ort_ops.ops.table import Kind, Trait, always, define, meaning_of
+from ort_ops.ops.table import REALS, Form, Kind, Trait, always, define, input_dtype, meaning_of
 from ort_ops.symbolic.dims import Dims
 from ort_ops.symbolic.site import Site, or_same_rank
 
@@ -59,4 +60,18 @@ def _shapes(site: Site) -> list[Dims]:
     return [tuple(dim * site.size(count) for dim, count in zip(site.dims(), site.required(1), strict=True))]
 
 
-define("Tile", Kind.MOVEMENT, 2, meaning=meaning_of(Tile), shapes=_shapes, traits=Trait.BROADCAST, idle_if_alike=always)
+def _translate(site: Site, form: Form) -> None:
+    form.attributes = {"allow_zero": 1, "exact_rank": 1}
+
+
+define(
+    "Tile",
+    Kind.MOVEMENT,
+    2,
+    meaning=meaning_of(Tile),
+    shapes=_shapes,
+    translate=_translate,
+    traits=Trait.BROADCAST | Trait.SLOW_STOCK,
+    idle_if_alike=always,
+    stock_runs_on_cuda=lambda site: input_dtype(site) in REALS | {dtypes.INT32, dtypes.INT64},
+)

@@ -7,7 +7,7 @@ from ort_ops import dtypes
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, checked_shape
 from ort_ops.ops.base import Op
-from ort_ops.ops.table import Kind, define, meaning_of
+from ort_ops.ops.table import Form, Kind, Trait, define, has_types, meaning_of
 from ort_ops.symbolic.dims import Dims
 from ort_ops.symbolic.site import Site
 
@@ -48,5 +48,18 @@ def _non_zero_shapes(site: Site) -> list[Dims]:
     return [(rank, site.some_size(math.prod(fact.guess or ()) // _TYPICAL_SPARSITY))]
 
 
+def _translate(site: Site, form: Form) -> None:
+    form.op_type, form.attributes = "WhereIndex", {"transposed": 1}
+
+
 define("WhereIndex", Kind.COMPACTION, 4, meaning=meaning_of(WhereIndex))
-define("NonZero", Kind.COMPACTION, 4, shapes=_non_zero_shapes)
+define(
+    "NonZero",
+    Kind.COMPACTION,
+    4,
+    shapes=_non_zero_shapes,
+    translate=_translate,
+    traits=Trait.SLOW_STOCK,
+    stock_runs_on_cuda=lambda site: has_types(site, "float32", "float16", "int32", "int64", "uint8", "bool"),
+    stock_fault=lambda site: "gives a scalar the wrong shape" if site.inputs[0].dims == () else None,
+)

@@ -56,7 +56,7 @@ def _fuse(state: State) -> None:
     state.left_to_ort = {} if optimised else fusion.left_to_ort(model, facts)
     labels = {node: editing.label(node) for node in replacing.candidates(model)}
     # An invalid node fails with a better message on its own.
-    invalid = [node for node in labels if getattr(lowering.lower(node, facts, state.opset), "invalid", None)]
+    invalid = [node for node in labels if getattr(lowering.lower(state.site(node)), "invalid", None)]
     leave = {*state.left_to_ort, *invalid}
     state.regions = fusion.fuse(model, facts, leave=leave, optimised=optimised, bodies=state.bodies)
     state.report.regions = [FusedRegion(r.name, r.node_names, r.op_types, r.bytes_saved) for r in state.regions]

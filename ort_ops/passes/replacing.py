@@ -19,7 +19,7 @@ def candidates(model: ir.Model) -> list[ir.Node]:
 def repair(state: State) -> None:
     """Mends what paddle2onnx gets wrong."""
     nodes = candidates(state.model) if state.settings.repair else []
-    for node, lowered in [(node, lowering.lower(node, state.facts, state.opset, repair=True)) for node in nodes]:
+    for node, lowered in [(node, lowering.lower(state.site(node), repair=True)) for node in nodes]:
         if not isinstance(lowered, Lowered) or not lowered.repaired:
             continue
         state.take(node, lowered.repaired, repaired=True)
@@ -41,7 +41,7 @@ def replace_single_nodes(state: State) -> None:
     """Takes or declines each node that no region holds."""
     chosen = []
     for node in candidates(state.model):
-        lowered = lowering.lower(node, state.facts, state.opset)
+        lowered = lowering.lower(state.site(node))
         verdict = _verdict(state, node, lowered)
         if verdict.take and isinstance(lowered, Lowered):
             state.take(node, verdict.reason)
@@ -60,14 +60,12 @@ def replace_single_nodes(state: State) -> None:
 
 
 def _verdict(state: State, node: ir.Node, lowered: Lowered | Declined) -> Verdict:
-    subject = f"{node.op_type} node {editing.label(node)!r}"
     if isinstance(lowered, Declined):
-        if lowering.REPAIR_HINT in lowered.reason:
-            state.report.notes.append(f"{subject}: {lowered.reason}.")
         return Verdict(False, lowered.reason)
     if state.settings.target == "extensions" and fences.are_impossible(node, state.model, state.facts):
         return Verdict(False, "in a subgraph, the extensions route takes float8 only from opset 21")
     if lowered.invalid:
+        subject = f"{node.op_type} node {editing.label(node)!r}"
         state.report.notes.append(f"{subject}: {lowered.invalid}, so it will fail. {lowering.REPAIR_HINT}.")
     goal = Goal.ALL if node in (state.reopened or ()) else state.goal
-    return judge(node, lowered, state.facts, state.opset, goal, state.left_to_ort)
+    return judge(state.site(node), lowered, goal, state.left_to_ort)

@@ -14,6 +14,7 @@ from ort_ops.graph import editing
 from ort_ops.graph.bodies import Bodies
 from ort_ops.passes.report import Decision, Report
 from ort_ops.passes.selection import Goal
+from ort_ops.symbolic.site import Site
 
 if TYPE_CHECKING:
     from ort_ops.passes.fusion import Region
@@ -46,6 +47,9 @@ class State:
         self.regions: list[Region] = []
         # The nodes that ONNX Runtime's own fusions need, each with the reason.
         self.left_to_ort: dict[ir.Node, str] = {}
+
+    def site(self, node: ir.Node) -> Site:
+        return Site(node, self.facts, self.opset)
 
     def take(self, node: ir.Node, reason: str, **details: Any) -> None:
         self.taken[node] = Decision(editing.label(node), node.op_type, reason, **details)

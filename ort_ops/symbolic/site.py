@@ -24,6 +24,7 @@ MAX_TRACKED = 64
 _INDEX_TYPES = (dtypes.ONNX_CODE[dtypes.INT64], dtypes.ONNX_CODE[dtypes.INT32])
 
 CONTRIB = "com.microsoft"
+SIZE_READERS = ("Shape", "Size")
 MEMCPY = ("MemcpyFromHost", "MemcpyToHost")
 
 

@@ -107,7 +107,7 @@ def test_one_hot_wraps_before_opset_11_too(route, device):
         (18, "g (float[2] x) => (string[2] y) { y = Cast<to = 8>(x) }", "type string stays"),
         (21, "g (int4[2] x) => (float[2] y) { y = Cast<to = 1>(x) }", "type int4 stays"),
         (11, "g (float[2] x) => (bfloat16[2] y) { y = Cast<to = 16>(x) }", "opset 11 does not allow bfloat16"),
-        (18, "g (float[2] x) => (float[2] y) { y = Cast<to = 999>(x) }", "names no type"),
+        (18, "g (float[2] x) => (float[2] y) { y = Cast<to = 999>(x) }", "type 999 is not supported"),
         (18, "g (float[2] x) => (float[2] y) { y = Cast<to = 1.0>(x) }", "attribute 'to'"),
         (18, "g (float[2] x) => (float[2] y) { y = Tile(x) }", "wrong number of inputs"),
         (18, "g (float[2] x, int32[1] r) => (float[N] y) { y = Tile(x, r) }", "does not allow int32"),

@@ -14,12 +14,12 @@ SHAPE_CAST = "g (float[N,4] x) => (int8[4] y) <int64[1] r = {2}> { s = Shape(x) 
 @pytest.mark.parametrize(
     ("text", "taken", "reason"),
     [
-        (TILE.format("float", 100_000), True, "gets faster"),
+        (TILE.format("float", 100_000), True, "is faster"),
         (TILE.format("float", 2), False, "too small"),
         (TILE.format("int8", 2), True, "move it to the CPU"),
         (ONE_HOT.format("int32", "int32"), True, "no CPU kernel"),
         (ONE_HOT.format("float", "float"), True, "fractional"),
-        ("g (float[9] x) => (int64[1,N] y) { y = NonZero(x) }", True, "gets faster"),
+        ("g (float[9] x) => (int64[1,N] y) { y = NonZero(x) }", True, "is faster"),
         ("g (float[1000000] x) => (float16[1000000] y) { y = Cast<to = 10>(x) }", False, "as fast"),
         (SHAPE_CAST, False, "shape arithmetic"),
     ],

@@ -99,7 +99,7 @@ def test_the_report_lists_each_node_and_is_json():
         ("head/tile", "Tile"),
         ("head/cast", "Cast"),
     ]
-    assert "1 Tile: select is 'all'" in str(report)
+    assert "1 Tile: select='all' takes" in str(report)
 
 
 @pytest.mark.parametrize(

@@ -99,12 +99,12 @@ def gelu(t: Algebra, x: Tensor, *, approximate: Literal["none", "tanh"] = "none"
     return (_gelu if approximate == "none" else _tanh_gelu)(term(t, x)).to(x.dtype)
 
 
-@step("BiasGelu", Kind.POINTWISE, 30, REALS, shapes=same_shape, traits=_GELU | Trait.FAST_STOCK_BROADCAST)
+@step("BiasGelu", Kind.POINTWISE, 30, REALS, shapes=same_shape, traits=_GELU)
 def bias_gelu(t: Algebra, x: Tensor, bias: Tensor) -> Tensor:
     return _gelu(_biased(t, x, bias)).to(x.dtype)
 
 
-@step("FastGelu", Kind.POINTWISE, 24, REALS, shapes=same_shape, traits=_GELU | Trait.FAST_STOCK_BROADCAST)
+@step("FastGelu", Kind.POINTWISE, 24, REALS, shapes=same_shape, traits=_GELU)
 def fast_gelu(t: Algebra, x: Tensor, bias: Tensor = None) -> Tensor:
     return _tanh_gelu(_biased(t, x, bias)).to(x.dtype)
 

@@ -149,7 +149,7 @@ def instance_norm(t: Algebra, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon
     10,
     REALS,
     shapes=same_shape,
-    traits=Trait.FAST_STOCK_BROADCAST,
+    traits=Trait.FAST_STOCK,
     translate=_channel_node,
 )
 def batch_norm(

@@ -9,9 +9,8 @@ import onnx_ir as ir
 
 from ort_ops.ops.fused import HOST_SLOTS
 from ort_ops.ops.table import Kind
-from ort_ops.passes.fusion import cost
+from ort_ops.passes import cost
 from ort_ops.passes.fusion.units import Unit
-from ort_ops.shapes import Facts
 
 
 @dataclass(eq=False)
@@ -49,12 +48,3 @@ def _inputs(units: dict[Unit, None]) -> tuple[list[ir.Value], list[ir.Value]]:
     sizes = dict.fromkeys(value for unit in units for value in unit.sizes)
     tensors = dict.fromkeys(value for unit in units for _, value in unit.tensors if value not in inner)
     return list(sizes), list(tensors)
-
-
-def item_bytes(facts: Facts, value: ir.Value) -> float:
-    dtype = facts.dtype(value)
-    return 0 if dtype is None or dtype == ir.DataType.STRING else dtype.itemsize
-
-
-def value_bytes(facts: Facts, value: ir.Value) -> int:
-    return int(facts.count(value) * item_bytes(facts, value))

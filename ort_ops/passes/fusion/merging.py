@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
 from ort_ops.graph import editing
 from ort_ops.ops.table import Kind
-from ort_ops.passes.fusion import cost
-from ort_ops.passes.fusion.groups import Group, value_bytes
+from ort_ops.passes import cost
+from ort_ops.passes.fusion.groups import Group
 from ort_ops.shapes import Facts
 
 # How far behind its inputs a host node stands.
@@ -25,12 +25,6 @@ _JUST_AFTER = 1e-3
 def merge(graph: ir.Graph, groups: Sequence[Group], facts: Facts) -> list[Group]:
     """The groups that remain. Each now writes only what is read outside it."""
     return _Merger(graph, groups, facts).run()
-
-
-def _values_read(node: ir.Node) -> Iterator[ir.Value]:
-    """A node's inputs, and those of the nodes in its subgraphs."""
-    for each in (node, *(inner for graph in editing.subgraphs(node) for inner in graph.all_nodes())):
-        yield from (value for value in each.inputs if value is not None)
 
 
 class _Merger:
@@ -50,14 +44,14 @@ class _Merger:
             if node in roots:
                 self._enter(roots[node], index, self._reads(roots[node]), roots[node].written)
             elif node not in members:
-                self._enter(node, index, list(_values_read(node)), node.outputs)
+                self._enter(node, index, list(editing.values_read(node)), node.outputs)
                 if all(facts.on_host(value) for value in node.outputs):
-                    self.position[node] = min(index, self._ready(list(_values_read(node))) + _JUST_AFTER)
+                    self.position[node] = min(index, self._ready(list(editing.values_read(node))) + _JUST_AFTER)
 
     def _enter(self, item: Group | ir.Node, index: int, reads: list[ir.Value], writes: Sequence[ir.Value]) -> None:
         self.position[item] = index
         self.writer.update(dict.fromkeys(writes, item))
-        self.written_bytes[index] = sum(value_bytes(self.facts, value) for value in writes)
+        self.written_bytes[index] = sum(cost.value_bytes(self.facts, value) for value in writes)
         for value in reads:
             self.readers[value].add(item)
 
@@ -150,7 +144,7 @@ class _Merger:
         return [value for value in writer.written if reader in self.readers[value]]
 
     def _bytes(self, values: Sequence[ir.Value]) -> int:
-        return sum(value_bytes(self.facts, value) for value in values)
+        return sum(cost.value_bytes(self.facts, value) for value in values)
 
     def _shared_bytes(self, a: Group, b: Group) -> int:
         return self._bytes([value for value in a.inputs()[1] if b in self.readers[value]])

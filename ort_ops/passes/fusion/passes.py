@@ -9,9 +9,10 @@ from ort_ops.graph import editing
 from ort_ops.graph.bodies import Bodies
 from ort_ops.passes import lowering
 from ort_ops.passes.fusion import regions
+from ort_ops.passes.fusion.bindings import Bindings
+from ort_ops.passes.fusion.grouping import form_groups
 from ort_ops.passes.fusion.groups import Group
 from ort_ops.passes.fusion.merging import merge
-from ort_ops.passes.fusion.planning import plan
 from ort_ops.passes.fusion.units import Unit, translate
 from ort_ops.passes.simplification.cleanup import Sweeper
 from ort_ops.passes.simplification.matmuls import absorb_transposes
@@ -33,7 +34,7 @@ def fuse(
 
     def choose(graph: ir.Graph) -> list[Group]:
         units = _units(graph, facts, opset, leave, optimised)
-        return regions.worthwhile(merge(graph, plan(graph, units, facts), facts), facts)
+        return regions.worthwhile(_groups(graph, units, facts), facts)
 
     if not optimised and not any(map(choose, editing.all_graphs(model.graph))):
         return []
@@ -53,6 +54,19 @@ def fuse(
     model.graph.sort()
     sweeper.sweep()
     return [region for each in reversed(made) for region in each]
+
+
+def _groups(graph: ir.Graph, units: list[Unit], facts: shapes.Facts) -> list[Group]:
+    def grouped(once: Container[Unit]) -> list[Group]:
+        return merge(graph, form_groups(graph, units, facts, once), facts)
+
+    # Only the merged groups show whether an input is read too late. Mending one such read can make another.
+    bindings, groups = Bindings(graph, facts), grouped(())
+    if late := bindings.too_late(groups):
+        groups = grouped(late)
+        if bindings.too_late(groups):
+            groups = grouped(bindings.exposed(units))
+    return groups
 
 
 def _units(graph: ir.Graph, facts: shapes.Facts, opset: int, leave: Container[ir.Node], optimised: bool) -> list[Unit]:

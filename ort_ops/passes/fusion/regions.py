@@ -14,10 +14,8 @@ from ort_ops import dtypes, ops
 from ort_ops.graph import editing
 from ort_ops.graph.bodies import Bodies, make_node
 from ort_ops.ops.fused import HOST_SLOTS, Fused, Program, Step
-from ort_ops.ops.table import Kind, Trait
-from ort_ops.passes import lowering
-from ort_ops.passes.fusion import cost
-from ort_ops.passes.fusion.groups import Group, item_bytes, value_bytes
+from ort_ops.passes import cost, lowering, selection
+from ort_ops.passes.fusion.groups import Group
 from ort_ops.passes.fusion.units import Unit
 from ort_ops.plan.signature import TensorSpec
 from ort_ops.shapes import Facts
@@ -47,32 +45,22 @@ class Region:
 def worthwhile(groups: Sequence[Group], facts: Facts) -> list[Group]:
     """The groups that beat their stock nodes."""
     memberships = Counter(unit for group in groups for unit in group.units)
-    return [group for group in groups if _gains(group, memberships, facts) and not _would_run_on_cpu(group, facts)]
+    return [group for group in groups if _gains(group, memberships) and not _would_run_on_cpu(group, facts)]
 
 
 def _kernels(group: Group) -> list[Unit]:
     return [unit for unit in group.units if not unit.is_alias]
 
 
-def _gains(group: Group, memberships: Counter[Unit], facts: Facts) -> bool:
+def _gains(group: Group, memberships: Counter[Unit]) -> bool:
     kernels = _kernels(group)
     if len(kernels) != 1:
         return bool(kernels)
     (unit,) = kernels
     if memberships[unit] > 1 and len(unit.outputs) > 1:  # The stock node would copy the other parts too.
         return True
-    if unit.kind is Kind.REDUCTION:
-        return sum(value_bytes(facts, value) for _, value in unit.tensors) > cost.SMALL_BYTES
-    if lowering.is_candidate(unit.nodes[0]) or value_bytes(facts, unit.outputs[0]) <= cost.SMALL_BYTES:
-        return False
-    if unit.kind is Kind.POINTWISE and not unit.has(Trait.FAST_STOCK_BROADCAST):
-        count = facts.count(unit.outputs[0])
-        if any(1 < facts.count(value) < count for _, value in unit.tensors):
-            return True
-        # Stock's functions of one tensor load an element at a time, which 16-bit elements make slow.
-        if len(unit.form.operands) == 1 and item_bytes(facts, unit.outputs[0]) == 2:
-            return True
-    return unit.has(Trait.SLOW_STOCK) and unit.kind is not Kind.RESHAPE
+    # One of the five is judged later, and then becomes the domain's own node.
+    return not lowering.is_candidate(unit.nodes[0]) and selection.judge_speed(unit.site, unit.form).take
 
 
 def _would_run_on_cpu(group: Group, facts: Facts) -> bool:
@@ -155,8 +143,8 @@ def _bytes_saved(group: Group, facts: Facts) -> int:
     def traffic(reads: Sequence[ir.Value], writes: Sequence[ir.Value]) -> int:
         # A Gather or Slice reads no more than it writes.
         most = sum(facts.count(value) for value in writes) if group.row is None and not group.compacts else None
-        read = (value_bytes(facts, v) * min(1, most / max(facts.count(v), 1) if most else 1) for v in reads)
-        return int(sum(read)) + sum(value_bytes(facts, value) for value in writes)
+        read = (cost.value_bytes(facts, v) * min(1, most / max(facts.count(v), 1) if most else 1) for v in reads)
+        return int(sum(read)) + sum(cost.value_bytes(facts, value) for value in writes)
 
     stock = sum(traffic([value for _, value in unit.tensors], unit.outputs) for unit in _kernels(group))
     return max(stock - traffic(group.inputs()[1], group.written), 0)

@@ -14,12 +14,9 @@ from ort_ops.errors import InvalidInput
 from ort_ops.ops import table
 from ort_ops.ops.fused import MAX_INLINE_ELEMENTS
 from ort_ops.ops.table import Form, Kind, Step, Trait
-from ort_ops.passes import lowering
-from ort_ops.passes.fusion import cost
+from ort_ops.passes import cost, lowering
 from ort_ops.shapes import Facts
 from ort_ops.symbolic.site import CONTRIB, Site
-
-MAX_RANK = 8
 
 Operand = ir.Value | np.ndarray | None
 
@@ -29,6 +26,7 @@ class Unit:
     """One step, and the nodes that it stands for: one, or a NonZero with its Transpose."""
 
     nodes: tuple[ir.Node, ...]
+    site: Site
     operator: table.Operator
     form: Form
     # The operands that are read on the host, and those in device memory with their positions. Arrays are neither.
@@ -56,15 +54,14 @@ class Unit:
 
 def translate(node: ir.Node, facts: Facts, opset: int, *, allow_contrib: bool) -> Unit | None:
     """The unit for `node`, or None if no region can hold it."""
-    operator, nodes = table.entry(node), [node]
-    form = table.form_of(Site(node, facts, opset))
+    site, operator, nodes = Site(node, facts, opset), table.entry(node), [node]
+    form = table.form_of(site)
     if form is None or not _is_known(node, operator, opset, allow_contrib):
         return None
     if lowering.is_candidate(node):
-        lowered = lowering.lower(node, facts, opset)
+        lowered = lowering.lower(site)
         if isinstance(lowered, lowering.Declined) or lowered.invalid:
             return None
-        form.op_type, form.attributes = lowered.op.op_type, lowered.op.attributes()
         if transpose := lowering.transpose_after(node, facts):
             nodes, form.attributes = [node, transpose], {}
 
@@ -87,7 +84,7 @@ def translate(node: ir.Node, facts: Facts, opset: int, *, allow_contrib: bool) -
         shape = facts[node.inputs[0]].guess or (1,)
         row = math.prod(shape[axis] for axis in form.folded_axes)
         across = math.prod(shape[form.folded_axes[0] :]) > row
-    return Unit(tuple(nodes), operator, form, *_sort_operands(form, meaning, facts), outputs, row, across)
+    return Unit(tuple(nodes), site, operator, form, *_sort_operands(form, meaning, facts), outputs, row, across)
 
 
 def _sort_operands(
@@ -120,7 +117,7 @@ def _is_known(node: ir.Node, operator: table.Operator, opset: int, allow_contrib
 def _is_described(value: ir.Value, facts: Facts) -> bool:
     """A guessed rank is enough: a step that depends on the rank has asked for a proven one in `form_of`."""
     shape = facts.guess(value)
-    return facts.dtype(value) in dtypes.BY_ONNX_CODE and shape is not None and len(shape) <= MAX_RANK
+    return facts.dtype(value) in dtypes.BY_ONNX_CODE and shape is not None and len(shape) <= cost.MAX_RANK
 
 
 def _dtype(operand: Operand, facts: Facts) -> dtypes.DType | None:

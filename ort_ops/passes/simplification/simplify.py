@@ -10,13 +10,12 @@ import onnx_ir as ir
 
 from ort_ops.graph import editing
 from ort_ops.ops.table import Kind, entry, form_of
-from ort_ops.passes.fusion import cost
+from ort_ops.passes import cost
+from ort_ops.passes.fusion.bindings import Bindings
 from ort_ops.passes.simplification.shape_tensors import ShapeTensors
 from ort_ops.shapes import Facts
 from ort_ops.symbolic.dims import product
-from ort_ops.symbolic.site import MEMCPY, Site, Unknown, attribute, operator
-
-_SIZE_READERS = ("Shape", "Size")
+from ort_ops.symbolic.site import MEMCPY, SIZE_READERS, Site, Unknown, attribute, operator
 
 
 def simplify(model: ir.Model, facts: Facts, leave: Container[ir.Node], names: editing.Names) -> None:
@@ -36,6 +35,7 @@ class _Simplifier:
     def walk(self, graph: ir.Graph, outer: ShapeTensors | None) -> None:
         tensors = ShapeTensors(graph, outer, self.facts, self.names, self.opset)
         seen: dict[Hashable, ir.Node] = {}
+        bindings = Bindings(graph, self.facts)
         for value in graph.inputs:
             tensors.offer(value)
         for node in graph:
@@ -43,7 +43,7 @@ class _Simplifier:
             op = operator(node)
             if op == "Constant" or (op == "If" and self._inline_branch(node)):
                 continue
-            if op in _SIZE_READERS and node.inputs[0] is not None and not self.facts[node.inputs[0]].host:
+            if op in SIZE_READERS and node.inputs[0] is not None and not self.facts[node.inputs[0]].host:
                 tensors.offer(node.inputs[0], pins=True)
             if op in MEMCPY and self._bypass(node):  # ORT inserts again the copies that are still needed.
                 continue
@@ -51,7 +51,7 @@ class _Simplifier:
                 self.rebuilt.update(dict.fromkeys(node.outputs, tensors))
                 continue
             if node not in self.leave:
-                if self._bypass(node):
+                if self._same_value(node) and not bindings.needs_copy(node) and self._bypass(node):
                     continue
                 self._fix_reshape_target(node, tensors)
                 self._rebuild_inputs(node)
@@ -162,7 +162,7 @@ class _Simplifier:
 
     def _reuse_twin(self, node: ir.Node, seen: dict[Hashable, ir.Node]) -> bool:
         """Gives the readers of a node the outputs of an earlier one that computes the same."""
-        if entry(node).kind is None and operator(node) not in _SIZE_READERS:
+        if entry(node).kind is None and operator(node) not in SIZE_READERS:
             return False
         if any(value.is_graph_output() or not value.name for value in node.outputs):
             return False
@@ -183,7 +183,7 @@ class _Simplifier:
 
     def _is_in_memory(self, node: ir.Node, value: ir.Value) -> bool:
         """Whether `value` is written whatever is fused, and reading its sizes breaks none of ORT's patterns."""
-        readers = [reader for reader in value.consumers() if operator(reader) not in _SIZE_READERS]
+        readers = [reader for reader in value.consumers() if operator(reader) not in SIZE_READERS]
         if self.facts[value].host or not value.name or (node in self.leave and any(r in self.leave for r in readers)):
             return False
         if operator(node) == "NonZero":

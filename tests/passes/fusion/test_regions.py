@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ort_ops.ops.fused import HOST_SLOTS, Program
-from ort_ops.passes.fusion import cost
+from ort_ops.passes import cost
 from tests.support.fusing import fused, random_feeds, stock_nodes
 from tests.support.models import Library, nodes, parse
 from tests.support.random_regions import run_stock
@@ -226,3 +226,48 @@ def test_a_small_slice_is_written_rather_than_its_source_kept_for_long():
         }}""")
     )
     assert [region.op_types for region in regions] == [("Gather", "Add")]
+
+
+def reads_state_only_before(model, output):
+    """Whether every node that reads the memory of the input `state` writes `output`, or has to run before it."""
+    needed, earlier, memory = {output}, [], {"state"}
+    for node in reversed(model.graph.node):
+        if needed & set(node.output):
+            needed.update(node.input)
+            earlier.append(node)
+    for node in model.graph.node:
+        if memory & set(node.input) and node.op_type in ("Unsqueeze", "Identity"):
+            memory.update(node.output)
+        elif memory & set(node.input) and node not in earlier:
+            return False
+    return True
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        "kept = Slice(state, zero, four, zero)  copy = Identity(kept)",
+        "kept = Neg(state)  copy = Abs(kept)",
+        "same = Identity(state)  kept = Neg(same)  copy = Abs(kept)",
+        "kept = Cast<to=1>(state)  copy = Abs(kept)",
+        "kept = Expand(state, wide)  copy = MatMul(kept, w)",
+        "twice = Concat<axis=0>(state, state)  kept, copy = Split<num_outputs=2>(twice)",
+        "twice = Neg(state)  kept = Expand(twice, wide)  copy = MatMul(kept, w)",
+    ],
+)
+def test_an_input_is_not_read_after_an_output_that_may_share_its_buffer(first):
+    model = parse(f"""g (float[b,8] state, float[8,8] w) => (float[] out, float[] y)
+        <int64[1] zero = {{0}}, int64[1] four = {{4}}, int64[3] wide = {{2,1,1}}> {{
+        {first}  bent = Tanh(copy)  out = Add(bent, kept)  late = MatMul(out, w)  sum = Add(late, kept)  y = Relu(sum)
+    }}""")
+    assert reads_state_only_before(model, "out")
+    result, regions = fused(model)
+    assert len(regions) >= 2
+    assert reads_state_only_before(result, "out")
+
+
+def test_an_input_that_no_output_can_overwrite_is_still_read_by_each_region(regions_of):
+    regions, _ = regions_of("""g (int8[b,8] mask, float[8,8] w) => (out, y) {
+        kept = Cast<to=1>(mask)  out = Tanh(kept)  late = MatMul(out, w)  y = Add(late, kept)
+    }""")
+    assert regions == ["Cast Add", "Cast Tanh"]

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from ort_ops.graph import editing
 from ort_ops.ops.table import Kind, Trait
-from ort_ops.passes.fusion import cost
-from ort_ops.passes.fusion.groups import Group, item_bytes, value_bytes
+from ort_ops.passes import cost
+from ort_ops.passes.fusion.groups import Group
 from ort_ops.passes.fusion.units import Unit
 from ort_ops.schedule.tuning import LONGEST_HELD_ROW
 from ort_ops.shapes import Facts
@@ -41,14 +41,18 @@ class _Cone(NamedTuple):
     reduced_row: int | None = None
 
 
-def plan(graph: ir.Graph, units: Sequence[Unit], facts: Facts) -> list[Group]:
-    """Groups for the units of one graph, in its order. Each writes the outputs of one unit."""
-    return _Planner(graph, units, facts).run()
+def form_groups(graph: ir.Graph, units: Sequence[Unit], facts: Facts, once: Container[Unit]) -> list[Group]:
+    """Groups for the units of one graph, in its order. Each writes the outputs of one unit.
+
+    The units in `once` are computed by no group but their own.
+    """
+    return _Grouper(graph, units, facts, once).run()
 
 
-class _Planner:
-    def __init__(self, graph: ir.Graph, units: Sequence[Unit], facts: Facts) -> None:
+class _Grouper:
+    def __init__(self, graph: ir.Graph, units: Sequence[Unit], facts: Facts, once: Container[Unit]) -> None:
         self.units = units
+        self.once = once
         self.facts = facts
         self.reads: dict[ir.Value, dict[tuple[Group, int], _Read]] = defaultdict(dict)
         self.paths: dict[Hashable, int] = {}
@@ -91,7 +95,7 @@ class _Planner:
             instructions = float(unit.form.cost + unit.form.moves_last_axis * cost.STRIDED_READ_INSTRUCTIONS)
             loaded, row = 0.0, None
             for value in dict.fromkeys(value for _, value in unit.tensors):
-                size, ratio = item_bytes(self.facts, value), self._count(value) / self._count(output)
+                size, ratio = cost.item_bytes(self.facts, value), self._count(value) / self._count(output)
                 cone = self.cones.get(value)
                 if self._last(output) == 1:
                     row = row or (unit.row if unit.kind is Kind.REDUCTION else cone and cone.reduced_row)
@@ -112,7 +116,7 @@ class _Planner:
         all_reads = {value: list(self.reads.pop(value, {}).values()) for value in unit.outputs}
         for value, reads in all_reads.items():
             # Even a broadcast that must be written is cheaper to make again than to read.
-            may_inline = value not in self.stored or unit.has(Trait.BROADCAST)
+            may_inline = unit not in self.once and (value not in self.stored or unit.has(Trait.BROADCAST))
             inlined = may_inline and self._can_inline(unit, reads) and self._should_inline(unit, value, reads)
             for read in reads if inlined else ():
                 self._join(unit, value, read)
@@ -157,7 +161,7 @@ class _Planner:
         return read.by_row and (group.row or self._last(group.written[0])) in (1, unit.row)
 
     def _should_inline(self, unit: Unit, value: ir.Value, reads: list[_Read]) -> bool:
-        count, size, cone = self._count(value), item_bytes(self.facts, value), self.cones[value]
+        count, size, cone = self._count(value), cost.item_bytes(self.facts, value), self.cones[value]
         if self._holds_memory(unit, value, reads):
             return False
         if unit.kind is Kind.RESHAPE or unit.has(Trait.VIEW | Trait.BROADCAST):
@@ -167,7 +171,7 @@ class _Planner:
         if sum(read.times for read in reads) <= count:
             return wasted <= cost.LAUNCH_BYTES + 2 * count * size
         is_trivial = unit.kind is Kind.POINTWISE and unit.form.cost <= cost.TRIVIAL_INSTRUCTIONS
-        if is_trivial and sum(item_bytes(self.facts, source) for _, source in unit.tensors) < size:
+        if is_trivial and sum(cost.item_bytes(self.facts, source) for _, source in unit.tensors) < size:
             return True
 
         times: dict[Group, float] = defaultdict(float)
@@ -188,9 +192,8 @@ class _Planner:
             for _, source in unit.tensors
             if source.producer() in self.clock and until - self.last_read[source] > cost.MAX_HOLD_KERNELS
         }
-        return (
-            sum(value_bytes(self.facts, each) for each in held) > value_bytes(self.facts, value) + cost.MAX_HOLD_BYTES
-        )
+        held_bytes = sum(cost.value_bytes(self.facts, each) for each in held)
+        return held_bytes > cost.value_bytes(self.facts, value) + cost.MAX_HOLD_BYTES
 
     def _join(self, unit: Unit, output: ir.Value, read: _Read) -> None:
         """Makes `unit` a member of the group that reads its `output`, which then reads the unit's operands."""

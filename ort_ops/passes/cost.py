@@ -1,7 +1,14 @@
-"""The numbers and rules of thumb behind the choice of regions. They change speed, and never a result.
+"""The numbers and rules of thumb behind the choice of nodes and regions. They change speed, and never a result.
 
 Time is counted in bytes: what an H100's memory, at about 3 TB/s, would move meanwhile.
 """
+
+import math
+
+import onnx_ir as ir
+
+from ort_ops.codegen.kernel import MAX_ARGUMENTS
+from ort_ops.shapes import Facts
 
 # A launch, or a stock node, takes about 4 µs.
 LAUNCH_BYTES = 12_000_000
@@ -23,8 +30,9 @@ MAX_STEPS = 64
 # The inputs of a Concat, or the outputs of a Split.
 MAX_PARTS = 16
 MAX_OUTPUTS = 8
-# Inputs in memory. A kernel's arguments are limited to 4 KB.
-MAX_INPUTS = 32
+MAX_RANK = 8
+# Inputs in memory. Each index at which one is read takes up to three arguments an axis: a stride and a divisor's two.
+MAX_INPUTS = MAX_ARGUMENTS // (MAX_PATHS * MAX_RANK * 3)
 
 # Below this size only the launch matters: no kernel beats another, and no lifetime counts.
 SMALL_BYTES = 256 << 10
@@ -45,3 +53,13 @@ SWEEPS = 3
 def read_bytes(reads: float, count: int, bytes_each: float) -> float:
     """The price of `reads` reads, by one kernel, of a tensor of `count` elements."""
     return (min(reads, count) + max(reads - count, 0) * CACHED_READ) * bytes_each
+
+
+def item_bytes(facts: Facts, value: ir.Value | None) -> float:
+    dtype = facts[value].dtype
+    return 0 if dtype is None or dtype == ir.DataType.STRING else dtype.itemsize
+
+
+def value_bytes(facts: Facts, value: ir.Value | None) -> int:
+    """At the typical sizes."""
+    return int(math.prod(facts[value].guess or ()) * item_bytes(facts, value))
