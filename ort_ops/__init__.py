@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from ort_ops import errors as errors
+from ort_ops import release  # noqa: F401 (it notes the time of this import)
 from ort_ops.extensions import import_hook
 
 if TYPE_CHECKING:

@@ -7,6 +7,8 @@ import pytest
 
 # Keeps the suite's kernels out of the user's cache.
 os.environ.setdefault("ORT_OPS_CACHE_DIR", os.path.join(tempfile.gettempdir(), f"ort-ops-tests-{os.getuid()}"))
+# An entry would hide what a test has patched. The tests of the load cache turn it on.
+os.environ.setdefault("ORT_OPS_LOAD_CACHE_BYTES", "0")
 
 
 def pytest_collection_modifyitems(items):

@@ -7,6 +7,7 @@ import logging
 import os
 import stat
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -52,22 +53,29 @@ def read(name: str) -> bytes | None:
     return None
 
 
-def write(name: str, content: bytes) -> None:
+def write(name: str, content: bytes, mode: int | None = None) -> None:
     """Stores an entry whole or not at all. `name` is `KEY.KIND`, perhaps inside a sub-folder."""
     path = folder() / name
     try:
         make_folder(path.parent)
-        descriptor, partial = tempfile.mkstemp(path.suffix + _PARTIAL, dir=path.parent)
-        try:
-            with os.fdopen(descriptor, "wb") as file:
-                file.write(_digest(name, content) + content)
-                os.fchmod(descriptor, file_mode())
-            os.replace(partial, path)
-        finally:
-            Path(partial).unlink(missing_ok=True)
+        with replacing(path, mode or file_mode()) as file:
+            file.write(_digest(name, content) + content)
         _trim(path.parent, path.suffix)
     except OSError as error:
         cannot_write(error)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, mode: int) -> Iterator[BinaryIO]:
+    """A file to fill, which then takes the place of `path` at once."""
+    descriptor, partial = tempfile.mkstemp(path.suffix + _PARTIAL, dir=path.parent)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            yield file
+            os.fchmod(descriptor, mode)
+        os.replace(partial, path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
 
 
 def make_folder(path: Path) -> None:

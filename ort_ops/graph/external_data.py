@@ -10,11 +10,10 @@ import onnx
 import onnx_ir as ir
 
 from ort_ops.errors import FileError, InvalidModel
-
-LFS_POINTER = b"version https://git-lfs"
+from ort_ops.graph import data_files
 
 # Inference needs the values of shapes, sections and scalars, so tensors up to these sizes are kept in the model.
-SMALL_INTEGER_BYTES = 32 << 10
+_SMALL_INTEGER_BYTES = 32 << 10
 _SMALL_BYTES = 512
 _CHUNK_BYTES = 16 << 20
 _PAGE_BYTES = 4096  # ORT maps tensors into memory.
@@ -68,7 +67,7 @@ def extent_of(tensor: onnx.TensorProto) -> Extent:
 
 
 def files_of(model: onnx.ModelProto, source: Path | None) -> dict[str, Path]:
-    """The real file behind each location, checked to belong to the model at `source` and to be long enough."""
+    """The real file behind each location of the model at `source`."""
     needed_bytes: dict[str, int] = {}
     for location, offset, length in map(extent_of, external_tensors(model)):
         needed_bytes[location] = max(needed_bytes.get(location, 0), offset + length)
@@ -76,28 +75,7 @@ def files_of(model: onnx.ModelProto, source: Path | None) -> dict[str, Path]:
         return {}
     if source is None:
         raise FileError("The model has external data, and no folder to find it in. Pass the model's path.")
-    return {location: _find(location, size, source) for location, size in needed_bytes.items()}
-
-
-def _find(location: str, needed_bytes: int, source: Path) -> Path:
-    what = f"External data {location!r} of {str(source)!r}"
-    file = Path(os.path.realpath(source.parent / location))
-    # In a Hugging Face cache, the model and its data are links into one folder of blobs.
-    homes = (source.parent.resolve(), source.resolve().parent)
-    if os.path.isabs(location) or not any(file.is_relative_to(home) for home in homes):
-        raise FileError(f"{what} lies outside the model's folder. Copy both into one folder, as real files (`cp -L`).")
-    if not os.path.isfile(file):
-        raise FileError(f"{what} is missing. Put it beside the model.")
-    try:
-        with file.open("rb") as data:
-            head = data.read(len(LFS_POINTER))
-    except OSError as error:
-        raise FileError(f"{what} cannot be read: {error.strerror}.") from None
-    if head == LFS_POINTER:
-        raise FileError(f"{what} is a Git LFS pointer. Run `git lfs pull`.")
-    if (size := file.stat().st_size) < needed_bytes:
-        raise FileError(f"{what} is cut off: it has {size} bytes of {needed_bytes}. Download it again.")
-    return file
+    return {location: data_files.find(location, size, source) for location, size in needed_bytes.items()}
 
 
 def check_and_load_small(model: onnx.ModelProto, source: Path) -> None:
@@ -105,7 +83,7 @@ def check_and_load_small(model: onnx.ModelProto, source: Path) -> None:
     for tensor in external_tensors(model) if files else ():
         location, offset, length = extent_of(tensor)
         is_integer = tensor.data_type in (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
-        if length <= (SMALL_INTEGER_BYTES if is_integer else _SMALL_BYTES):
+        if length <= (_SMALL_INTEGER_BYTES if is_integer else _SMALL_BYTES):
             with files[location].open("rb") as data:
                 data.seek(offset)
                 tensor.raw_data = data.read(length)

@@ -15,6 +15,7 @@ from ort_ops import ops
 from ort_ops.errors import FileError, InvalidModel, NewerFormat
 from ort_ops.graph import aliases, editing, external_data
 from ort_ops.graph.aliases import DOMAINS
+from ort_ops.graph.data_files import LFS_POINTER
 
 MAX_NESTING = 30
 """Of subgraphs and function calls. Protobuf itself gives up at about 32 subgraphs."""
@@ -55,7 +56,7 @@ def read(model: ModelLike, *, with_data: bool = True) -> onnx.ModelProto:
 def _parse(content: bytes, what: str) -> onnx.ModelProto:
     if not content:
         raise InvalidModel(f"{what} is empty. Export or download it again.")
-    if content.startswith(external_data.LFS_POINTER):
+    if content.startswith(LFS_POINTER):
         raise InvalidModel(f"{what} is a Git LFS pointer, not a model. Run `git lfs pull`.")
     try:
         return onnx.ModelProto.FromString(content)

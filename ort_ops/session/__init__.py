@@ -8,7 +8,7 @@ import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnxruntime
@@ -17,7 +17,10 @@ from onnxruntime.capi.onnxruntime_inference_collection import check_and_normaliz
 from ort_ops import stock_ort
 from ort_ops.passes.report import Report
 from ort_ops.session import session_options
-from ort_ops.session.request import Loadable, Request
+from ort_ops.session.request import Loadable, Request, Route
+
+if TYPE_CHECKING:
+    from ort_ops.session.load_cache import Slot
 
 
 class InferenceSession(stock_ort.StockSession):
@@ -67,7 +70,7 @@ class InferenceSession(stock_ort.StockSession):
         self._plans.warm([functools.partial(self.run, None, dict(each), options) for each in feeds])
 
     def _open(self, given_providers: Any, given_options: Any) -> None:
-        from ort_ops.session import loading
+        from ort_ops.session import load_cache, loading
 
         available = onnxruntime.get_available_providers()
         names, options = check_and_normalize_provider_args(given_providers, given_options, available)
@@ -75,6 +78,34 @@ class InferenceSession(stock_ort.StockSession):
         # This comes first: the first session that a process builds decides whether its thread flushes subnormals.
         callers_options = None if request.is_ort_format else session_options.copy(request.options)
         route = loading.route_of(request)
+        slot = load_cache.slot_for(request, route)
+        loadable = (slot and self._start_from_cache(request, slot)) or self._start_anew(request, route, slot)
+        self.report = loadable.report
+        for message in (*route.warnings, *loadable.warnings, *loading.shortfalls(request, self.get_providers())):
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        # `get_session_options`, and libraries that wrap sessions, read these.
+        self._sess_options_initial = request.options
+        if callers_options and loadable.options is not request.options and not request.reads_config_from_model:
+            self._sess_options = callers_options
+        self._model_path = self._given if isinstance(self._given, str) else None
+        self._model_bytes = self._given if isinstance(self._given, bytes) else None
+
+    def _start_from_cache(self, request: Request, slot: "Slot") -> Loadable | None:
+        """An entry that fails only costs time: if the model or a provider is at fault, that shows again without it."""
+        if (loadable := slot.read()) is None:
+            return None
+        try:
+            self._start(request, loadable)
+        except stock_ort.ERRORS:
+            return None
+        lost_provider = loadable.tied and request.provider_names[0] not in self.get_providers()
+        return loadable if slot.still_holds() and not lost_provider else None
+
+    def _start_anew(self, request: Request, route: Route, slot: "Slot | None") -> Loadable:
+        from ort_ops.session import loading
+
+        if slot:
+            slot.watch()
         # ONNX Runtime maps the weights into memory, or has copied them, by the time that the folder goes.
         with contextlib.ExitStack() as stack:
 
@@ -85,15 +116,9 @@ class InferenceSession(stock_ort.StockSession):
 
             loadable = loading.prepare(request, route, folder)
             self._start(request, loadable)
-        self.report = loadable.report
-        for message in (*route.warnings, *loadable.warnings, *loading.shortfalls(request, self.get_providers())):
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
-        # `get_session_options`, and libraries that wrap sessions, read these.
-        self._sess_options_initial = request.options
-        if callers_options and loadable.options is not request.options and not request.reads_config_from_model:
-            self._sess_options = callers_options
-        self._model_path = self._given if isinstance(self._given, str) else None
-        self._model_bytes = self._given if isinstance(self._given, bytes) else None
+            if slot:
+                slot.write(loadable)
+        return loadable
 
     def _start(self, request: Request, loadable: Loadable) -> None:
         from ort_ops.cuda.preparation import Prepared

@@ -11,6 +11,7 @@ from ort_ops.runtime import native
 from ort_ops.session import session_options
 from ort_ops.session.request import Request
 
+WEIGHTS = "weights"
 DATA_FILE_NAME = "session.optimized_model_external_initializers_file_name"
 
 # Up to this size a tensor stays in the model, where shape inference can read it.
@@ -46,7 +47,7 @@ def optimise(
     options.log_severity_level = 4  # The final session says all that is worth saying.
     entries = {
         session_options.DATA_FOLDER: data_folder,
-        DATA_FILE_NAME: "weights",
+        DATA_FILE_NAME: WEIGHTS,
         "session.optimized_model_external_initializers_min_size_in_bytes": str(_INLINE_BYTES + 1),
         "session.disable_prepacking": None if supplied else "1",
         "session.save_model_format": session_options.entry(options, "session.save_model_format") and "ONNX",

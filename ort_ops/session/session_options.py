@@ -1,8 +1,9 @@
 """Copies `SessionOptions` and finds out what they hold, neither of which ONNX Runtime offers a way to do."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from onnxruntime import OrtValue, SessionOptions
@@ -22,7 +23,7 @@ def copy(options: SessionOptions | None) -> SessionOptions:
     if options is None:
         return SessionOptions()
     # A session hands out a copy of its options. This one is never initialised, so it computes and saves nothing.
-    session = _pybind_state.InferenceSession(options, wire.model_of([]), False, False)
+    session = _pybind_state.InferenceSession(options, wire.model_of(), False, False)
     if options.enable_profiling and os.path.exists(profile := session.end_profiling()):
         os.remove(profile)
     return session.session_options
@@ -76,11 +77,21 @@ def supplies_external_data(options: SessionOptions | None) -> bool:
     if folder is None:
         trial.add_session_config_entry(DATA_FOLDER, os.path.dirname(os.path.realpath(__file__)))
     try:
-        stock_ort.StockSession(wire.model_of_one_byte(Path(__file__).resolve().name), trial, enable_fallback=0)
+        stock_ort.StockSession(
+            wire.model_of_one_byte(os.fsencode(Path(__file__).resolve().name)), trial, enable_fallback=0
+        )
     except stock_ort.ERRORS as error:
         # In the caller's folder the file is missing, which is what fails if nothing is supplied.
         return folder is None or "ReplaceInitializedTensor" in str(error) or "InjectExternal" in str(error)
     return False
+
+
+def overridden_inputs(options: SessionOptions, inputs: Sequence[bytes]) -> list[Any]:
+    """The shapes that the overrides of free dimensions give to these serialised ValueInfos."""
+    if not inputs:
+        return []
+    session = stock_ort.StockSession(wire.model_of(inputs), _for_probe(options), enable_fallback=0)
+    return [value.shape for value in session.get_inputs()]
 
 
 def _for_probe(options: SessionOptions) -> SessionOptions:

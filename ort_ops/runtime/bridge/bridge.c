@@ -298,6 +298,7 @@ EXPORT OrtStatus* RegisterCustomOps(void* options, const OrtApiBase* base) {
   }
 #define ORT_LOAD(position, result, name, parameters) ort.name = table[position];
   if (!ort.CreateStatus) {
+    ort_base = base;
     ORT_ENTRIES(ORT_LOAD)
   }
   if (!python.attach) return ort.CreateStatus(ORT_FAIL, "This library works from Python only: call ort_ops.register.");

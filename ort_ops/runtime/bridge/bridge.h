@@ -81,6 +81,7 @@ typedef struct {
 } Call;
 
 extern OrtEntries ort;
+extern const OrtApiBase* ort_base;
 
 // Whether an ORT call worked. It releases the status.
 static inline bool ok(OrtStatus* status) {

@@ -27,6 +27,7 @@ _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "domain": (c_void_p, [c_char_p]),
     "define": (c_void_p, [c_void_p, c_int64, c_char_p, c_char_p, c_char_p, c_size_t, c_char_p]),
     "rename": (None, [c_void_p, c_char_p]),
+    "config_entries": (c_bool, [c_void_p, c_void_p]),
     "attach": (c_bool, [c_void_p, c_void_p]),
 }
 _DRIVER_ENTRIES = [

@@ -60,6 +60,7 @@ _definitions: list[Definition] = []
 _presented: list[Definition] = []  # Those of the above that ORT's domains hold.
 _domains: dict[str, _Domain] = {}
 _attaching: list[str] = []
+_last_attached = c_void_p()  # ORT shows the address of a `SessionOptions` only to a library that it loads.
 # Not a config entry: a session's copy of its options keeps those, and loses the domains.
 _attached: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 _nodes: dict[int, tuple[NodeKernel, str, list[int]]] = {}
@@ -83,6 +84,20 @@ def attach(options: Any) -> None:
         _attaching[:] = [domain for domain in domains if domain not in attached]
         options.register_custom_ops_library(library_path())
         attached.update(_attaching)
+
+
+def config_entries(options: Any) -> dict[bytes, bytes] | None:
+    """All that `options` have, or None if ORT cannot list them. It attaches the domains too."""
+    entries: dict[bytes, bytes] = {}
+    with _lock:
+        attach(options)
+        visit = CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)(entries.__setitem__)
+        return entries if library().bridge_config_entries(_last_attached, visit) else None
+
+
+def defined() -> set[tuple[str, str]]:
+    """The domain and name of every operator."""
+    return {(definition.domain, definition.name) for definition in list(_definitions)}
 
 
 def _present() -> None:
@@ -120,6 +135,7 @@ def _fail(call: int, subject: str, error: BaseException) -> None:
 def _on_attach(call: int, options: int) -> None:
     bridge = library()
     try:
+        _last_attached.value = options
         _present()
         if not all(bridge.bridge_attach(options, _domains[name].address) for name in _attaching):
             raise OrtOpsError("ONNX Runtime refused a domain.")

@@ -94,6 +94,13 @@ struct OrtCustomOp {
   ENTRY(277, OrtStatus*, KernelContext_GetScratchBuffer, (const OrtKernelContext*, const void*, size_t, void**))  \
   ENTRY(278, OrtStatus*, KernelInfoGetAllocator, (const OrtKernelInfo*, int, OrtAllocator**))
 
+// Only the cache of Python's sessions needs these, so the bridge loads without them.
+#define ORT_VERSION_FOR_CONFIG 23
+#define ORT_CONFIG_ENTRIES(ENTRY)                                                                      \
+  ENTRY(298, void, GetKeyValuePairs, (const void*, const char* const**, const char* const**, size_t*)) \
+  ENTRY(300, void, ReleaseKeyValuePairs, (void*))                                                      \
+  ENTRY(379, OrtStatus*, GetSessionOptionsConfigEntries, (const void*, void**))
+
 #define ORT_DECLARE(position, result, name, parameters) result(*name) parameters;
 typedef struct {
   ORT_ENTRIES(ORT_DECLARE)
