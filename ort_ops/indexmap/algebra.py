@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from ort_ops import dtypes
 from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput
-from ort_ops.indexmap.sizes import Shape, Size, maximum, product, value_of
+from ort_ops.indexmap.sizes import Shape, Size, assume, indicator, maximum, prefer, product, typically, value_of
 
 # An array of the algebra at hand: anything with `shape` and `dtype`.
 Tensor = Any
@@ -80,7 +80,7 @@ class Algebra(Protocol):
         """`cast`, but free to give any NaN for a NaN."""
 
     def reduce(self, function: str, x: Tensor) -> Tensor:
-        """Folds a last axis that is not empty into size 1, with "add", "minimum" or "maximum"."""
+        """Folds a last axis, not known to be empty, into size 1, with "add", "minimum" or "maximum"."""
 
     def one_hot(self, indices: Tensor, depth: Size, axis: int, off: Tensor, on: Tensor) -> Tensor:
         """Inserts an axis of size `depth`. Indices are int64, and all-off when they are out of range."""
@@ -115,12 +115,21 @@ def broadcast_shape(*shapes: Shape) -> Shape:
     result: list[Size] = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
-            if size == result[axis] or size == 1:
+            if prefer(size == result[axis]) or prefer(size == 1):
                 continue
-            if result[axis] != 1:
+            known = result[axis]
+            # Two free sizes are most likely equal, unless just one of them is typically 1.
+            if prefer(known == 1) or (typically(known == 1) == typically(size == 1) and assume(size == known)):
+                result[axis] = known if isinstance(known, int) and known != 1 else size
+            elif indicator(known != 1) * indicator(size != 1) * (size - known) != 0:
                 raise InvalidInput(f"shapes {' and '.join(map(str, shapes))} do not broadcast.")
-            result[axis] = size
+            elif not isinstance(known, int):
+                result[axis] = size if isinstance(size, int) else _unless_one(known, size)
     return checked_shape(result)
+
+
+def _unless_one(size: Size, other: Size) -> Size:
+    return maximum(size * indicator(size != 1), other * indicator(size == 1))
 
 
 def checked_shape(shape: Sequence[Size]) -> Shape:

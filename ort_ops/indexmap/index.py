@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ort_ops.indexmap.nodes import Node, make
-from ort_ops.indexmap.sizes import Size
+from ort_ops.indexmap.sizes import Size, is_free, maximum, minimum, prefer
 
 
 class Atom(Node):
@@ -29,11 +29,11 @@ class Index(Node):
 
     @functools.cached_property
     def low(self) -> Size:
-        return sum((weight * (atom.extent - 1) for atom, weight in self.terms if weight < 0), self.offset)
+        return sum((_signed(weight)[0] * (atom.extent - 1) for atom, weight in self.terms), self.offset)
 
     @functools.cached_property
     def high(self) -> Size:
-        return sum((weight * (atom.extent - 1) for atom, weight in self.terms if not weight < 0), self.offset)
+        return sum((_signed(weight)[1] * (atom.extent - 1) for atom, weight in self.terms), self.offset)
 
     def __add__(self, other: "Index | Size") -> "Index":
         if isinstance(other, Index):
@@ -81,6 +81,13 @@ class Bounded(Atom):
         return (self.value,)
 
 
+def _signed(weight: Size) -> tuple[Size, Size]:
+    """Its negative and its positive part."""
+    if is_free(weight):
+        return minimum(weight, 0), maximum(weight, 0)
+    return (weight, 0) if weight < 0 else (0, weight)
+
+
 def constant_index(offset: Size) -> Index:
     return make(Index, (), offset)
 
@@ -106,12 +113,13 @@ def affine(terms: Iterable[tuple[Atom, Size]], offset: Size) -> Index:
     weights: dict[Atom, Size] = {}
     for atom, weight in terms:
         weights[atom] = weights.get(atom, 0) + weight
-    ordered = sorted(((atom, weight) for atom, weight in weights.items() if weight != 0), key=lambda t: t[0].serial)
+    ordered = sorted((term for term in weights.items() if not prefer(term[1] == 0)), key=lambda term: term[0].serial)
     digits = [(atom, weight) for atom, weight in ordered if isinstance(atom, Digit)]
     for low, weight in digits:
         for high, high_weight in digits if low.wraps else ():
-            adjacent = high is not low and high.number is low.number and high.divisor == low.divisor * low.extent
-            if adjacent and high_weight == weight * low.extent:
+            if high is low or high.number is not low.number:
+                continue
+            if prefer(high.divisor == low.divisor * low.extent) and prefer(high_weight == weight * low.extent):
                 joined = _digit(low.number, low.divisor, low.extent * high.extent if high.wraps else None)
                 rest = [term for term in ordered if term[0] is not low and term[0] is not high]
                 rest += [(atom, inner * weight) for atom, inner in joined.terms]
@@ -121,14 +129,14 @@ def affine(terms: Iterable[tuple[Atom, Size]], offset: Size) -> Index:
 
 def divide(index: Index, divisor: Size) -> tuple[Index, Index]:
     """The quotient, rounded down, and the remainder."""
-    if divisor == 1:
+    if prefer(divisor == 1):
         return index, constant_index(0)
     if vector := split_vector(index, divisor):
         vectors, width, lane = vector
         quotient, remainder = divide(vectors, divisor // width)
         return quotient, remainder * width + lane
     quotient, remainder = _separate(index, divisor, split_atoms=True)
-    if remainder.high < divisor:
+    if prefer(remainder.high < divisor):
         return quotient, remainder
     quotient, remainder = _separate(index, divisor, split_atoms=False)
     return quotient + _digit(remainder, divisor, None), _digit(remainder, 1, divisor)
@@ -145,7 +153,7 @@ def coordinates(index: Index, extents: Sequence[Size]) -> list[Index]:
 
 def bounded(index: Index, extent: Size) -> Index:
     """`index`, with the promise that it is used only where it lies in `[0, extent)`."""
-    if index.low >= 0 and index.high < extent:
+    if prefer(index.low >= 0) and prefer(index.high < extent):
         return index
     if vector := split_vector(index, extent):
         vectors, width, lane = vector
@@ -156,10 +164,10 @@ def bounded(index: Index, extent: Size) -> Index:
 def split_vector(index: Index, boundary: Size) -> tuple[Index, Size, Index] | None:
     """Writes `index` as `vectors * width + lane`, if no vector straddles a multiple of `boundary`."""
     for lane, step in index.terms:
-        if isinstance(lane, Axis) and lane.unrolled and step == 1:
+        if isinstance(lane, Axis) and lane.unrolled and prefer(step == 1):
             width = lane.extent
             others = [term for term in index.terms if term[0] is not lane]
-            if all(size % width == 0 for size in (boundary, index.offset, *(weight for _, weight in others))):
+            if all(prefer(size % width == 0) for size in (boundary, index.offset, *(weight for _, weight in others))):
                 vectors = affine(((atom, weight // width) for atom, weight in others), index.offset // width)
                 return vectors, width, atom_index(lane)
     return None
@@ -171,16 +179,16 @@ def _separate(index: Index, divisor: Size, split_atoms: bool) -> tuple[Index, In
     rest: list[tuple[Index, Size]] = []
     for atom, weight in index.terms:
         alone = atom_index(atom)
-        if weight % divisor == 0:
+        if prefer(weight % divisor == 0):
             whole.append((alone, weight // divisor))
-        elif split_atoms and weight > 0 and divisor % weight == 0:
+        elif split_atoms and prefer(weight >= 0) and prefer(divisor % weight == 0):
             whole.append((_digit(alone, divisor // weight, None), 1))
             rest.append((_digit(alone, 1, divisor // weight), weight))
         else:
             rest.append((alone, weight))
     remainder = weighted_sum(rest, index.offset)
     carry = remainder.low // divisor
-    if carry == 0:
+    if prefer(carry == 0):
         return weighted_sum(whole), remainder
     return weighted_sum(whole, carry), remainder + -(carry * divisor)
 
@@ -190,13 +198,13 @@ def _digit(number: Index, divisor: Size, extent: Size | None) -> Index:
     if len(number.terms) == 1 and isinstance(inner := number.terms[0][0], Digit) and number is atom_index(inner):
         if not inner.wraps:
             return _digit(inner.number, inner.divisor * divisor, extent)
-        if inner.extent % (divisor if extent is None else divisor * extent) == 0:
+        if prefer(inner.extent % (divisor if extent is None else divisor * extent) == 0):
             return _digit(inner.number, inner.divisor * divisor, inner.extent // divisor if extent is None else extent)
     reach = number.high // divisor + 1
-    wraps = extent is not None and reach > extent
+    wraps = extent is not None and not prefer((reach - 1) // extent == 0 if is_free(extent) else reach <= extent)
     count = extent if wraps and extent is not None else reach
-    if count == 1:
+    if prefer(count == 1):
         return constant_index(0)
-    if not wraps and divisor == 1:
+    if not wraps and prefer(divisor == 1):
         return number
     return atom_index(make(Digit, number, divisor, count, wraps))

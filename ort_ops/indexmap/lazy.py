@@ -7,7 +7,7 @@ from ort_ops.dtypes import DType
 from ort_ops.indexmap.index import Index
 from ort_ops.indexmap.nodes import make
 from ort_ops.indexmap.scalar import Buffer, Fold, Load, Scalar
-from ort_ops.indexmap.sizes import Shape, Size, product
+from ort_ops.indexmap.sizes import Shape, Size, prefer, product
 
 # A rule yields the (tensor, flat index, condition) of each element that it needs and is sent its value. Rules are
 # generators so that a long chain of them does not use up Python's stack.
@@ -127,7 +127,7 @@ class Reader:
         dtype, row = reduction.operand.dtype, self._row
         if reduction.stored is not None:
             return make(Load, dtype, reduction.stored, index, when)
-        if row is None or index.varies or when is not None or reduction.length != row.length:
+        if row is None or index.varies or when is not None or not prefer(reduction.length == row.length):
             raise NotInRegisters
         value = yield reduction.operand, index * row.length + row.column, None
         return make(Fold, dtype, reduction.function, value)

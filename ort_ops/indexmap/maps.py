@@ -13,7 +13,7 @@ from ort_ops.indexmap.index import Bounded, Index, atom_index, bounded, constant
 from ort_ops.indexmap.lazy import Axes, Band, Hot, Lazy, Reading, Reduction, Rule, Strided
 from ort_ops.indexmap.nodes import make
 from ort_ops.indexmap.scalar import Argument, Buffer, Load, Position, Scalar, Word, below, both, call
-from ort_ops.indexmap.sizes import Shape, Size, Traced, product, total
+from ort_ops.indexmap.sizes import Shape, Size, Traced, indicator, is_empty, is_free, prefer, product, total
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,26 +33,26 @@ def stored(buffer: Buffer, shape: Shape) -> Lazy:
 
 def restrided(x: Lazy, shape: Shape, axes: Sequence[tuple[Size, Size]], offset: Size = 0) -> Lazy:
     """Reads `x` at `offset` plus each coordinate times its stride, along `(extent, stride)` axes."""
-    if 0 in shape:
+    if is_empty(shape):
         return _filled(x.dtype, shape, 0)
     if isinstance(x.form, int):
         return dataclasses.replace(x, shape=shape)
     merged = _merged(axes)
 
     def rule(index: Index, when: Scalar | None) -> Reading:
-        if all(stride == 0 for _, stride in merged):
+        if all(prefer(stride == 0) for _, stride in merged):
             return (yield x, constant_index(offset), None)
         positions = coordinates(index, [extent for extent, _ in merged])
         return (
             yield x, weighted_sum([(at, axis[1]) for at, axis in zip(positions, merged, strict=True)], offset), when
         )
 
-    form = Strided(x.form, merged) if isinstance(x.form, Buffer) and offset == 0 else None
+    form = Strided(x.form, merged) if isinstance(x.form, Buffer) and prefer(offset == 0) else None
     return Lazy(x.dtype, shape, rule, x.reductions, form)
 
 
 class IndexMaps:
-    """Implements `Algebra`. No rule is ever asked for an element of an empty tensor."""
+    """Implements `Algebra`. An element of an empty tensor is asked for only under a false condition."""
 
     def __init__(self) -> None:
         self.range_checks: list[tuple[Lazy, Size]] = []
@@ -81,15 +81,21 @@ class IndexMaps:
 
     def broadcast(self, x: Lazy, shape: Shape) -> Lazy:
         given = (1,) * (len(shape) - len(x.shape)) + x.shape
-        if given == shape:
+        alike = [prefer(old == size) for old, size in zip(given, shape, strict=True)]
+        if all(alike):
             return self.reshape(x, shape)
-        axes = zip(shape, given, _strides(given), strict=True)
-        return restrided(x, shape, [(size, 0 if old == 1 else stride) for size, old, stride in axes])
+        given = tuple(
+            size if same and is_free(old) else old for old, size, same in zip(given, shape, alike, strict=True)
+        )
+        axes = zip(shape, given, alike, _strides(given), strict=True)
+        return restrided(
+            x, shape, [(size, step if same else step * indicator(old != 1)) for size, old, same, step in axes]
+        )
 
     def slice(self, x: Lazy, axis: int, start: Size, count: Size, step: Size = 1) -> Lazy:
         outer, size, inner = _around(x.shape, axis)
         shape = with_size(x.shape, axis, count)
-        if isinstance(x.form, Buffer) and step == 1:
+        if isinstance(x.form, Buffer) and prefer(step == 1):
             # Its rule is built only if it is read: a Split with many outputs needs nothing but their forms.
             def rule(index: Index, when: Scalar | None) -> Reading:
                 return (
@@ -101,7 +107,7 @@ class IndexMaps:
 
     def concat(self, parts: Sequence[Lazy], axis: int) -> Lazy:
         shape = with_size(parts[0].shape, axis, total(part.shape[axis] for part in parts))
-        filled = [part for part in parts if part.shape[axis] != 0]
+        filled = [part for part in parts if not prefer(part.shape[axis] == 0)]
         if len(filled) <= 1:
             return (filled or parts)[0]
         extents = _around(shape, axis)
@@ -147,7 +153,7 @@ class IndexMaps:
         return x if x.dtype == to else _called(to, "convert", [x])
 
     def reduce(self, function: str, x: Lazy) -> Lazy:
-        if x.shape[-1] == 1:
+        if prefer(x.shape[-1] == 1):
             return x
         reduction = Reduction(function, x)
         return Lazy(x.dtype, (*x.shape[:-1], 1), reduction, (*x.reductions, reduction))
@@ -190,7 +196,7 @@ def _called(dtype: DType, function: str, operands: Sequence[Lazy]) -> Lazy:
 
 
 def _gathered(x: Lazy, indices: Lazy, axis: int, shape: Shape, picks: Size, per_element: bool) -> Lazy:
-    if 0 in x.shape:
+    if is_empty(x.shape):
         return _filled(x.dtype, shape, 0)
     outer_count, size, inner_count = _around(x.shape, axis)
     limit = Argument(size)
@@ -219,9 +225,9 @@ def _merged(axes: Sequence[tuple[Size, Size]]) -> Axes:
     """Without the axes of extent 1, and with neighbours that are contiguous joined."""
     merged: list[tuple[Size, Size]] = []
     for extent, stride in axes:
-        if extent == 1:
+        if prefer(extent == 1):
             continue
-        if merged and merged[-1][1] == stride * extent:
+        if merged and prefer(merged[-1][1] == stride * extent):
             extent = extent * merged.pop()[0]
         merged.append((extent, stride))
     return tuple(merged)
@@ -232,7 +238,7 @@ def _around(shape: Shape, axis: int) -> tuple[Size, Size, Size]:
 
 
 def _coordinates(index: Index, extents: tuple[Size, Size, Size]) -> list[Index]:
-    if extents[0] == 1:
+    if prefer(extents[0] == 1):
         return [constant_index(0), *coordinates(index, extents[1:])]
     return coordinates(index, extents)
 

@@ -1,13 +1,23 @@
 """Integers that record the arithmetic done on them, so that planning runs once and is replayed on new shapes.
 
-Planning code treats a `Size` as an int. A `Traced` one appends each operation to its `Trace`, and each comparison
-appends a guard for the outcome that it had. The trace is therefore valid for exactly those inputs that pass its guards.
+Planning code treats a `Size` as an int. A `Traced` one appends each operation to its `Trace`. In a specialised trace
+each comparison appends a guard for the outcome that it had, so the trace is valid for exactly the inputs that pass its
+guards. A general trace proves what it can, and leaves any other comparison `Open` for the code that asked:
+
+- `if`, `and`, `not` and `in` *require* an answer, and add a guard. That suits a check of the input.
+- `prefer` and `typically` add none, where only speed depends on the answer.
+- `assume` adds one only in the plans that another follows.
+- `choose` and `indicator` compute with both outcomes.
 """
 
 import operator
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+if TYPE_CHECKING:
+    from ort_ops.indexmap.general import GeneralTrace
 
 
 class Code(IntEnum):
@@ -64,8 +74,14 @@ ARITHMETIC: dict[Code, Callable[..., int]] = {
 }
 
 
+_OPPOSITES = {Code.EXPECT_EQUAL: Code.EXPECT_UNEQUAL, Code.EXPECT_LESS: Code.EXPECT_NOT_LESS}
+_OPPOSITES |= {second: first for first, second in _OPPOSITES.items()}
+
+
 class Trace:
     """A straight-line integer program, recorded while it runs on one input."""
+
+    is_general = False
 
     def __init__(self) -> None:
         self.instructions: list[Instruction] = []
@@ -81,6 +97,23 @@ class Trace:
         if known is None:
             known = self._known[instruction] = self._append(instruction, value)
         return known
+
+    def compute(self, code: Code, *operands: "Size") -> "Size":
+        return self.pure(code, ARITHMETIC[code](*map(value_of, operands)), *operands)
+
+    def compare(self, code: Code, left: "Size", right: "Size") -> "Condition":
+        """`code` is EXPECT_EQUAL or EXPECT_LESS."""
+        a, b = value_of(left), value_of(right)
+        holds = a == b if code is Code.EXPECT_EQUAL else a < b
+        self.pure(code if holds else _OPPOSITES[code], 0, left, right)
+        return holds
+
+    def multiple(self, size: "Traced", factor: int) -> "Size":
+        """Takes in a word or the result of an effect. A general trace guards that it is a multiple of `factor`."""
+        return size
+
+    def wish(self, size: "Traced", multiple: int) -> None:
+        pass
 
     def live_instructions(self) -> list[Instruction]:
         """The guards, the effects and what they depend on, renumbered."""
@@ -148,27 +181,28 @@ class Traced:
     def __rmod__(self, other: int) -> "Size":
         return _compute(Code.MODULO, other, self) if other else 0
 
-    def __eq__(self, other: Any) -> bool:
+    def __eq__(self, other: Any) -> "Condition":  # type: ignore[override]  # An Open serves as a bool.
         if other is self or not isinstance(other, int | Traced):
             return other is self
-        equal = self.value == value_of(other)
-        self.trace.pure(Code.EXPECT_EQUAL if equal else Code.EXPECT_UNEQUAL, 0, self, other)
-        return equal
+        return self.trace.compare(Code.EXPECT_EQUAL, self, other)
 
-    def __lt__(self, other: "Size") -> bool:
-        return self._less(self, other)
+    def __ne__(self, other: Any) -> "Condition":  # type: ignore[override]  # An Open serves as a bool.
+        return _negated(self == other)
 
-    def __gt__(self, other: "Size") -> bool:
-        return self._less(other, self)
+    def __lt__(self, other: "Size") -> "Condition":
+        return self.trace.compare(Code.EXPECT_LESS, self, other)
 
-    def __le__(self, other: "Size") -> bool:
-        return not self._less(other, self)
+    def __gt__(self, other: "Size") -> "Condition":
+        return self.trace.compare(Code.EXPECT_LESS, other, self)
 
-    def __ge__(self, other: "Size") -> bool:
-        return not self._less(self, other)
+    def __le__(self, other: "Size") -> "Condition":
+        return _negated(self > other)
+
+    def __ge__(self, other: "Size") -> "Condition":
+        return _negated(self < other)
 
     def __bool__(self) -> bool:
-        return self != 0
+        return bool(self != 0)
 
     def __hash__(self) -> int:
         return hash(self.value)
@@ -176,12 +210,25 @@ class Traced:
     def __repr__(self) -> str:
         return repr(self.value)
 
-    def _less(self, left: "Size", right: "Size") -> bool:
-        less = value_of(left) < value_of(right)
-        self.trace.pure(Code.EXPECT_LESS if less else Code.EXPECT_NOT_LESS, 0, left, right)
-        return less
+
+@dataclass(frozen=True, eq=False)
+class Open:
+    """A comparison that holds for some sizes of a general trace. `code` is the guard that says that it does."""
+
+    trace: "GeneralTrace"
+    code: Code
+    left: "Size"
+    right: "Size"
+    typical: bool
+
+    def negated(self) -> "Open":
+        return Open(self.trace, _OPPOSITES[self.code], self.left, self.right, not self.typical)
+
+    def __bool__(self) -> bool:
+        return self.trace.require(self)
 
 
+Condition: TypeAlias = bool | Open
 Size: TypeAlias = int | Traced
 Shape: TypeAlias = tuple[Size, ...]
 
@@ -203,31 +250,74 @@ def is_literal(size: Size, value: int) -> bool:
     return not isinstance(size, Traced) and size == value
 
 
-def prefer(condition: bool) -> bool:
-    return condition
-
-
-typically = assume = prefer
-
-
 def is_free(size: Size) -> bool:
-    return False
+    """Whether `size` belongs to a general trace, and is no constant there."""
+    return isinstance(size, Traced) and size.trace.is_general
+
+
+def prefer(condition: Condition) -> bool:
+    """Whether a condition that allows a shortcut is known to hold."""
+    return not isinstance(condition, Open) and condition
+
+
+def typically(condition: Condition) -> bool:
+    """Whether it holds at the typical sizes. Either answer must give the right result at any."""
+    return condition.typical if isinstance(condition, Open) else condition
+
+
+def assume(condition: Condition) -> bool:
+    """`prefer`, for a condition so likely that a plan may guard it and leave the other calls to the last one."""
+    return condition.trace.assume(condition) if isinstance(condition, Open) else condition
+
+
+def choose(condition: Condition, then: Size, otherwise: Size) -> Size:
+    """One of two sizes. A plan that assumes takes the typical one, and the last plan computes which."""
+    if isinstance(condition, Open):
+        return condition.trace.choose(condition, then, otherwise)
+    return then if condition else otherwise
+
+
+def indicator(condition: Condition) -> Size:
+    """1 if it holds, and else 0."""
+    return condition.trace.indicator(condition) if isinstance(condition, Open) else int(condition)
+
+
+def is_empty(shape: Iterable[Size]) -> bool:
+    """Whether a tensor is known to be. Index maps also take one that turns out to be."""
+    return any(prefer(size == 0) for size in shape)
 
 
 def as_extent(size: Size) -> Size:
-    return maximum(size, 1)
+    """A count that is safe to divide by, and is `size` unless that is 0. Any size of a general trace is."""
+    return size if is_free(size) else maximum(size, 1)
+
+
+def clamped(size: Size, low: Size, high: Size | None = None) -> Size:
+    """`high` wins if the bounds cross. A size that is typically within is assumed so, unless it is a fixed length."""
+    for bound, is_within, function in ((low, operator.ge, maximum), (high, operator.le, minimum)):
+        if bound is None:
+            break
+        assumable = is_free(size) or (is_free(bound) and isinstance(size, int) and size <= 1)
+        if not (assumable and typically(is_within(size, bound)) and assume(is_within(size, bound))):
+            size = function(size, bound)
+    return size
 
 
 def wish_for_multiple(size: Size, multiple: int) -> None:
-    pass
+    """Notes that a faster general plan could be had for the calls where `size` is one."""
+    if isinstance(size, Traced):
+        size.trace.wish(size, multiple)
+
+
+def _negated(condition: Condition) -> Condition:
+    return condition.negated() if isinstance(condition, Open) else not condition
 
 
 def _compute(code: Code, *operands: Size) -> Size:
-    value = ARITHMETIC[code](*map(value_of, operands))
     for operand in operands:
         if isinstance(operand, Traced):
-            return operand.trace.pure(code, value, *operands)
-    return value
+            return operand.trace.compute(code, *operands)
+    return ARITHMETIC[code](*operands)
 
 
 def minimum(left: Size, right: Size) -> Size:

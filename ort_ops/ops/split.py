@@ -6,7 +6,7 @@ from typing import Any
 
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, checked_axis
-from ort_ops.indexmap.sizes import Shape, Size, ceiling_divide, total
+from ort_ops.indexmap.sizes import Shape, Size, ceiling_divide, choose, total
 from ort_ops.ops.base import MAX_OUTPUTS, HostValue, Ints, Op
 from ort_ops.ops.table import Form, Kind, Trait, define, meaning_of
 from ort_ops.symbolic.dims import Dims, exact_quotient, replaced
@@ -72,28 +72,25 @@ class Split(Op):
     def _sections(self, sections: Shape, axis: int, size: Size) -> Shape:
         if len(sections) != self.count:
             raise InvalidInput(f"there are {len(sections)} sections {sections}, but {self.count} outputs.")
-        negative = [position for position, length in enumerate(sections) if length < 0]
-        if negative and not self.allow_inferred:
+        negative = total(choose(length < 0, 1, 0) for length in sections)
+        if not self.allow_inferred and negative:
             raise InvalidInput(
                 f"sections {sections} has a negative size, which ONNX forbids. For a paddle2onnx export, rewrite "
                 "with the repair option."
             )
-        if len(negative) > 1 or (negative and sections[negative[0]] != -1):
+        if negative > 1 or any(length < -1 for length in sections):
             raise InvalidInput(f"sections {sections} has a negative size other than a single -1. Use 0 or more.")
-        known = total(sections) + len(negative)
-        if not negative:
-            if known != size:
-                raise InvalidInput(
-                    f"sections {sections} add up to {known}, but axis {axis} has size {size}. "
-                    f"Make them add up to {size}."
-                )
-            return sections
-        if known >= size:
+        known = total(sections) + negative
+        if (1 - negative) * (known - size) != 0:
+            raise InvalidInput(
+                f"sections {sections} add up to {known}, but axis {axis} has size {size}. Make them add up to {size}."
+            )
+        if negative * (known - size + 1) > 0:
             raise InvalidInput(
                 f"sections {sections} leave nothing for the -1 section: axis {axis} has size {size}. "
                 "Make the others add up to less."
             )
-        return (*sections[: negative[0]], size - known, *sections[negative[0] + 1 :])
+        return tuple(choose(length < 0, size - known, length) for length in sections)
 
 
 @or_same_rank

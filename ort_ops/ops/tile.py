@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ort_ops import dtypes
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, checked_shape
-from ort_ops.indexmap.sizes import Shape
+from ort_ops.indexmap.sizes import Shape, is_empty
 from ort_ops.ops.base import HostValue, Ints, Op, zeros
 from ort_ops.ops.table import REALS, Form, Kind, Trait, always, define, input_dtype, meaning_of
 from ort_ops.symbolic.dims import Dims
@@ -28,7 +28,7 @@ class Tile(Op):
         rank = max(len(x.shape), len(counts))
         pairs = list(zip(_padded(counts, rank), _padded(x.shape, rank), strict=True))
         shape = checked_shape([count * size for count, size in pairs])
-        if 0 in shape:
+        if is_empty(shape):
             return [zeros(t, x.dtype, shape)]
         # Each axis becomes two, of which the outer one is broadcast.
         single = t.reshape(x, tuple(extent for _, size in pairs for extent in (1, size)))

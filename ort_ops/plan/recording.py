@@ -13,8 +13,8 @@ from ort_ops.indexmap.sizes import Code, Shape, Size, Trace, product
 from ort_ops.ops import Op
 from ort_ops.plan import signature
 from ort_ops.plan.program import KernelSource, Mail, Plan
-from ort_ops.schedule.card import Card
-from ort_ops.schedule.choices import Choices, Chooser
+from ort_ops.schedule.card import VECTOR_BYTES, Card
+from ort_ops.schedule.choices import Candidates, Choices, Chooser
 
 
 def record(
@@ -24,7 +24,7 @@ def record(
 
     `choices` replaces defaults by others of the `candidates` that a plan lists.
     """
-    recorder, chooser, maps = _Recorder(card, mails), Chooser(card, choices or {}), IndexMaps()
+    recorder, chooser, maps = Recorder(Trace(), card, mails), Chooser(card, choices or {}), IndexMaps()
     places = itertools.count()
 
     def take() -> Size:
@@ -33,18 +33,20 @@ def record(
 
     with expression_pool():
         write_outputs(recorder, chooser, maps, op.run(maps, signature.operands(take)))
-    return Plan(recorder.trace.live_instructions(), recorder.kernels, recorder.output_dtypes, chooser.candidates)
+    return recorder.plan(chooser.candidates)
 
 
-class _Recorder:
+class Recorder:
     """Implements `Device` by noting each request."""
 
-    def __init__(self, card: Card, mails: Sequence[Mail]) -> None:
-        self.card = card
-        self.trace = Trace()
+    def __init__(self, trace: Trace, card: Card, mails: Sequence[Mail] = ()) -> None:
+        self.trace, self.card = trace, card
         self.kernels: list[KernelSource] = []
         self.output_dtypes: dict[int, DType] = {}
         self._mails = iter(mails)
+
+    def plan(self, candidates: Candidates | None = None) -> Plan:
+        return Plan(self.trace.live_instructions(), self.kernels, self.output_dtypes, candidates or {})
 
     def output(self, position: int, dtype: DType, shape: Shape) -> Size:
         # ONNX Runtime's arena would answer a hopeless request by taking all free memory the next time that it grows.
@@ -53,19 +55,24 @@ class _Recorder:
                 f"output {position} of shape {shape} is too large to allocate on this GPU. Check the sizes asked for."
             )
         self.output_dtypes[position] = dtype
-        return self.trace.effect(Code.OUTPUT, signature.ALIGNED_ADDRESS, *shape, literal=position)
+        return self._address(Code.OUTPUT, *shape, literal=position)
 
     def scratch(self, size_bytes: Size) -> Size:
-        return self.trace.effect(Code.SCRATCH, signature.ALIGNED_ADDRESS, size_bytes)
+        return self._address(Code.SCRATCH, size_bytes)
 
     def mailbox(self) -> Size:
-        return self.trace.effect(Code.MAILBOX, signature.ALIGNED_ADDRESS)
+        return self.trace.multiple(self.trace.effect(Code.MAILBOX, signature.ALIGNED_ADDRESS), 1)
 
     def launch(self, launch: Launch) -> None:
         self.trace.effect(Code.LAUNCH, 0, launch.blocks, launch.shared_bytes, *launch.words, literal=len(self.kernels))
         self.kernels.append(KernelSource(launch.name, launch.source))
 
     def wait(self) -> tuple[Size, Size]:
-        first, second = next(self._mails, (0, 0))
+        mail = enumerate(next(self._mails, (0, 0)))
         self.trace.effect(Code.WAIT, 0)
-        return self.trace.effect(Code.MAIL, first, literal=0), self.trace.effect(Code.MAIL, second, literal=1)
+        first, second = (self.trace.multiple(self.trace.effect(Code.MAIL, word, literal=n), 1) for n, word in mail)
+        return first, second
+
+    def _address(self, code: Code, *operands: Size, literal: int = 0) -> Size:
+        address = self.trace.effect(code, signature.ALIGNED_ADDRESS, *operands, literal=literal)
+        return self.trace.multiple(address, VECTOR_BYTES)

@@ -62,7 +62,7 @@ def check_region(seed):
         words, machine = words_of(op, inputs), Shapes()
         plan = next((plan for plan in groups if machine.fits(plan, words)), None) or record(op, words, H100)
         groups.setdefault(plan, []).append(inputs)
-        _check_damaged_sizes(op, inputs, plan, np.random.default_rng([seed, variant]))
+        check_damaged_sizes(op, inputs, plan, np.random.default_rng([seed, variant]))
     # Compiling is most of the time, so only the plans that fit the most inputs are run.
     filled = [group for plan, group in groups.items() if plan.kernels and len(group) > 1]
     return sum(_check_replays(op, group[: 1 + _REPLAYS]) for group in sorted(filled, key=len)[-2:])
@@ -73,7 +73,7 @@ def words_of(op, inputs):
     return signature.words_of(specs)
 
 
-def _check_damaged_sizes(op, inputs, plan, random):
+def check_damaged_sizes(op, inputs, plan, random):
     """With one size changed, the plan either declines or gives the shapes that the twin gives."""
     position = random.choice([n for n, x in enumerate(inputs) if x is not None])
     x = inputs[position].copy()

@@ -5,7 +5,7 @@ from typing import Literal
 from ort_ops import dtypes
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, checked_axis, checked_shape
-from ort_ops.indexmap.sizes import pinned, product
+from ort_ops.indexmap.sizes import is_empty, pinned, product
 from ort_ops.ops.base import zeros
 from ort_ops.ops.standard.formula import Term
 from ort_ops.ops.table import Kind, Trait, step
@@ -55,7 +55,7 @@ def gather_nd(t: Algebra, x: Tensor, indices: Tensor, *, batch_dims: Literal[0] 
     *outer, width = indices.shape
     indexed, inner = x.shape[: pinned(width)], x.shape[pinned(width) :]
     shape = checked_shape((*outer, *inner))
-    if 0 in shape:
+    if is_empty(shape):
         return zeros(t, x.dtype, shape)
     if not indexed:
         return t.broadcast(x, shape)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from typing import Literal
 
 import numpy as np
@@ -17,7 +18,23 @@ from ort_ops.indexmap.algebra import (
     common_dtype,
     with_size,
 )
-from ort_ops.indexmap.sizes import Size, ceiling_divide, maximum, minimum, pinned, product, total
+from ort_ops.indexmap.sizes import (
+    Shape,
+    Size,
+    as_extent,
+    assume,
+    ceiling_divide,
+    choose,
+    clamped,
+    indicator,
+    is_empty,
+    maximum,
+    minimum,
+    pinned,
+    prefer,
+    product,
+    total,
+)
 from ort_ops.ops.base import HostValue, Ints, zeros
 from ort_ops.ops.standard.formula import Term
 from ort_ops.ops.table import Form, Kind, Trait, always, input_dtype, step
@@ -96,22 +113,26 @@ def _inferred_size(site: Site, others: list[Dim]) -> Dim:
 def reshape(t: Algebra, x: Tensor, shape: HostValue, *, allowzero: bool = False) -> Tensor:
     sizes = list(shape.ints("shape"))
     mismatch = InvalidInput(f"a tensor of shape {tuple(x.shape)} cannot be reshaped to {shape.words}.")
-    for axis, size in enumerate(sizes):
-        if size == 0 and not allowzero:
-            if axis >= len(x.shape):
-                raise mismatch
-            sizes[axis] = x.shape[axis]
-    if -1 in sizes:
-        axis = sizes.index(-1)
-        others = product(sizes[:axis] + sizes[axis + 1 :])
-        if others == 0:
-            # As in stock ORT, the sizes that are not zero decide.
-            others, count = (product(size for size in each if size not in (0, -1)) for each in (sizes, x.shape))
-        else:
-            count = product(x.shape)
-        if others <= 0 or count % others:
+    if not allowzero:
+        if 0 in sizes[len(x.shape) :]:
             raise mismatch
-        sizes[axis] = count // others
+        sizes[: len(x.shape)] = [choose(size == 0, old, size) for size, old in zip(sizes, x.shape, strict=False)]
+    inferred = total(choose(size == -1, 1, 0) for size in sizes)
+    if not prefer(inferred == 0):
+        others = [choose(size == -1, 1, size) for size in sizes]
+        if inferred > 1 or any(size < 0 for size in others):
+            raise mismatch
+        # As in stock ORT, beside a zero the sizes that are not zero decide.
+        plain, beside_zero = (
+            (product(map(kept, x.shape)), product(map(kept, others))) for kept in (lambda n: n, lambda n: maximum(n, 1))
+        )
+        quotient, rest = (
+            choose(plain[1] == 0, function(*beside_zero), function(plain[0], as_extent(plain[1])))
+            for function in (operator.floordiv, operator.mod)
+        )
+        if inferred * rest != 0:
+            raise mismatch
+        sizes = [choose(size == -1, quotient, size) for size in sizes]
     if product(checked_shape(sizes)) != product(x.shape):
         raise mismatch
     return t.reshape(x, tuple(sizes))
@@ -221,7 +242,7 @@ def _expand_shapes(site: Site) -> list[Dims]:
     "Expand", Kind.POINTWISE, 1, shapes=_expand_shapes, traits=Trait.BROADCAST | Trait.SLOW_STOCK, idle_if_alike=always
 )
 def expand(t: Algebra, x: Tensor, shape: HostValue) -> Tensor:
-    return t.broadcast(x, broadcast_shape(x.shape, shape.ints("shape")))
+    return t.broadcast(x, broadcast_shape(x.shape, checked_shape(shape.ints("shape"))))
 
 
 def slice_bounds(site: Site) -> dict[int, tuple[Dim, Dim, int]]:
@@ -308,15 +329,23 @@ def strided_slice(
 def _clamped_range(size: Size, start: Size, end: Size, stride: Size) -> tuple[Size, Size, Size]:
     """The first position, the count and the step."""
     # Stock ORT reads the largest int32 or int64 as "to the end", in either direction.
-    unbounded = end in (2**31 - 1, 2**63 - 1)
-    start, end = (bound + size if bound < 0 else bound for bound in (start, end))
-    if stride > 0:
-        start, stride = minimum(maximum(start, 0), size), minimum(stride, size + 1)
-        end = size if unbounded else minimum(maximum(end, 0), size)
-        return start, ceiling_divide(maximum(end - start, 0), stride), stride
-    start, stride = minimum(maximum(start, 0), size - 1), maximum(stride, -size - 1)
-    end = -1 if unbounded else minimum(maximum(end, -1), size - 1)
-    return maximum(start, 0), ceiling_divide(maximum(start - end, 0), -stride), stride
+    unbounded = choose(end == 2**31 - 1, 1, choose(end == 2**63 - 1, 1, 0))
+    start, end = (bound + choose(bound < 0, size, 0) for bound in (start, end))
+
+    def forwards() -> tuple[Size, Size, Size]:
+        first, step = clamped(start, 0, size), clamped(stride, 1, size + 1)
+        last = size if prefer(unbounded == 1) else choose(unbounded == 1, size, clamped(end, 0, size))
+        return first, ceiling_divide(clamped(last - first, 0), step), step
+
+    def backwards() -> tuple[Size, Size, Size]:
+        first, step = clamped(start, 0, size - 1), maximum(minimum(stride, -1), -size - 1)
+        last = -1 if prefer(unbounded == 1) else choose(unbounded == 1, -1, clamped(end, -1, size - 1))
+        return maximum(first, 0), ceiling_divide(maximum(first - last, 0), -step), step
+
+    if isinstance(direction := choose(stride > 0, 1, 0), int):
+        return forwards() if direction else backwards()
+    first, count, step = (choose(stride > 0, *pair) for pair in zip(forwards(), backwards(), strict=True))
+    return first, count, step
 
 
 def _concat_shapes(site: Site) -> list[Dims]:
@@ -346,20 +375,37 @@ def _concat_shapes(site: Site) -> list[Dims]:
 def concat(t: Algebra, first: Tensor, *others: Tensor, axis: int) -> Tensor:
     parts = [first, *others]
     common_dtype(parts)
+    shapes = [part.shape for part in parts]
     # Stock ORT ignores the other sizes of an empty part, and even its rank.
-    filled = [part for part in parts if 0 not in part.shape]
-    like = (filled or parts)[0].shape
+    same_rank = len(set(map(len, shapes))) == 1
+    like = first.shape if same_rank else next((shape for shape in shapes if 0 not in shape), first.shape)
     along = checked_axis(axis, len(like))
-    if any(len(part.shape) <= along for part in parts) or any(
-        len(part.shape) != len(like) or with_size(part.shape, along, 0) != with_size(like, along, 0) for part in filled
-    ):
-        raise InvalidInput(f"shapes {[tuple(part.shape) for part in parts]} cannot be joined along axis {axis}.")
-    length = checked_shape(with_size(like, along, total(part.shape[along] for part in parts)))[along]
-    # It does count an empty part's length, and leaves that much of the end unwritten.
-    unwritten = length - total(part.shape[along] for part in filled)
-    if not filled or unwritten > 0:
-        filled.append(zeros(t, first.dtype, with_size(like, along, unwritten)))
-    return t.concat(filled, along)
+    if not (same_rank and all(assume(a == b) for shape in shapes for a, b in _across(shape, like, along))):
+        parts = _lined_up(t, parts, like, along)
+    checked_shape(with_size(parts[0].shape, along, total(part.shape[along] for part in parts)))
+    return t.concat(parts, along)
+
+
+def _across(shape: Shape, like: Shape, along: int) -> list[tuple[Size, Size]]:
+    return [pair for axis, pair in enumerate(zip(shape, like, strict=False)) if axis != along]
+
+
+def _lined_up(t: Algebra, parts: list[Tensor], like: Shape, along: int) -> list[Tensor]:
+    """The parts of a Concat, each with the other sizes of the first one that has elements."""
+    shapes = [tuple(part.shape) for part in parts]
+    filled = [choose(product(shape) == 0, 0, 1) for shape in shapes]
+    for shape, flag in zip(shapes[::-1], filled[::-1], strict=True):
+        if len(shape) == len(like):
+            like = tuple(choose(flag == 0, old, size) for old, size in zip(like, shape, strict=True))
+    for shape, flag in zip(shapes, filled, strict=True):
+        gaps = [len(shape) - len(like), *(a - b for a, b in _across(shape, like, along))]
+        if len(shape) <= along or any(flag * gap != 0 for gap in gaps):
+            raise InvalidInput(f"shapes {shapes} cannot be joined along axis {along}.")
+    lengths = [flag * shape[along] for shape, flag in zip(shapes, filled, strict=True)]
+    # Stock ORT does count an empty part's length, and leaves that much of the end unwritten.
+    unwritten = maximum(total(shape[along] for shape in shapes) - total(lengths), 0)
+    end = zeros(t, parts[0].dtype, checked_shape(with_size(like, along, unwritten)))
+    return [*(t.reshape(x, with_size(like, along, n)) for x, n in zip(parts, lengths, strict=True)), end]
 
 
 @or_same_rank
@@ -399,18 +445,20 @@ def pad(
     shape = x.shape
     for axis, before, after in margins:
         shape = with_size(shape, axis, before + shape[axis] + after)
-    if 0 in checked_shape(shape):
+    if is_empty(checked_shape(shape)):
         return t.broadcast(filler, shape)
     for axis, before, after in margins:
-        if before == 0 and after == 0:
+        if prefer(before == 0) and prefer(after == 0):
             continue
         kept = x.shape[axis] + minimum(before, 0) + minimum(after, 0)
-        if kept <= 0:
-            if mode != "constant":
-                raise InvalidInput(f"pads {amounts} leaves nothing of axis {axis} for {mode} padding to repeat.")
-            return t.broadcast(filler, shape)
-        x = t.slice(x, axis, -minimum(before, 0), kept)
-        x = _grown(t, x, axis, maximum(before, 0), maximum(after, 0), mode, filler)
+        head, tail = maximum(before, 0), maximum(after, 0)
+        needed = 0 if mode == "constant" else 1 + maximum(head, tail) if mode == "reflect" else 1
+        if needed != 0 and indicator(product(shape) != 0) * indicator(kept < needed) != 0:
+            raise InvalidInput(f"pads {amounts} leaves {kept} of axis {axis}, too little for {mode} padding to repeat.")
+        if not prefer(kept >= 0):  # Cropping goes on into the padding.
+            kept, head = maximum(kept, 0), minimum(head, shape[axis])
+            tail = maximum(shape[axis] - head - kept, 0)
+        x = _grown(t, t.slice(x, axis, -minimum(before, 0), kept), axis, head, tail, mode, filler)
     return x
 
 
@@ -420,8 +468,6 @@ def _grown(t: Algebra, x: Tensor, axis: int, before: Size, after: Size, mode: st
     if mode == "constant":
         head, tail = (t.broadcast(filler, with_size(x.shape, axis, amount)) for amount in (before, after))
         return t.concat([head, x, tail], axis)
-    if mode == "reflect" and maximum(before, after) >= size:
-        raise InvalidInput(f"axis {axis} has size {size}, too short for {mode} padding of {before} and {after}.")
     position = Term(t, t.iota(before + size + after)) - _number(t, before)
     last = _number(t, size - 1)
     if mode == "edge":

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import FOLD_IDENTITIES, Algebra, Tensor
-from ort_ops.indexmap.sizes import product
+from ort_ops.indexmap.sizes import prefer, product
 from ort_ops.ops.base import HostValue
 from ort_ops.ops.standard.formula import Term, term
 from ort_ops.ops.standard.movement import distinct_axes
@@ -30,7 +30,7 @@ def from_rows(t: Algebra, rows: Tensor, axis: int) -> Tensor:
 
 def folded(rows: Term, function: str) -> Term:
     *outer, length = rows.tensor.shape
-    if length == 0:
+    if prefer(length == 0):
         return Term(rows.t, rows.t.broadcast(rows.like(FOLD_IDENTITIES[function]).tensor, (*outer, 1)))
     return rows.reduced(function)
 
