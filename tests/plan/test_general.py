@@ -11,6 +11,6 @@ def test_the_plans_of_random_regions_fit_every_valid_call_and_no_other():
 
 
 @on_kernels
-@pytest.mark.parametrize("seed", [2, 3, 5, 7, 8])
+@pytest.mark.parametrize("seed", [2, 3, 5])
 def test_the_plans_of_a_random_region_give_the_twins_results(machine, seed):
     assert general.check_region(seed, machine) > 20

@@ -6,7 +6,7 @@ import time
 import traceback
 
 from ort_ops.cuda.driver import why_unusable
-from tests.soak import architectures, large, malformed, memory, plans, threads
+from tests.soak import architectures, general, large, malformed, memory, plans, threads
 from tools.soak import sanitizers
 
 # Each check's default size, what that counts, and how it is called.
@@ -16,6 +16,7 @@ CHECKS = {
     "sessions": (1000, "sessions", memory.check_sessions),
     "large": (4_400_000_000, "elements", large.check),
     "plans": (300, "random regions, on the emulator", lambda size, device: plans.check(size)),
+    "general": (300, "random regions, by their general plans", lambda size, device: general.check(size)),
     "malformed": (50_000, "random nodes, on the CPU", lambda size, device: malformed.check(size)),
     "architectures": (None, "NVRTC only", lambda size, device: architectures.check()),
     "memcheck": (None, "the GPU tests", lambda size, device: sanitizers.check_kernels("memcheck")),
