@@ -15,9 +15,6 @@ from ort_ops.passes.report import Decision, FusedRegion
 from ort_ops.passes.selection import Goal
 from ort_ops.passes.state import Settings, State
 
-Outcome = State
-"""Its `model`, `report` and `regions` are the result."""
-
 
 def _rewrite(model: ir.Model, settings: Settings) -> State:
     state = State(model, settings, migration.reopen(model))

@@ -179,10 +179,10 @@ def _mismatch(outputs: Sequence[Fact], old: Fact) -> str | None:
         return "its types are not known"
     if outputs[0].dtype != old.dtype:
         return f"the operator gives {outputs[0].dtype.name.lower()}, not {old.dtype.name.lower()}"
-    if old.dims is not None and outputs[0].dims is not None:
-        pairs = zip(old.dims, outputs[0].dims, strict=False)
-        if len(old.dims) != len(outputs[0].dims) or any(a != b for a, b in pairs if type(a) is type(b) is int):
-            return "the operator gives another shape"
+    before, after = _shape(old), _shape(outputs[0])
+    pairs = (pair for pair in zip(before or (), after or (), strict=False) if None not in pair)
+    if None not in (before, after) and (len(before) != len(after) or any(a != b for a, b in pairs)):
+        return "the operator gives another shape"
     return None
 
 

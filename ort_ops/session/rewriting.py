@@ -200,7 +200,7 @@ class Rewriter:
             raise Refused(InvalidModel(f"{message} Move it there."))
         return shared
 
-    def _compile_regions(self, outcome: pipeline.Outcome) -> preparation.Prepared:
+    def _compile_regions(self, outcome: pipeline.State) -> preparation.Prepared:
         """Compiles the regions' kernels ahead of the first run, and puts back the nodes of any that fails."""
         if not outcome.regions:
             return preparation.Prepared()

@@ -3,8 +3,7 @@
 The matches are looser than ORT's own. A node that is left needlessly costs a little speed, and never a result.
 """
 
-import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
@@ -28,20 +27,20 @@ def left_to_ort(model: ir.Model, facts: Facts) -> dict[ir.Node, str]:
         if all(facts[value].fixed for value in node.outputs):
             left[node] = "ONNX Runtime folds it into a constant"
             continue
-        found = [("a quantised operator", _quantised(node))]
-        for result, pattern in _ending_in(node.op_type):
-            match = pattern.find(node, facts, lambda value: _count_readers(value) == 1)
-            if match and len(match.nodes) > 1:
-                found.append((result, [*match.nodes, *(_masks_and_indices(match) if result == "Attention" else ())]))
-        for result, members in found:
-            for member in members:
-                left.setdefault(member, f"ONNX Runtime fuses it into {result}")
+        for result, members in _fusions(node, facts):
+            left |= {member: f"ONNX Runtime fuses it into {result}" for member in members if member not in left}
     return left
 
 
-@functools.lru_cache(maxsize=256)
-def _ending_in(op_type: str) -> list[tuple[str, Pattern]]:
-    return [(result, pattern) for result, pattern in _PATTERNS if op_type in (pattern.ends or ())]
+def _fusions(node: ir.Node, facts: Facts) -> Iterator[tuple[str, Iterable[ir.Node]]]:
+    """Those that end in `node`, each with its nodes."""
+    if any(operator(maker) == "DequantizeLinear" for maker in _makers(node.inputs)):
+        yield "a quantised operator", [node]
+    if operator(node) == "QuantizeLinear":
+        yield "a quantised operator", _makers(node.inputs[:1])
+    for result, pattern in (entry for entry in _PATTERNS if node.op_type in (entry[1].ends or ())):
+        if (match := pattern.find(node, facts, lambda value: _count_readers(value) == 1)) and len(match.nodes) > 1:
+            yield result, [*match.nodes, *(_masks_and_indices(match) if result == "Attention" else ())]
 
 
 def _count_readers(value: ir.Value) -> int:
@@ -56,11 +55,6 @@ def _makers(values: Iterable[ir.Value | None]) -> list[ir.Node]:
 
 def _inputs(value: ir.Value) -> list[ir.Value | None]:
     return [each for node in _makers([value]) for each in node.inputs]
-
-
-def _quantised(node: ir.Node) -> list[ir.Node]:
-    reads = any(operator(maker) == "DequantizeLinear" for maker in _makers(node.inputs))
-    return [node] * reads + (_makers(node.inputs[:1]) if operator(node) == "QuantizeLinear" else [])
 
 
 def _with_rank(pattern: Pattern, rank: int) -> Pattern:
