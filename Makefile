@@ -9,7 +9,7 @@ DEMO := build/demo
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda)
 SOURCES := pyproject.toml $(wildcard ort_ops/runtime/bridge/*)
 
-.PHONY: demo test gpu-test lint
+.PHONY: demo test gpu-test lint old-ort
 
 demo: $(VENV)/.has-base $(CUDA:%=$(VENV)/.has-%)
 	mkdir -p $(DEMO)
@@ -18,6 +18,7 @@ demo: $(VENV)/.has-base $(CUDA:%=$(VENV)/.has-%)
 	$(if $(CUDA),$(BIN)/ort-ops bench models/detection.onnx --dim batch=8)
 
 test: $(VENV)/.has-dev $(CUDA:%=$(VENV)/.has-%)
+	@$(MAKE) --no-print-directory old-ort || echo "The tests on an old ONNX Runtime will be skipped."
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 gpu-test: $(VENV)/.has-dev $(CUDA:%=$(VENV)/.has-%)
@@ -28,6 +29,12 @@ lint: $(VENV)/.has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The oldest ONNX Runtime that rewritten files run on. The tests start it in a process that sees only this folder.
+old-ort: $(VENV)/old-ort/onnxruntime
+
+$(VENV)/old-ort/onnxruntime: | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --target $(@D) 'onnxruntime==1.20.*' numpy
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -33,3 +33,17 @@ def providers(device):
 @pytest.fixture(params=["native", "extensions"])
 def route(request):
     return request.param
+
+
+@pytest.fixture(scope="module", params=["installed", "old"])
+def stock(request):
+    """`run(model, feeds, optimise=True)` on an ONNX Runtime that has nothing registered."""
+    from tests.support import models, old_runtime
+
+    if request.param == "installed":
+        yield lambda model, feeds, optimise=True: models.plain_session(model, optimise).run(None, feeds)
+        return
+    if not (old_runtime.FOLDER / "onnxruntime").is_dir():
+        pytest.skip(f"{old_runtime.FOLDER} holds no old ONNX Runtime: run `make old-ort`")
+    with old_runtime.started() as run:
+        yield run

@@ -9,7 +9,7 @@ NODE_NAME = "__node"
 _STANDARD = ("Cast", "OneHot", "Split", "Tile")
 _NUMBERED = re.compile(r"([A-Za-z]+)_[0-9]+")
 # Stored files count on these. Each name costs every session 0.1 ms, or 0.3 ms for `Fused`.
-_REGISTERED = {"Fused": 32, "OrtOpsUnpack": 32}
+_REGISTERED = {"Fused": 32, "OrtOpsPack": 16, "OrtOpsUnpack": 32}
 _REGISTERED_BY_DEFAULT = 8
 
 

@@ -23,6 +23,7 @@ from ort_ops.custom import definition, through_extensions
 from ort_ops.errors import InvalidModel
 from ort_ops.extensions import carriers, python_ops
 from ort_ops.graph import editing
+from ort_ops.ops.names import registered_count
 from ort_ops.passes import fences
 
 _PACKED = {"data": ir.DataType.UINT8, "layout": ir.DataType.INT64}
@@ -36,6 +37,9 @@ def to_extensions(model: ir.Model) -> None:
         return
     names = editing.Names(model)
     fences.add(model, set(native).__contains__, names)
+    # Its bodies give empty tensors, so unlike the other nodes it cannot do without a registered name.
+    if len({len(node.inputs) for node in native}) > (limit := registered_count(carriers.PACK)):
+        raise InvalidModel(f"The nodes have more than {limit} different numbers of inputs. Use the native route.")
     moved = {node.op_identifier() for node in native}
     for node in native:
         _wrap(node, model, names)
