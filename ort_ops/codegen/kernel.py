@@ -17,11 +17,14 @@ MAX_ARGUMENTS = 4000  # CUDA allows 32,764 bytes.
 # Dead threads of the last block compute indices a little past the end, which must not wrap around either.
 _NARROW_LIMIT = (1 << 31) - (1 << 20)
 
-C_TYPES: dict[DType, str] = {
-    **{dtype: f"{dtype.kind}{8 * dtype.itemsize}" for dtype in dtypes.ALL},
-    **{dtype: dtype.name.removeprefix("float8_") for dtype in dtypes.FLOAT8S},
-    dtypes.BFLOAT16: "bf16",
-}
+
+def _c_type(dtype: DType) -> str:
+    if dtype in dtypes.FLOAT8S:
+        return dtype.name.removeprefix("float8_")
+    return "bf16" if dtype.name == "bfloat16" else f"{dtype.kind}{8 * dtype.itemsize}"
+
+
+C_TYPES = dtypes.Table(_c_type)
 # What a plain copy moves, by size in bytes, widest first.
 UNIT_TYPES = {16: "uint4", 8: "u64", 4: "u32", 2: "u16", 1: "u8"}
 

@@ -18,18 +18,18 @@ Tensor = Any
 MAX_RANK = 32
 MAX_BYTES = 1 << 48
 
-_REALS: frozenset[DType] = frozenset({dtypes.FLOAT32, dtypes.FLOAT64})
+_REALS: dtypes.Types = dtypes.Types({dtypes.FLOAT32, dtypes.FLOAT64})
 _NUMBERS = _REALS | dtypes.INTEGERS
 _BITS = dtypes.INTEGERS | {dtypes.BOOL}
 
 # The scalar functions of `Algebra.map`, and the dtypes that each takes. codegen/kernels/scalar.cuh defines them.
-FUNCTIONS: dict[str, frozenset[DType]] = {
+FUNCTIONS: dict[str, dtypes.Types] = {
     **dict.fromkeys(["add", "subtract", "multiply", "divide", "fmod", "negate", "absolute", "sign"], _NUMBERS),
     **dict.fromkeys(["minimum", "maximum", "relu", "less", "less_equal"], _NUMBERS),
     **dict.fromkeys(["power", "sqrt", "exp", "log", "log1p", "sin", "cos", "tan", "tanh", "erf"], _REALS),
     **dict.fromkeys(["floor", "ceil", "rint"], _REALS),
     # Far within a float16's last place, so they serve a result that is rounded to one.
-    **dict.fromkeys(["rough_exp", "rough_sigmoid", "rough_normal_cdf"], frozenset({dtypes.FLOAT32})),
+    **dict.fromkeys(["rough_exp", "rough_sigmoid", "rough_normal_cdf"], dtypes.Types({dtypes.FLOAT32})),
     **dict.fromkeys(["bit_and", "bit_or", "bit_xor", "bit_not"], _BITS),
     "equal": _NUMBERS | {dtypes.BOOL},
     "select": dtypes.ALL,

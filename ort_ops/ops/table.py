@@ -72,7 +72,7 @@ class Meaning:
     bind: Callable[[Step], Runner]  # Checks the step's arity and attributes.
     attributes: tuple[str, ...]
     host_inputs: Ints
-    takes: frozenset[DType] = dtypes.ALL  # The types of the first input.
+    takes: dtypes.Types = dtypes.ALL  # The types of the first input.
 
 
 @dataclass
@@ -145,7 +145,7 @@ def define(names: str, kind: Kind | None = None, cost: int = 0, **fields: Any) -
 
 
 def step(
-    names: str, kind: Kind, cost: int, takes: frozenset[DType] = dtypes.ALL, **fields: Any
+    names: str, kind: Kind, cost: int, takes: dtypes.Types = dtypes.ALL, **fields: Any
 ) -> Callable[[_Function], _Function]:
     """`define`, with `function(t, inputs..., *, attributes...)` as the meaning. Its signature is the step's schema.
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ort_ops import dtypes
@@ -151,7 +150,7 @@ def _converted(x: np.ndarray, to: DType, saturate: bool) -> np.ndarray:
     if to in dtypes.FLOATS and to.itemsize < 4:
         x = x.astype(np.float32, copy=False)
         if to in dtypes.FLOAT8S and saturate:
-            largest = np.float32(ml_dtypes.finfo(to).max)
+            largest = np.float32(dtypes.largest(to))
             x = np.asarray(np.clip(x, -largest, largest))
     return x.astype(to, copy=False)
 

@@ -5,8 +5,9 @@ import dataclasses
 import functools
 import os
 import tempfile
+import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ import onnxruntime
 from onnxruntime.capi.onnxruntime_inference_collection import check_and_normalize_provider_args
 
 from ort_ops import stock_ort
+from ort_ops.errors import OrtOpsError
 from ort_ops.passes.report import Report
 from ort_ops.session import session_options
 from ort_ops.session.request import Loadable, Request, Route
@@ -70,13 +72,13 @@ class InferenceSession(stock_ort.StockSession):
         self._plans.warm([functools.partial(self.run, None, dict(each), options) for each in feeds])
 
     def _open(self, given_providers: Any, given_options: Any) -> None:
-        from ort_ops.session import load_cache, loading
-
         available = onnxruntime.get_available_providers()
         names, options = check_and_normalize_provider_args(given_providers, given_options, available)
         request = dataclasses.replace(self._request, providers=tuple(zip(names, options, strict=True)))
         # This comes first: the first session that a process builds decides whether its thread flushes subnormals.
         callers_options = None if request.is_ort_format else session_options.copy(request.options)
+        with _cuda_starting(request):
+            from ort_ops.session import load_cache, loading
         route = loading.route_of(request)
         slot = load_cache.slot_for(request, route)
         loadable = (slot and self._start_from_cache(request, slot)) or self._start_anew(request, route, slot)
@@ -138,6 +140,26 @@ class InferenceSession(stock_ort.StockSession):
             raise
         if loadable.tied and int(request.kwargs.get("enable_fallback", 1)) == 1:
             self.enable_fallback()
+
+
+@contextlib.contextmanager
+def _cuda_starting(request: Request) -> Iterator[None]:
+    """Creating the GPU's context takes as long as importing our runtime, and does not need the GIL."""
+    from ort_ops.cuda import driver
+
+    def start() -> None:
+        with contextlib.suppress(OrtOpsError, ValueError):  # The load meets these again, and explains them.
+            driver.gpu(request.device_id)
+
+    thread = threading.Thread(target=start)
+    if request.provider_names[:1] == [stock_ort.CUDA]:
+        with contextlib.suppress(RuntimeError):  # No thread starts once the main one has ended.
+            thread.start()
+    try:
+        yield
+    finally:
+        if thread.ident:
+            thread.join()
 
 
 def _source(given: str | bytes) -> str | bytes:

@@ -362,7 +362,8 @@ import sys, numpy as np, ort_ops
 session = ort_ops.InferenceSession(sys.argv[1], providers=[sys.argv[2]])
 y, _ = session.run(None, {"x": np.ones(10_000, np.float32)})
 from ort_ops.cuda import compiler
-print(y[-1], len(session.report.taken) > 0, "onnx" in sys.modules, compiler.compile_count() > 0)
+heavy = {"onnx", "ml_dtypes"} & set(sys.modules)  # Each takes longer to import than all that a load may add.
+print(y[-1], len(session.report.taken) > 0, bool(heavy), compiler.compile_count() > 0)
 """
 
 

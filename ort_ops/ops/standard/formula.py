@@ -65,7 +65,7 @@ class Term:
 
 
 def term(t: Algebra, x: Tensor) -> Term:
-    widened = t.convert(x, dtypes.FLOAT32) if x.dtype in (dtypes.FLOAT16, dtypes.BFLOAT16) else x
+    widened = t.convert(x, dtypes.FLOAT32) if x.dtype in dtypes.HALVES else x
     return Term(t, widened, rough=x.dtype == dtypes.FLOAT16)
 
 

@@ -3,11 +3,9 @@
 import functools
 import math
 
-import ml_dtypes
 import numpy as np
 
 from ort_ops import dtypes
-from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, broadcast_shape
 from ort_ops.indexmap.sizes import product
@@ -15,32 +13,32 @@ from ort_ops.ops.standard.formula import Term, term, terms
 from ort_ops.ops.table import NUMBERS, REALS, Form, Kind, Trait, input_dtype, step
 from ort_ops.symbolic.site import Site, Unknown, same_shape
 
-BOOLS = frozenset({dtypes.BOOL})
+BOOLS = dtypes.Types({dtypes.BOOL})
 # These are computed as products.
 _CHEAP_POWERS = (2, 3)
 
 
-def _unary(op_type: str, function: str, cost: int, takes: frozenset[DType]) -> None:
+def _unary(op_type: str, function: str, cost: int, takes: dtypes.Types) -> None:
     @step(op_type, Kind.POINTWISE, cost, takes)
     def run(t: Algebra, x: Tensor) -> Tensor:
         return term(t, x).call(function).to(x.dtype)
 
 
-def _binary(op_type: str, function: str, cost: int, takes: frozenset[DType]) -> None:
+def _binary(op_type: str, function: str, cost: int, takes: dtypes.Types) -> None:
     @step(op_type, Kind.POINTWISE, cost, takes)
     def run(t: Algebra, a: Tensor, b: Tensor) -> Tensor:
         left, right = terms(t, a, b)
         return left.call(function, right).to(a.dtype)
 
 
-def _comparison(op_type: str, function: str, takes: frozenset[DType], swapped: bool = False) -> None:
+def _comparison(op_type: str, function: str, takes: dtypes.Types, swapped: bool = False) -> None:
     @step(op_type, Kind.POINTWISE, 1, takes)
     def run(t: Algebra, a: Tensor, b: Tensor) -> Tensor:
         left, right = terms(t, b, a) if swapped else terms(t, a, b)
         return left.call(function, right).tensor
 
 
-def _variadic(op_type: str, function: str, takes: frozenset[DType]) -> None:
+def _variadic(op_type: str, function: str, takes: dtypes.Types) -> None:
     @step(op_type, Kind.POINTWISE, 2, takes)
     def run(t: Algebra, first: Tensor, *others: Tensor) -> Tensor:
         folded = functools.reduce(lambda left, right: left.call(function, right), terms(t, first, *others))
@@ -150,7 +148,7 @@ def _clip_node(site: Site, form: Form) -> None:
 def clip(t: Algebra, x: Tensor, low: Tensor = None, high: Tensor = None) -> Tensor:
     def bound(given: Tensor, sign: int) -> Term | float | None:
         if given is None:  # The default is the largest finite number, so an infinity is clipped too.
-            return sign * float(ml_dtypes.finfo(x.dtype).max) if x.dtype in dtypes.FLOATS else None
+            return sign * dtypes.largest(x.dtype) if x.dtype in dtypes.FLOATS else None
         if product(given.shape) != 1:
             raise InvalidInput(f"a bound of Clip has shape {given.shape}. Give one number.")
         return terms(t, x, t.reshape(given, ()))[1]
