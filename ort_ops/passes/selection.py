@@ -14,6 +14,7 @@ from ort_ops import stock_ort
 from ort_ops.ops.table import Form, Kind, Trait, entry
 from ort_ops.passes import cost
 from ort_ops.passes.lowering import Lowered
+from ort_ops.shapes import placement
 from ort_ops.symbolic.site import Site
 
 _Types = tuple[ir.DataType, ...]
@@ -50,6 +51,8 @@ def judge(site: Site, lowered: Lowered, goal: Goal, left_to_ort: Mapping[ir.Node
         return Verdict(False, "it is shape arithmetic or a constant, which stays on the CPU")
     if site.node in left_to_ort:
         return Verdict(False, left_to_ort[site.node])
+    if placement.guards_feed(site):
+        return Verdict(False, "it takes a size from a model input, which a captured CUDA graph would freeze")
     return judge_speed(site, lowered.form)
 
 

@@ -28,6 +28,7 @@ from ort_ops.runtime import native
 from ort_ops.session import ort_optimiser, session_options
 from ort_ops.session.ort_optimiser import Optimised
 from ort_ops.session.request import Loadable, Request, Route
+from ort_ops.shapes import placement
 
 _BUILT_IN_DOMAINS = ("ai.onnx.ml", "ai.onnx.preview", "ai.onnx.training", "com.microsoft", "com.ms.")
 
@@ -88,6 +89,8 @@ class Rewriter:
         with _refusing():
             proto = files.read(optimised.path.read_bytes())
         settings = dataclasses.replace(self.settings, repair=False, optimised=True)
+        if self._would_freeze_feed(proto, optimised.path):
+            settings = dataclasses.replace(settings, goal=Goal.NEED)
         rewritten = self._rewrite(proto, optimised.path, settings, set(), strip_copies)
         rewritten.report.taken[:0] = before.taken if before else []
 
@@ -102,6 +105,14 @@ class Rewriter:
                 files.save(rewritten.portable(), options.optimized_model_filepath, optimised.path, data_name=data_name)
                 options.optimized_model_filepath = ""
             return _loadable(files.serialize(rewritten.proto), options, rewritten, tied=True)
+
+    def _would_freeze_feed(self, optimised: onnx.ModelProto, path: Path) -> bool:
+        """Whether the host reads a feed, in a model that stock refuses to capture for copies that fusion may remove."""
+        captures = any(given.get("enable_cuda_graph") in ("1", "True", "true") for _, given in self.request.providers)
+        if not captures or not any(node.op_type.startswith("Memcpy") for node in optimised.graph.node):
+            return False
+        model = files.to_ir(optimised, path)
+        return placement.host_reads_feed(model.graph, shapes.infer(model))
 
     def directly(self) -> Loadable:
         """Rewrites the model as `ort_ops.rewrite` does, and leaves the optimiser to the session itself."""

@@ -13,7 +13,6 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -21,7 +20,7 @@ import onnx_ir as ir
 from ort_ops.errors import OrtOpsError
 from ort_ops.graph.editing import ValueMap, all_graphs, all_nodes, copy_nodes, subgraphs
 from ort_ops.ops.table import entry
-from ort_ops.shapes import user_operators
+from ort_ops.shapes import placement, user_operators
 from ort_ops.shapes.contents import guessed_contents, output_contents
 from ort_ops.shapes.element_types import output_types
 from ort_ops.symbolic.dims import Dim, Dims, guess, replaced
@@ -36,16 +35,12 @@ _MAX_RANK = 64
 # Integer constants are read up to this size, which covers the sections of any Split. Others are weights.
 _MAX_INTEGER_CONSTANT = 4096
 _MAX_OTHER_CONSTANT = 64
-# ORT keeps a node on the CPU only if its constant inputs have at most this many elements, and none has these types.
-_MAX_HOST_CONSTANT = 100
-_DEVICE_DTYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 # Functions that each call the next twice grow without bound. Past these limits, a call proves nothing.
 _MAX_CALLED_NODES = 200_000
 _MAX_CALL_DEPTH = 16
 # How often a loop's body may refute what was assumed of its states, before nothing is.
 _MAX_REFUTATIONS = 3
 
-_NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "Dropout", "DequantizeLinear")
 # What a rule raises on a node that lacks a fact or is invalid. Reporting an invalid node is left to ORT.
 _NO_ANSWER = (Unknown, ArithmeticError, AttributeError, IndexError, TypeError, ValueError)
 
@@ -223,7 +218,7 @@ class _Inference:
                 continue
             branches = any(True for _ in subgraphs(node))
             found = self._control_flow(site) if branches else self._operator(site)
-            flags = {"fed": True, "sized_by_feed": True} if branches else self._flags(site)
+            flags = {"fed": True, "sized_by_feed": True} if branches else placement.flags(site)
             for position, value in enumerate(node.outputs):
                 fact = found[position] if position < len(found) else Fact()
                 self.facts[value] = replace(self._completed(fact, value, site), **flags)
@@ -253,43 +248,6 @@ class _Inference:
         self._nodes(nodes)
         self.call_depth -= 1
         return [_form(self.facts[values.get(value)]) for value in function.outputs]
-
-    def _flags(self, site: Site) -> dict[str, Any]:
-        fixed = self._is_fixed(site)
-        on_host = (site.node.inputs[each] for each in entry(site.node).host_inputs if site.has(each))
-        sized = any(fact.sized_by_feed for fact in site.inputs) or any(map(self.facts.is_feed_on_host, on_host))
-        fed = sized or (site.op not in ("Shape", "Size") and any(fact.fed for fact in site.inputs))
-        host = not fixed and self._is_on_host(site)
-        return {"fixed": fixed, "host": host, "fed": fed and not fixed, "sized_by_feed": sized}
-
-    def _is_fixed(self, site: Site) -> bool:
-        if site.op in ("Shape", "Size"):
-            dims = site.inputs[0].dims
-            return dims is not None and all(isinstance(dim, int) for dim in dims)
-        given = [fact for position, fact in enumerate(site.inputs) if site.has(position)]
-        return (
-            bool(given)
-            and not site.node.domain
-            and all(f.fixed for f in given)
-            and not site.op.startswith(_NEVER_FOLDED)
-        )
-
-    def _is_on_host(self, site: Site) -> bool:
-        """ORT's rule for moving a node of a CUDA session to the CPU."""
-        if site.op in ("Shape", "Size", "MemcpyToHost"):
-            return True
-        if site.op == "MemcpyFromHost" or "::" in site.op or not any(fact.host for fact in site.inputs):
-            return False
-        for position, (value, fact) in enumerate(zip(site.node.inputs, site.inputs, strict=True)):
-            if value is None:
-                continue
-            if fact.dtype in _DEVICE_DTYPES:
-                return False
-            if (fact.fixed and self.facts.count(value) <= _MAX_HOST_CONSTANT) or value.is_graph_input():
-                continue
-            if not fact.host or position in entry(site.node).host_inputs:
-                return False
-        return True
 
     def _control_flow(self, site: Site) -> list[Fact]:
         if site.op == "Loop" or (site.op == "Scan" and self.opset >= 9):

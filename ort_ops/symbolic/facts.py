@@ -143,13 +143,6 @@ class Facts:
         fact = self[value]
         return fact.host or fact.fixed
 
-    def is_feed_on_host(self, value: ir.Value | None) -> bool:
-        """Whether a node can read a feed's elements on the host through `value`, with no Memcpy node before it.
-
-        A captured CUDA graph never repeats such a read, and ORT refuses to capture only where it has a Memcpy node.
-        """
-        return value is not None and self[value].fed and (self[value].host or value.is_graph_input())
-
 
 def tensor_dtype(value: ir.Value) -> ir.DataType | None:
     """The element type that the model declares, if the value is a tensor."""

@@ -66,7 +66,7 @@ def _gains(group: Group, memberships: Counter[Unit]) -> bool:
 def _would_run_on_cpu(group: Group, facts: Facts) -> bool:
     """Whether ORT would take the Fused node for shape arithmetic, since it reads nothing that the GPU made."""
     sizes, tensors = group.inputs()
-    if sizes or not any(facts[value].host for value in tensors):
+    if not all(value.is_graph_input() for value in sizes) or not any(facts[value].host for value in tensors):
         return False
     return all(facts.on_host(value) or value.is_graph_input() for value in tensors)
 

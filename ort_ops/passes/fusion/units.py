@@ -15,7 +15,7 @@ from ort_ops.ops import table
 from ort_ops.ops.fused import MAX_INLINE_ELEMENTS
 from ort_ops.ops.table import Form, Kind, Step, Trait
 from ort_ops.passes import cost, lowering
-from ort_ops.shapes import Facts
+from ort_ops.shapes import Facts, placement
 from ort_ops.symbolic.site import CONTRIB, Site
 
 Operand = ir.Value | np.ndarray | None
@@ -56,7 +56,7 @@ def translate(node: ir.Node, facts: Facts, opset: int, *, allow_contrib: bool) -
     """The unit for `node`, or None if no region can hold it."""
     site, operator, nodes = Site(node, facts, opset), table.entry(node), [node]
     form = table.form_of(site)
-    if form is None or not _is_known(node, operator, opset, allow_contrib):
+    if form is None or not _is_known(node, operator, opset, allow_contrib) or placement.guards_feed(site):
         return None
     if lowering.is_candidate(node):
         lowered = lowering.lower(site)
@@ -98,7 +98,7 @@ def _sort_operands(
             is_short = fact.dims == fact.guess and facts.count(operand) <= MAX_INLINE_ELEMENTS
             if fact.constant is not None and (on_host or fact.constant.size == 1):
                 form.operands[position] = fact.constant
-            elif on_host or (fact.host and is_short and not fact.fed):
+            elif on_host or (fact.host and is_short and not fact.fed):  # A feed keeps its Memcpy: see `placement`.
                 sizes.append(operand)
             else:
                 tensors.append((position, operand))

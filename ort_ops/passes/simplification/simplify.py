@@ -13,14 +13,26 @@ from ort_ops.ops.table import Kind, entry, form_of
 from ort_ops.passes import cost
 from ort_ops.passes.fusion.bindings import Bindings
 from ort_ops.passes.simplification.shape_tensors import ShapeTensors
-from ort_ops.shapes import Facts
+from ort_ops.shapes import Facts, placement
 from ort_ops.symbolic.dims import product
 from ort_ops.symbolic.site import MEMCPY, SIZE_READERS, Site, Unknown, attribute, operator
 
 
 def simplify(model: ir.Model, facts: Facts, leave: Container[ir.Node], names: editing.Names) -> None:
     """Edits the model, but for the nodes in `leave`. The nodes that lose their readers are left for a sweep."""
+    _rename_shadows(model.graph, [], names)
     _Simplifier(model, facts, leave, names).walk(model.graph, None)
+
+
+def _rename_shadows(graph: ir.Graph, outer: list[set[str | None]], names: editing.Names) -> None:
+    """A subgraph may reuse an outer name, and could then not read the outer value that an edit points it to."""
+    values = dict.fromkeys([*graph.inputs, *graph.initializers.values(), *(v for node in graph for v in node.outputs)])
+    for value in values:
+        if value.name and any(value.name in scope for scope in outer):
+            value.name = names.value(value.name)
+    scopes = [*outer, {value.name for value in values}]
+    for inner in (each for node in graph for each in editing.subgraphs(node)):
+        _rename_shadows(inner, scopes, names)
 
 
 class _Simplifier:
@@ -31,6 +43,7 @@ class _Simplifier:
         self.opset = model.opset_imports[""]
         # The values that need not be computed as the model says, and the graph that can build each.
         self.rebuilt: dict[ir.Value, ShapeTensors] = {}
+        self.anchors = placement.anchors(model.graph, facts, self._same_value)
 
     def walk(self, graph: ir.Graph, outer: ShapeTensors | None) -> None:
         tensors = ShapeTensors(graph, outer, self.facts, self.names, self.opset)
@@ -47,10 +60,11 @@ class _Simplifier:
                 tensors.offer(node.inputs[0], pins=True)
             if op in MEMCPY and self._bypass(node):  # ORT inserts again the copies that are still needed.
                 continue
-            if all(tensors.can_build(self.facts[value]) and not value.is_graph_output() for value in node.outputs):
+            can_build = all(tensors.can_build(self.facts[v]) and not v.is_graph_output() for v in node.outputs)
+            if can_build and node not in self.anchors:
                 self.rebuilt.update(dict.fromkeys(node.outputs, tensors))
                 continue
-            if node not in self.leave:
+            if node not in self.leave and node not in self.anchors:
                 if self._same_value(node) and not bindings.needs_copy(node) and self._bypass(node):
                     continue
                 self._fix_reshape_target(node, tensors)

@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 from tests.support.fusing import fused, random_feeds, stock_nodes
-from tests.support.models import parse
+from tests.support.models import Library, parse
 from tests.support.random_regions import run_stock
 
 NUMBERS = "int64[1] zero = {0}, int64[1] one = {1}, int64[1] four = {4}, int64[1] rest = {-1}"
@@ -160,3 +160,31 @@ def test_a_file_in_which_nothing_fuses_is_not_simplified():
     result, regions = fused(model, optimised=False)
     assert (stock_nodes(result), regions) == (["Shape", "Reshape", "MatMul"], [])
     onnx.checker.check_model(result)
+
+
+def test_a_subgraph_that_reuses_an_outer_name_still_reads_the_outer_value():
+    simplified(
+        """g (float[n] x) => (y) <int64 twice = {2}> {
+            same = Identity(x)  a = Abs(x)  start = Neg(a)
+            y = Loop(twice, , start) <body = b (int64 i, bool go, float[n] x) => (bool more, float[n] next) {
+                more = Identity(go)  next = Sub(x, same)
+            }>
+        }""",
+        {"n": 3},
+    )
+
+
+def test_a_region_runs_at_a_rank_that_is_only_declared():
+    model = parse("g (float[a,b] x) => (y) <float[a,b] s> { s = Squeeze(x)  n = Neg(s)  y = Softmax(n) }")
+    result, (region,) = fused(model)
+    assert region.op_types == ("Squeeze", "Neg", "Softmax")
+    for sizes in ({"a": 2, "b": 3}, {"a": 3, "b": 1}):
+        feeds = random_feeds(model, **sizes)
+        np.testing.assert_allclose(*Library("cpu").run(result, feeds), *run_stock(model, feeds), rtol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("stale", ["[7,4]", "[n]", "[n,5]"])
+def test_a_stale_declaration_does_not_pass_to_a_region(stale):
+    model = parse(f"g (float[n,4] x) => (y) <float{stale} t> {{ a = Abs(x)  t = Neg(a)  y = Hardmax(t) }}")
+    (declared,) = (each for each in fused(model, optimised=False)[0].graph.value_info if each.name == "t")
+    assert [dim.dim_param or dim.dim_value for dim in declared.type.tensor_type.shape.dim] == ["n", 4]

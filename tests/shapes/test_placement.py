@@ -1,0 +1,90 @@
+"""A rewrite never lets a captured CUDA graph freeze a feed, where stock would see it change or refuse the model."""
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+import pytest
+
+import ort_ops
+from ort_ops import shapes
+from ort_ops.shapes import placement
+from tests.support.fusing import fused, stock_nodes
+from tests.support.models import ours, parse, quiet_options
+
+HEAD = """g (float[b,s] x, int64[1] past, int32 depth) => (float[?,?] y)
+    <int64[1] zero = {0}, int64[1] one = {1}, int64[1] end = {99}, float[2] marks = {0,1}>"""
+# Each has a Memcpy node in stock, and would lose it to a careless rewrite.
+BODIES = {
+    "a sum of a size and a feed, as data": (
+        "s = Shape<start=1>(x)  total = Add(s, past)  f = Cast<to=1>(total)  h = Hardmax(x)  a = Abs(h)  y = Mul(a, f)"
+    ),
+    "a size that a feed chose, as data": (
+        "cut = Slice(x, past, end, one)  n = Size(cut)  f = Cast<to=1>(n)  h = Hardmax(x)  a = Abs(h)  y = Mul(a, f)"
+    ),
+    "an idle node in front of a bound": (
+        "same = Reshape(past, one)  cut = Slice(x, same, end, one)  a = Abs(cut)  y = Neg(a)"
+    ),
+    "an idle node in front of a sum with a size": (
+        """same = Reshape(past, one)  s = Shape<start=1>(x)  start = Sub(s, same)
+        cut = Slice(x, start, end, one)  a = Abs(cut)  y = Neg(a)"""
+    ),
+    "a size that the device computes": (
+        """s = Shape<start=1>(x)  ones = Max(s, one)  count = Div(ones, ones)  again = Reshape(s, count)
+        start = Sub(again, past)  cut = Slice(x, start, end, one)  a = Abs(cut)  y = Neg(a)"""
+    ),
+    "repeats for a Tile that stock runs on the CPU": (
+        """b = Shape<end=1>(x)  repeats = Concat<axis=0>(b, past)  mask = Cast<to=9>(x)  tiled = Tile(mask, repeats)
+        y = Cast<to=1>(tiled)"""
+    ),
+    "a depth for a OneHot that stock runs on the CPU": (
+        "top = ReduceMax<keepdims=0>(x, one)  i = Cast<to=7>(top)  hot = OneHot(i, depth, marks)  y = Neg(hot)"
+    ),
+}
+
+
+def model_of(name):
+    return parse(f"{HEAD} {{ {BODIES[name]} }}")
+
+
+def reads_feed_on_host(proto):
+    model = ir.from_proto(proto)
+    return placement.host_reads_feed(model.graph, shapes.infer(model))
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_the_host_reads_no_feed_that_it_did_not_read_before(name):
+    model = model_of(name)
+    result = ort_ops.rewrite(model).model
+    assert reads_feed_on_host(ort_ops.restore(result)) == reads_feed_on_host(model)
+    assert {"Tile", "OneHot"} & set(stock_nodes(model)) <= set(stock_nodes(result))
+
+
+@pytest.mark.parametrize("name", [name for name in BODIES if name.endswith("as data")])
+def test_what_a_feed_decides_reaches_a_region_through_a_copy(name):
+    result, regions = fused(model_of(name))
+    assert not any(array.dtype == np.float32 for region in regions for array in region.sizes)
+    assert "Fused" in ours(result)
+
+
+def captured(model, make, options):
+    """The session, or None if ORT refuses to capture the model."""
+    providers = [("CUDAExecutionProvider", {"enable_cuda_graph": 1})]
+    try:
+        return make(model.SerializeToString(), options, providers, enable_fallback=0)
+    except Exception as error:  # ORT's errors share no base class.
+        assert "graph capture" in str(error)
+        return None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", BODIES)
+@pytest.mark.parametrize("way", ["session", "file"])
+def test_capture_is_refused_as_in_stock(name, way):
+    model, options = model_of(name), quiet_options()
+    if way == "file":
+        ort_ops.register(options)
+        session = captured(ort_ops.rewrite(model).model, onnxruntime.InferenceSession, options)
+    else:
+        session = captured(model, ort_ops.InferenceSession, options)
+    assert captured(model, onnxruntime.InferenceSession, quiet_options()) is None
+    assert session is None
