@@ -12,11 +12,11 @@ from typing import Annotated
 import onnx
 import typer
 
-from ort_ops.cli import check, comparison, doctor, feeds, reports, running, terminal, timing
+from ort_ops.cli import bench, check, comparison, doctor, feeds, reports, running, seeding, terminal, user_code
+from ort_ops.cli.bench import charts, timing
 from ort_ops.errors import InvalidInput, InvalidModel, OrtOpsError
 from ort_ops.graph import files
 from ort_ops.rewrite import api
-from ort_ops.session import InferenceSession
 
 EXIT_NEGATIVE = 1  # The command worked, and its answer is no.
 EXIT_ERROR = 2
@@ -43,6 +43,9 @@ Shapes = Annotated[list[str] | None, typer.Option("--shape", metavar="INPUT=2,3"
 Ranges = Annotated[list[str] | None, typer.Option("--range", metavar="INPUT=LOW:HIGH", help="The values of an input.")]
 Seed = Annotated[int, typer.Option(min=0, help="The seed of generated inputs.")]
 DeviceOption = Annotated[Device, typer.Option(help="Where to run. auto is CUDA if it is usable.")]
+Imports = Annotated[
+    list[str] | None, typer.Option("--import", metavar="FILE_OR_MODULE", help="Python code that defines operators.")
+]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Name every node.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
@@ -60,13 +63,17 @@ def rewrite(
     ranges: Ranges = None,
     verify: Annotated[bool, typer.Option(help="Run the result beside the original before writing it.")] = True,
     verbose: Verbose = False,
+    imports: Imports = None,
     as_json: Json = False,
 ) -> None:
     """Write a copy of a model that uses our operators. If it gives another answer, write nothing and exit 1."""
+    user_code.load(imports)
     examples = _examples(model, inputs, feeds.Recipe.parse(dims or (), shapes or (), ranges or ()))
     result = _rewritten(model, target, select, repair, examples)
     with terminal.progress("Checking"):
-        verdict = check.check(model, result, examples) if verify else check.Verdict("skipped", "--no-verify")
+        verdict = (
+            check.check(model, result, examples, imports or ()) if verify else check.Verdict("skipped", "--no-verify")
+        )
     written = [] if verdict.status == "differs" else _save(result.model, output, model)
     if as_json:
         checked = {"status": verdict.status, "detail": verdict.detail}
@@ -88,9 +95,11 @@ def inspect(
     dims: Dims = None,
     shapes: Shapes = None,
     verbose: Verbose = False,
+    imports: Imports = None,
     as_json: Json = False,
 ) -> None:
     """Say what rewrite would take and decline, and write nothing."""
+    user_code.load(imports)
     result = _rewritten(
         model, target, select, repair, _examples(model, inputs, feeds.Recipe.parse(dims or (), shapes or ()))
     )
@@ -101,8 +110,9 @@ def inspect(
 
 
 @app.command()
-def restore(model: Model, output: Output, as_json: Json = False) -> None:
+def restore(model: Model, output: Output, imports: Imports = None, as_json: Json = False) -> None:
     """Write a rewritten model back as standard ONNX."""
+    user_code.load(imports)
     with terminal.progress("Restoring"):
         restored = api.restore(model)
     written = _save(restored, output, model)
@@ -124,13 +134,16 @@ def verify(
     rtol: Annotated[float | None, typer.Option(help="Relative tolerance. By default it follows the dtype.")] = None,
     atol: Annotated[float | None, typer.Option(help="Absolute tolerance. By default it follows the output.")] = None,
     device: DeviceOption = Device.auto,
+    imports: Imports = None,
     as_json: Json = False,
 ) -> None:
     """Run two models on the same inputs. Exit 0 only if all their outputs agree."""
+    user_code.load(imports)
     if not all(bound is None or 0 <= bound < math.inf for bound in (rtol, atol)):
         raise InvalidInput("--rtol and --atol must be finite, and 0 or more.")
     models = [files.read(first), files.read(second)]
     _check_comparable(*models)
+    same_draws = seeding.give_seeds(models[0]) == seeding.give_seeds(models[1])
     arrays = feeds.obtain(models[0], inputs, feeds.Recipe.parse(dims or (), shapes or (), ranges or (), seed))
     where = running.choose_device(device.value)
     results = []
@@ -140,6 +153,8 @@ def verify(
     outcomes = comparison.compare(results[0], results[1], comparison.Tolerance(rtol, atol))
 
     agree = not any(outcome.difference for outcome in outcomes)
+    if not agree and not same_draws:
+        terminal.note("The models' random operators have different names, so they could not be given the same draws.")
     if vacuous := [outcome.name for outcome in outcomes if outcome.vacuous]:
         terminal.note(f"These inputs leave no finite value to compare in {terminal.listed(vacuous)}. Try others.")
     if as_json:
@@ -151,8 +166,8 @@ def verify(
     raise typer.Exit(0 if agree else EXIT_NEGATIVE)
 
 
-@app.command()
-def bench(
+@app.command("bench")
+def time_sessions(
     model: Model,
     rewritten: Annotated[
         Path | None, typer.Argument(metavar="REWRITTEN", help="Time this file, and not ort_ops.InferenceSession(IN).")
@@ -164,37 +179,34 @@ def bench(
     seed: Seed = 0,
     rounds: Annotated[int, typer.Option(min=1, help="Turns of ten runs that each session takes.")] = 20,
     seconds: Annotated[float, typer.Option(min=0, help="After three rounds, start none later than this.")] = 60,
+    vary: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=LOW:HIGH", help="Also time new sizes of this dynamic axis.")
+    ] = None,
+    sizes: Annotated[int, typer.Option(min=1, help="How many sizes --vary draws.")] = 50,
+    profile: Annotated[bool, typer.Option(help="Show where the time goes, before and after.")] = True,
+    chart: Annotated[Path | None, typer.Option(metavar="X.svg", help="Draw where the time goes.")] = None,
     device: DeviceOption = Device.auto,
+    imports: Imports = None,
     as_json: Json = False,
 ) -> None:
     """Time stock ONNX Runtime against the rewritten model, with a second stock session as a control."""
-    arrays = feeds.obtain(files.read(model), inputs, feeds.Recipe.parse(dims or (), shapes or (), ranges or (), seed))
-    where = running.choose_device(device.value)
-    with terminal.progress("Loading"):
-        stock, control = (
-            running.open_session(files.read(model), model, where, with_ops=False, use_tf32=True) for _ in range(2)
-        )
-        if rewritten:
-            ours = running.open_session(files.read(rewritten), rewritten, where, with_ops=True, use_tf32=True)
-        else:
-            with running.explained(f"ONNX Runtime cannot load {str(model)!r}"):
-                ours = InferenceSession(model, running.quiet_options(), running.providers(where, use_tf32=True))
-            running.on_device(ours, where)
-    with running.explained("A run failed", _input_remedy(inputs is None)), terminal.progress("Timing") as advance:
-        sessions = {"stock": stock, "rewritten": ours, "control": control}
-        calls = {name: running.timed_call(session, arrays, where) for name, session in sessions.items()}
-        median_ms, done = timing.take_turns(calls, rounds, seconds, advance)
-
-    if where == "cpu" and not rewritten:
+    user_code.load(imports)
+    if chart and not (profile and chart.suffix == ".svg"):
+        raise InvalidInput("--chart draws the profile as SVG. Name an .svg file, and leave out --no-profile.")
+    original, recipe = files.read(model), feeds.Recipe.parse(dims or (), shapes or (), ranges or (), seed)
+    if vary and inputs:
+        raise InvalidInput("--vary generates inputs. Use it or --inputs, not both.")
+    recipe, others = timing.varied(original, recipe, vary or (), sizes)
+    arrays = feeds.obtain(original, inputs, recipe)
+    contest = bench.Contest(model, rewritten, running.choose_device(device.value), arrays, imports or ())
+    with running.explained("A run failed", _input_remedy(inputs is None)):
+        result = bench.measure(contest, (feeds.generate(original, each) for each in others), rounds, seconds)
+    if contest.device == "cpu" and not rewritten:
         terminal.note("On the CPU, only what stock ONNX Runtime cannot run is rewritten, so expect no gain.")
-    result = {
-        "device": where,
-        "inputs": feeds.describe(arrays),
-        "rounds": done,
-        "median_ms": median_ms,
-        "speedup": median_ms["stock"] / median_ms["rewritten"],
-        "noise": abs(median_ms["control"] / median_ms["stock"] - 1),
-    }
+    if profile:
+        result |= bench.break_down(contest, result["median_ms"]["rewritten"])
+    if chart and "profile" in result:
+        charts.draw(result["profile"], chart)
     if as_json:
         terminal.print_json(result)
     else:

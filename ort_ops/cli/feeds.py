@@ -6,12 +6,13 @@ import itertools
 import math
 import zipfile
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx
 
+from ort_ops.cli import input_sizes
 from ort_ops.cli.terminal import listed
 from ort_ops.errors import FileError, InvalidInput, InvalidModel
 
@@ -114,55 +115,60 @@ def _fitted(value: onnx.ValueInfoProto, array: np.ndarray) -> np.ndarray:
 
 def assorted(model: onnx.ModelProto) -> list[Feeds]:
     """Inputs of several sizes, of which a model that ties its sizes together, or needs large ones, may take a few."""
-    symbols = _symbols(required_inputs(model))
     # Unlike sizes show a mix-up of axes, 1 shows broadcasts, and 32 outlasts the strides of most image models.
-    unlike = Recipe(dict(zip(symbols, itertools.cycle((3, 5, 2, 7, 6)))), seed=1)
-    smallest, found = generate(model, Recipe(), 1, _QUICK_ELEMENTS), []
-    for recipe, size in ((unlike, DEFAULT_SIZE), (Recipe(seed=2), DEFAULT_SIZE), (Recipe(seed=3), 32)):
+    unlike = dict(zip(input_sizes.symbols(required_inputs(model)), itertools.cycle((3, 5, 2, 7, 6))))
+    choices = [lambda name: unlike.get(name, DEFAULT_SIZE), lambda name: DEFAULT_SIZE, lambda name: 32]
+    smallest, found = generate(model, Recipe(), lambda name: 1, _QUICK_ELEMENTS), []
+    for seed, free in enumerate(choices, 1):
         with contextlib.suppress(InvalidInput):  # It is too large.
-            found.append(generate(model, recipe, size, _QUICK_ELEMENTS))
+            found.append(generate(model, Recipe(seed=seed), free, _QUICK_ELEMENTS))
     return [*found[:1], smallest, *found[1:]]
 
 
 def generate(
-    model: onnx.ModelProto, recipe: Recipe, free_size: int = DEFAULT_SIZE, most_elements: int = MAX_ELEMENTS
+    model: onnx.ModelProto,
+    recipe: Recipe,
+    free: Callable[[str], int] = lambda name: DEFAULT_SIZE,
+    most_elements: int = MAX_ELEMENTS,
 ) -> Feeds:
     """Seeded inputs. Floats lie in [-1, 1], and integers, which often are indices or masks, are 0 or 1."""
     inputs = required_inputs(model)
     names = [value.name for value in inputs]
-    _check_known("--dim", recipe.dims, "dynamic axis", _symbols(inputs))
-    _check_known("--shape", recipe.shapes, "input", names)
-    _check_known("--range", recipe.ranges, "input", names)
-
-    sizes: dict[str, int] = {}
+    check_known("--dim", recipe.dims, "dynamic axis", input_sizes.symbols(inputs))
+    check_known("--shape", recipe.shapes, "input", names)
+    check_known("--range", recipe.ranges, "input", names)
+    dtypes = [_dtype(value) for value in inputs]
     for value in inputs:
         if value.name in recipe.shapes:
             _check_shape(value, recipe.shapes[value.name])
-            dims = zip(value.type.tensor_type.shape.dim, recipe.shapes[value.name], strict=False)
-            sizes.update((dim.dim_param, size) for dim, size in dims if dim.dim_param)
-    sizes.update(recipe.dims)
+        elif not value.type.tensor_type.HasField("shape"):
+            raise InvalidInput(f"Input {value.name!r} has no declared rank. Give it one with --shape, or use --inputs.")
 
+    sizes = input_sizes.Sizes(inputs, recipe.dims, recipe.shapes, free)
     random = np.random.default_rng(recipe.seed)
     feeds = {}
-    for value in inputs:
-        dtype = _dtype(value)
-        shape = recipe.shapes[value.name] if value.name in recipe.shapes else _shape_of(value, sizes, free_size)
+    for value, dtype in zip(inputs, dtypes, strict=True):
+        name, shape = value.name, sizes.shape(value)
         if len(shape) > _NUMPY_MAX_RANK or math.prod(max(size, 1) for size in shape) > most_elements:
-            raise InvalidInput(f"Input {value.name!r} of shape {list(shape)} is too large to generate. Use --inputs.")
-        feeds[value.name] = _values(random, value.name, dtype, shape, recipe.ranges.get(value.name))
+            raise InvalidInput(f"Input {name!r} of shape {list(shape)} is too large to generate. Use --inputs.")
+        feeds[name] = _values(random, name, dtype, shape, recipe.ranges.get(name))
+        if name not in recipe.ranges and (meant := _meant_values(name, shape, sizes.past)) is not None:
+            feeds[name][...] = meant
     return feeds
+
+
+def _meant_values(name: str, shape: tuple[int, ...], past: int | None) -> np.ndarray | int | None:
+    """For the inputs of a language model that must fit its cache, by the names that exporters give them."""
+    if name in ("position_ids", "cache_position") and shape:
+        return np.arange(shape[-1]) + (past or 0)
+    return None if past is None else {"attention_mask": 1, "use_cache_branch": past > 0}.get(name)
 
 
 def describe(feeds: Feeds) -> dict[str, str]:
     return {name: f"{array.dtype}{list(array.shape)}" for name, array in feeds.items()}
 
 
-def _symbols(inputs: Iterable[onnx.ValueInfoProto]) -> list[str]:
-    dims = (dim for value in inputs for dim in value.type.tensor_type.shape.dim)
-    return sorted({dim.dim_param for dim in dims if dim.dim_param}, key=str)
-
-
-def _check_known(option: str, given: Iterable[str], kind: str, known: Sequence[str]) -> None:
+def check_known(option: str, given: Iterable[str], kind: str, known: Sequence[str]) -> None:
     for name in given:
         if name not in known:
             raise InvalidInput(f"{option}: the model has no {kind} {name!r}. It has {listed(known, 20)}.")
@@ -175,23 +181,14 @@ def _dtype(value: onnx.ValueInfoProto) -> np.dtype:
         raise InvalidInput(f"Input {value.name!r} is not a tensor, so only Python code can feed this model.") from None
 
 
-def _is_fixed(dim: onnx.TensorShapeProto.Dimension) -> bool:
-    return dim.HasField("dim_value") and dim.dim_value >= 0  # Some exporters write -1 for a dynamic axis.
-
-
-def _shape_of(value: onnx.ValueInfoProto, sizes: Mapping[str, int], free_size: int) -> tuple[int, ...]:
-    if not value.type.tensor_type.HasField("shape"):
-        raise InvalidInput(f"Input {value.name!r} has no declared rank. Give it one with --shape, or use --inputs.")
-    dims = value.type.tensor_type.shape.dim
-    return tuple(dim.dim_value if _is_fixed(dim) else sizes.get(dim.dim_param, free_size) for dim in dims)
-
-
 def _check_shape(value: onnx.ValueInfoProto, shape: tuple[int, ...]) -> None:
     dims = value.type.tensor_type.shape.dim
     if not value.type.tensor_type.HasField("shape"):
         return
-    if len(dims) != len(shape) or any(_is_fixed(d) and d.dim_value != n for d, n in zip(dims, shape, strict=True)):
-        declared = [dim.dim_value if _is_fixed(dim) else dim.dim_param or "?" for dim in dims]
+    if len(dims) != len(shape) or any(
+        input_sizes.is_fixed(d) and d.dim_value != n for d, n in zip(dims, shape, strict=True)
+    ):
+        declared = [dim.dim_value if input_sizes.is_fixed(dim) else dim.dim_param or "?" for dim in dims]
         raise InvalidInput(f"Input {value.name!r} has shape {declared}, which {list(shape)} does not fit.")
 
 

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ort_ops.cli.bench import charts
 from ort_ops.cli.check import Verdict
 from ort_ops.cli.comparison import Outcome
 from ort_ops.cli.doctor import Finding
@@ -11,6 +12,7 @@ from ort_ops.cli.terminal import listed, say
 from ort_ops.passes.report import UNCHANGED, Report, by_reason, counted, fusion_summary, sections
 
 _SHORT_LIST = 3
+_BAR = 16  # characters
 _VERDICTS = {
     "agrees": ("Checked", "green"),
     "differs": ("The result differs from the original", "red"),
@@ -66,10 +68,31 @@ def show_comparison(outcomes: Sequence[Outcome], device: str) -> None:
 
 
 def show_bench(result: Mapping[str, Any]) -> None:
-    say(f"Median of {counted(result['rounds'], 'round')} on {result['device']}:", "bold")
-    for name, elapsed_ms in result["median_ms"].items():
-        say(f"  {name:<10} {elapsed_ms:>10.3f} ms")
+    title = f"Milliseconds over {counted(result['rounds'], 'round')} on {result['device']}:"
+    _show_times(title, result, {"median_ms": "median", "p99_ms": "99th pct", "first_ms": "first run"})
     say(f"Speed-up: {result['speedup']:.2f} times. The two stock sessions differ by {result['noise']:.1%}.")
+    if varied := result.get("varied"):
+        title = f"Milliseconds on {counted(varied['sizes'], 'other size')}, each run once:"
+        _show_times(title, varied, {"median_ms": "median", "mean_ms": "mean", "p99_ms": "99th pct"})
+    if rows := charts.leading(result.get("profile", [])):
+        say("Where the time goes, in milliseconds, with each node run to its end:", "bold")
+        longest = max(row[f"{side}_ms"] for row in rows for side in charts.SIDES) or 1
+        say((" " * 28 + "".join(f"{side:>10}{'nodes':>7}{'':{_BAR + 1}}" for side in charts.SIDES)).rstrip())
+        for row in rows:
+            cells = ((row[f"{side}_ms"], row[f"{side}_nodes"]) for side in charts.SIDES)
+            line = "".join(f"{ms:>10.3f}{nodes:>7} {'#' * round(_BAR * ms / longest):{_BAR}}" for ms, nodes in cells)
+            say(f"  {row['operator'][:26]:26}{line}".rstrip())
+    if advice := result.get("advice"):
+        say("What stayed stock:", "bold")
+        for line in advice:
+            say(f"  {line}")
+
+
+def _show_times(title: str, figures: Mapping[str, Any], columns: Mapping[str, str]) -> None:
+    say(title, "bold")
+    say(" " * 12 + "".join(f"{heading:>12}" for heading in columns.values()))
+    for name in figures["median_ms"]:
+        say(f"  {name:<10}" + "".join(f"{figures[key][name]:>12.3f}" for key in columns))
 
 
 def show_findings(findings: Sequence[Finding]) -> None:

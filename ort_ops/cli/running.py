@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,9 @@ def explained(what: str, remedy: str = "") -> Iterator[None]:
         raise
     except Exception as error:
         cause = " ".join(str(error).split()).rstrip(".")
+        if unknown := re.search(r"(\S+)\(-?\d+\) is not a registered function/op", cause):
+            cause = f"operator {unknown[1]} is not defined"
+            remedy = "If it is your own, name the file or module that defines it with --import."
         if len(cause) > _MAX_MESSAGE_CHARACTERS:
             cause = f"{cause[: _MAX_MESSAGE_CHARACTERS // 3]} ... {cause[-_MAX_MESSAGE_CHARACTERS // 2 :]}"
         raise OrtOpsError(f"{what}: {cause}. {remedy}".strip()) from None
@@ -65,13 +69,11 @@ def open_session(
     *,
     with_ops: bool,
     use_tf32: bool = False,
-    optimised: bool = True,
+    options: onnxruntime.SessionOptions | None = None,
 ) -> onnxruntime.InferenceSession:
     """A stock session, which has our kernels if `with_ops`. The locations of `model`'s external data are edited."""
     libraries.load()
-    options = quiet_options()
-    if not optimised:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options = options or quiet_options()
     if source is not None and (folder := external_data.point_at_real_files(model, source)):
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
     if with_ops:

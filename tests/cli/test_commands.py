@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
+from tests.support import models
 from tests.support.command import ort_ops_command as run
 
 ROOT = Path(__file__).parents[2]
@@ -95,6 +96,18 @@ def test_verify_does_not_pass_two_models_that_fail_alike(model):
     assert result.status == 2 and "failed to run" in result.err and "--inputs" in result.err
 
 
+def test_verify_gives_random_operators_the_same_draws(tmp_path):
+    text = "g (float[n, 512] x) => (float[n, 512] y) { a = Abs(x) b = Sqrt(a) r = RandomNormalLike(b) y = Add(b, r) }"
+    paths = [tmp_path / f"{name}.onnx" for name in ("in", "out", "renamed")]
+    onnx.save(models.parse(text), paths[0])
+    onnx.save(models.parse(text.replace("r =", "s =").replace("r)", "s)")), paths[2])
+    assert run("rewrite", paths[0], "-o", paths[1], "--no-verify", "--json").json()["regions"]
+
+    assert run("verify", paths[0], paths[1]).status == 0
+    renamed = run("verify", paths[0], paths[2])
+    assert renamed.status == 1 and "could not be given the same draws" in renamed.err
+
+
 def test_verify_says_when_there_was_nothing_to_compare(model):
     assert "no finite value to compare in 'y'" in run("verify", model, model, "--range", "repeats=0:0").err
 
@@ -109,21 +122,6 @@ def test_linked_external_data_is_rewritten_into_another_folder_and_verified(tmp_
     rewrite = run("rewrite", snapshot / "model.onnx", "-o", tmp_path / "out.onnx", "--select", "all", "--json")
     assert (rewrite.status, rewrite.json()["check"]["status"]) == (0, "agrees")
     assert run("verify", snapshot / "model.onnx", tmp_path / "out.onnx", *TWICE).status == 0
-
-
-@pytest.mark.parametrize("against_file", [False, True])
-def test_bench_times_three_sessions(model, device, against_file):
-    files = [model, model] if against_file else [model]
-
-    result = run("bench", *files, *TWICE, "--rounds", 2, "--device", device, "--json").json()
-
-    times = result["median_ms"]
-    assert (result["device"], result["rounds"], list(times)) == (device, 2, ["stock", "rewritten", "control"])
-    assert result["speedup"] == times["stock"] / times["rewritten"]
-
-
-def test_bench_prints_a_table(model):
-    assert "Speed-up" in run("bench", model, "--rounds", 1, "--device", "cpu").out
 
 
 def test_a_models_text_is_neither_markup_nor_control_codes(model, tmp_path):

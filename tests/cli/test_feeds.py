@@ -34,6 +34,51 @@ def test_values_follow_the_range_and_the_seed():
     assert first.tolist() == again.tolist() != other.tolist()
 
 
+def decoder(total, new="sequence_length"):
+    shapes = {
+        "input_ids": (7, ["batch", new]),
+        "past_key_values.0.key": (1, ["batch", 2, "past_sequence_length", 8]),
+        "attention_mask": (7, ["batch", total]),
+        "position_ids": (7, ["batch", new]),
+        "use_cache_branch": (9, [1]),
+    }
+    inputs = [onnx.helper.make_tensor_value_info(name, *described) for name, described in shapes.items()]
+    return onnx.helper.make_model(onnx.helper.make_graph([], "decoder", inputs, []))
+
+
+@pytest.mark.parametrize(
+    ("model", "dims", "past", "new"),
+    [
+        (decoder("past_sequence_length + sequence_length"), [], 4, 4),
+        (decoder("past_sequence_length + 1"), [], 4, 1),
+        (decoder("past_sequence_length + 1", new=1), ["past_sequence_length=9"], 9, 1),
+        (decoder("past_sequence_length + 1"), ["past_sequence_length=0", "sequence_length=6"], 0, 6),
+        (decoder("total_sequence_length"), ["sequence_length=2"], 4, 2),
+        (decoder(None), [], 4, 4),
+    ],
+)
+def test_a_decoders_mask_and_positions_fit_its_cache(model, dims, past, new):
+    arrays = feeds.generate(model, feeds.Recipe.parse(dims, ()))
+
+    assert (arrays["input_ids"].shape, arrays["past_key_values.0.key"].shape) == ((4, new), (4, 2, past, 8))
+    assert arrays["attention_mask"].tolist() == [[1] * (past + new)] * 4
+    assert arrays["position_ids"].tolist() == [list(range(past, past + new))] * 4
+    assert arrays["use_cache_branch"].tolist() == [past > 0]
+
+
+def test_every_assorted_set_fits_a_decoder():
+    for arrays in feeds.assorted(decoder("total_sequence_length")):
+        past, new = arrays["past_key_values.0.key"].shape[2], arrays["input_ids"].shape[1]
+        assert arrays["attention_mask"].shape[1] == past + new
+
+
+def test_an_axis_that_is_named_by_a_formula_follows_its_terms():
+    value = onnx.helper.make_tensor_value_info("x", 1, ["2*a + b + 1", "a", "num-boxes", "a + a"])
+    model = onnx.helper.make_model(onnx.helper.make_graph([], "formula", [value], []))
+
+    assert feeds.generate(model, feeds.Recipe.parse(["a=3", "b=5", "a + a=1"], ()))["x"].shape == (12, 3, 4, 1)
+
+
 def test_no_row_of_a_mask_starts_hidden():
     ids = generated(["batch=50"])["ids"]
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ort_ops.cli import timing
+from ort_ops.cli.bench import timing
 
 
 def timed(rounds, budget_s):
@@ -21,11 +21,18 @@ def timed(rounds, budget_s):
 
 
 def test_sessions_take_turns_and_cold_runs_are_dropped():
-    median_ms, rounds, order = timed(rounds=4, budget_s=60)
+    samples, rounds, order = timed(rounds=4, budget_s=60)
 
-    assert median_ms == pytest.approx({"a": 2, "b": 1})
+    assert samples == {"a": pytest.approx([2] * 32), "b": pytest.approx([1] * 32)}
     assert (rounds, order) == (4, ("a" * 10 + "b" * 10) * 4)
 
 
 def test_a_spent_budget_ends_after_three_rounds():
     assert timed(rounds=20, budget_s=0)[1] == 3
+
+
+def test_the_99th_percentile_is_a_run_that_happened():
+    figures = timing.summarise({"a": [*range(1, 200), 10_000], "b": [1, 1, 1, 9]})
+
+    assert figures["p99_ms"] == {"a": 199, "b": 9}
+    assert (figures["median_ms"]["b"], figures["mean_ms"]["b"]) == (1, 3)

@@ -1,9 +1,8 @@
 """Runs a model and its rewrite on the CPU, and decides whether they differ."""
 
+import copy
 import dataclasses
 import itertools
-import os
-import pickle
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,11 +10,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 import onnx
+import onnxruntime
 
-from ort_ops.cli import comparison, feeds, running, seeding
+from ort_ops.cli import comparison, feeds, running, seeding, user_code
 from ort_ops.cli.check import probes
 from ort_ops.errors import OrtOpsError
-from ort_ops.graph import files
+from ort_ops.graph import external_data, files
 
 Outputs = dict[str, Any]
 
@@ -29,7 +29,7 @@ class Job:
     source: Path
     rewritten: bytes
     inputs: Sequence[feeds.Feeds]
-    has_users_operators: bool = False
+    imports: Sequence[str] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,16 +71,9 @@ class _Comparison:
 _STOCK_CRASH = Verdict("undecided", "ONNX Runtime crashes on the original", final=False)
 
 
-def serve() -> None:
-    """Reads a job on standard input, and writes verdicts to standard output."""
-    answers = os.fdopen(os.dup(1), "wb", buffering=0)
-    os.dup2(2, 1)  # ONNX Runtime prints some of its failures.
-    for verdict in verdicts(pickle.load(sys.stdin.buffer)):
-        answers.write(pickle.dumps(verdict))
-
-
 def verdicts(job: Job) -> Iterator[Verdict]:
     """What a crash would mean before each step, and then the final verdict."""
+    user_code.load(job.imports)
     original, rewritten = files.read(job.source), files.read(job.rewritten)
     same_draws = seeding.give_seeds(original) == seeding.give_seeds(rewritten)
     yield _STOCK_CRASH
@@ -143,10 +136,14 @@ def _judge(job: Job, original: onnx.ModelProto, suspects: list[_Comparison], sam
 
 
 def _open(job: Job, model: onnx.ModelProto, with_ops: bool = False, optimised: bool = True) -> Any:
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)  # Opening it edits the locations of its external data.
+    if any(external_data.external_tensors(model)):
+        model = copy.deepcopy(model)  # Opening it edits their locations.
+    options = running.quiet_options()
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Spinning crawls on a busy machine.
+    if not optimised:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return running.open_session(
-        copy, job.source, "cpu", with_ops=with_ops or job.has_users_operators, optimised=optimised
+        model, job.source, "cpu", with_ops=with_ops or user_code.is_used_by(model), options=options
     )
 
 
