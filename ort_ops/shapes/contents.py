@@ -17,7 +17,7 @@ from ort_ops.ops.standard.others import shape_part
 from ort_ops.ops.table import Kind, entry
 from ort_ops.symbolic.dims import Dim, Symbols, exact_quotient, non_negative, product
 from ort_ops.symbolic.facts import Fact
-from ort_ops.symbolic.site import MAX_TRACKED, MEMCPY, Site, Unknown
+from ort_ops.symbolic.site import MAX_TRACKED, MEMCPY, SIZE_READERS, Site, Unknown
 
 _EXACT = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 _FOLDED = (*_EXACT, ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16)
@@ -33,7 +33,7 @@ def output_contents(site: Site, outputs: list[Fact]) -> list[np.ndarray]:
         shapes.append(shape)
     dtype = outputs[0].dtype
     assert dtype is not None
-    if site.op not in ("Shape", "Size") and all(fact.contents is None for fact in site.inputs):
+    if site.op not in SIZE_READERS and all(fact.contents is None for fact in site.inputs):
         raise Unknown
     if site.op == "Split":
         stops = np.cumsum([shape[site.axis()] for shape in shapes])

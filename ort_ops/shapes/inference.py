@@ -25,7 +25,7 @@ from ort_ops.shapes.contents import guessed_contents, output_contents
 from ort_ops.shapes.element_types import output_types
 from ort_ops.symbolic.dims import Dim, Dims, guess, replaced
 from ort_ops.symbolic.facts import Fact, Facts, tensor_dtype
-from ort_ops.symbolic.site import TYPICAL_SIZE, Site, Unknown, normal_axis
+from ort_ops.symbolic.site import SIZE_READERS, TYPICAL_SIZE, Site, Unknown, normal_axis
 
 TYPICAL_BATCH = 8
 # The guess for a signal that strided convolutions would otherwise shrink to almost nothing: five seconds of speech.
@@ -135,7 +135,7 @@ def _table_facts(site: Site, version: int) -> list[Fact]:
     if any(fact.dims is None for fact in outputs):
         likely = _rule_dims(_believed(site))
         outputs = [replace(fact, guessed_dims=dims) for fact, dims in zip(outputs, likely, strict=True)]
-    if site.op in ("Shape", "Size") or any(fact.host for fact in site.inputs):
+    if site.op in SIZE_READERS or any(fact.host for fact in site.inputs):
         with contextlib.suppress(*_NO_ANSWER):
             likely = _rule_dims(believed := _believed(site))
             arrays = guessed_contents(believed, [Fact(f.dtype, d) for f, d in zip(outputs, likely, strict=True)])

@@ -10,6 +10,8 @@ from ort_ops.ops.standard import (
     products,
     reductions,
     resampling,
+    reshapes,
+    sources,
     windows,
 )
 
@@ -23,5 +25,7 @@ __all__ = [
     "products",
     "reductions",
     "resampling",
+    "reshapes",
+    "sources",
     "windows",
 ]

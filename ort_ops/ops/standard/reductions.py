@@ -7,7 +7,7 @@ from ort_ops.indexmap.algebra import FOLD_IDENTITIES, Algebra, Tensor
 from ort_ops.indexmap.sizes import prefer, product
 from ort_ops.ops.base import HostValue
 from ort_ops.ops.standard.formula import Term, term
-from ort_ops.ops.standard.movement import distinct_axes
+from ort_ops.ops.standard.reshapes import distinct_axes
 from ort_ops.ops.table import REALS, Form, Kind, define, step
 from ort_ops.symbolic.dims import Dims
 from ort_ops.symbolic.site import Site, Unknown, normal_axis

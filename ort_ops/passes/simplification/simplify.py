@@ -71,6 +71,8 @@ class _Simplifier:
                 self._rebuild_inputs(node)
                 if self._reuse_twin(node, seen):
                     continue
+            if op == "Range":
+                self._give_scalars(node, tensors)
             for inner in editing.subgraphs(node):
                 self.walk(inner, tensors)
             for value in node.outputs:
@@ -78,13 +80,17 @@ class _Simplifier:
                     tensors.offer(value)
 
     def _inline_branch(self, node: ir.Node) -> bool:
-        """Puts the branch of an If whose condition is proven in its place. The walk then reaches those nodes."""
+        """Puts the branch of an If whose condition is proven in its place. The walk then reaches those nodes.
+
+        The other branch may be invalid for the shapes that our edits reveal, and ORT would refuse to load it.
+        """
         condition = self.facts[node.inputs[0]].constant
         if condition is None or condition.size != 1 or node in self.leave:
             return False
         graph, branch = node.graph, attribute(node, "then_branch" if condition.item() else "else_branch")
         results = list(branch.outputs)
-        if graph is None or len(results) != len(node.outputs) or any(v.is_graph_output() for v in node.outputs):
+        is_copyable = all(self.facts.dtype(value) or not value.is_graph_output() for value in node.outputs)
+        if graph is None or len(results) != len(node.outputs) or not is_copyable:
             return False
         nodes, constants = list(branch), list(branch.initializers.values())
         branch.outputs.clear()
@@ -101,10 +107,16 @@ class _Simplifier:
             nodes[0].name = self.names.node(str(value.name))
             self.facts[held] = self.facts[value]
             editing.replace_uses(value, held)
-        graph.insert_after(node, nodes)
-        for output, result in zip(node.outputs, results, strict=True):
-            editing.replace_uses(output, holders.get(result, result))
-        editing.remove(node)
+        outputs, copies = [], []
+        for output, result in zip(node.outputs, (holders.get(each, each) for each in results), strict=True):
+            if not output.is_graph_output():
+                editing.replace_uses(output, result)
+                continue
+            nodes.append(ir.Node("", "Identity", [result], name=self.names.node(str(output.name))))
+            self.facts[nodes[-1].outputs[0]] = self.facts[output]
+            outputs.append(output)
+            copies.append(nodes[-1].outputs[0])
+        editing.splice([node], nodes, outputs, copies)
         return True
 
     def _bypass(self, node: ir.Node) -> bool:
@@ -173,6 +185,12 @@ class _Simplifier:
                 continue
             if fact.constant is not None or fact.host or position in entry(node).host_inputs:
                 editing.set_input(node, position, self.rebuilt[value].build(fact))
+
+    def _give_scalars(self, node: ir.Node, tensors: ShapeTensors) -> None:
+        """ORT's Range takes vectors of one element too, but only while its inference does not know of them."""
+        for position, value in enumerate(node.inputs):
+            if value is not None and self.facts[value].dims == (1,):
+                editing.set_input(node, position, tensors.scalar(value))
 
     def _reuse_twin(self, node: ir.Node, seen: dict[Hashable, ir.Node]) -> bool:
         """Gives the readers of a node the outputs of an earlier one that computes the same."""

@@ -188,3 +188,27 @@ def test_a_stale_declaration_does_not_pass_to_a_region(stale):
     model = parse(f"g (float[n,4] x) => (y) <float{stale} t> {{ a = Abs(x)  t = Neg(a)  y = Hardmax(t) }}")
     (declared,) = (each for each in fused(model, optimised=False)[0].graph.value_info if each.name == "t")
     assert [dim.dim_param or dim.dim_value for dim in declared.type.tensor_type.shape.dim] == ["n", 4]
+
+
+def test_a_range_of_vectors_still_loads_once_their_rank_is_plain():
+    simplified(
+        """g (float[2] x) => (y) <NUMBERS, float low = {0}, float step = {1}> {
+            one_size = Shape(x)  target = Div(one_size, one_size)  start = Mul(target, zero)
+            shape = Slice(target, start, four)  size = Reshape(one_size, shape)  high = Cast<to=1>(size)
+            steps = Range(low, high, step)  a = Add(steps, x)  y = Neg(a)
+        }""",
+        {},
+    )
+
+
+def test_a_proven_if_that_gives_a_graph_output_loses_its_other_branch():
+    result, (region,) = simplified(
+        """g (float[b,3] x) => (y) <NUMBERS> {
+            width = Shape<start=1>(x)  single = Equal(width, one)
+            y = If(single) <
+                then_branch = t () => (r) { r = Neg(x) }, else_branch = e () => (r) { a = Abs(x)  r = Neg(a) }>
+        }""",
+        {"b": 2},
+    )
+    assert (region.op_types, stock_nodes(result)) == (("Abs", "Neg", "Identity"), [])
+    assert [value.name for value in result.graph.output] == ["y"]
