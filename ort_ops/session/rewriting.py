@@ -28,7 +28,6 @@ from ort_ops.runtime import native
 from ort_ops.session import ort_optimiser, session_options
 from ort_ops.session.ort_optimiser import Optimised
 from ort_ops.session.request import Loadable, Request, Route
-from ort_ops.shapes import placement
 
 _BUILT_IN_DOMAINS = ("ai.onnx.ml", "ai.onnx.preview", "ai.onnx.training", "com.microsoft", "com.ms.")
 
@@ -111,8 +110,7 @@ class Rewriter:
         captures = any(given.get("enable_cuda_graph") in ("1", "True", "true") for _, given in self.request.providers)
         if not captures or not any(node.op_type.startswith("Memcpy") for node in optimised.graph.node):
             return False
-        model = files.to_ir(optimised, path)
-        return placement.host_reads_feed(model.graph, shapes.infer(model))
+        return shapes.infer(files.to_ir(optimised, path)).host_reads_feed
 
     def directly(self) -> Loadable:
         """Rewrites the model as `ort_ops.rewrite` does, and leaves the optimiser to the session itself."""

@@ -174,6 +174,7 @@ class _Inference:
             self.facts[value] = Fact(tensor_dtype(value), self._input_dims(value), fed=True)
         self._keep_unique_names()
         self._graph(self.model.graph)
+        self.facts.host_reads_feed = placement.host_reads_feed(self.model.graph, self.facts)
 
     def _keep_unique_names(self) -> None:
         """Some of ORT's fusions compare the names of sizes, so those that state no doubtful equality are kept."""
@@ -218,7 +219,7 @@ class _Inference:
                 continue
             branches = any(True for _ in subgraphs(node))
             found = self._control_flow(site) if branches else self._operator(site)
-            flags = {"fed": True, "sized_by_feed": True} if branches else placement.flags(site)
+            flags = {"fed": True} if branches else placement.flags(site)
             for position, value in enumerate(node.outputs):
                 fact = found[position] if position < len(found) else Fact()
                 self.facts[value] = replace(self._completed(fact, value, site), **flags)
@@ -250,8 +251,9 @@ class _Inference:
         return [_form(self.facts[values.get(value)]) for value in function.outputs]
 
     def _control_flow(self, site: Site) -> list[Fact]:
-        if site.op == "Loop" or (site.op == "Scan" and self.opset >= 9):
-            return self._loop(site, site.attribute("body"))
+        body, is_scan = site.attribute("body"), site.op == "Scan" and self.opset >= 9
+        if isinstance(body, ir.Graph) and (len(body.inputs) >= 2 if site.op == "Loop" else is_scan):
+            return self._loop(site, body)
         for graph in subgraphs(site.node):
             self._body(graph, [], site)
         if site.op != "If":
@@ -265,7 +267,7 @@ class _Inference:
     def _body(self, graph: ir.Graph, given: list[Fact], site: Site) -> None:
         for position, value in enumerate(graph.inputs):
             fact = given[position] if position < len(given) else Fact()
-            self.facts[value] = replace(self._completed(fact, value, site), fed=True, sized_by_feed=True)
+            self.facts[value] = replace(self._completed(fact, value, site), fed=True)
         self._graph(graph)
 
     def _either(self, site: Site, a: Fact, b: Fact) -> Fact:
@@ -282,7 +284,7 @@ class _Inference:
             before, after = [Fact(ir.DataType.INT64, counter)], []
             initial = [Fact(ir.DataType.BOOL, condition), *site.inputs[2:]]
         else:
-            count = len(site.inputs) - site.attribute("num_scan_inputs")
+            count = len(site.inputs) - site.attribute("num_scan_inputs", 0)
             axes = site.attribute("scan_input_axes") or itertools.repeat(0)
             before, initial, after = [], site.inputs[:count], list(map(_scanned, site.inputs[count:], axes))
         formals = body.inputs[len(before) :]

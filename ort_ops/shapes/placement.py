@@ -22,9 +22,8 @@ _NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "Dropout", "DequantizeLin
 def flags(site: Site) -> dict[str, bool]:
     """Those fields of `Fact` for the node's outputs."""
     fixed = _is_fixed(site)
-    sized = any(fact.sized_by_feed for fact in site.inputs) or _takes_feed_on_host(site.node, site.facts)
-    fed = sized or (site.op not in SIZE_READERS and any(fact.fed for fact in site.inputs))
-    return {"fixed": fixed, "host": not fixed and _is_on_host(site), "fed": fed and not fixed, "sized_by_feed": sized}
+    fed = site.op not in SIZE_READERS and any(fact.fed for fact in site.inputs)
+    return {"fixed": fixed, "host": not fixed and _is_on_host(site), "fed": fed}
 
 
 def _is_fixed(site: Site) -> bool:

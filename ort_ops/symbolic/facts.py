@@ -26,10 +26,8 @@ class Fact:
     host: bool = False
     # Computed from constants alone, whatever its size.
     fixed: bool = False
-    # Its elements, or its shape, depend on the elements of a feed. For the shape, only a feed that the host reads
-    # without a copy from the device counts.
+    # Its elements depend on the elements of a feed.
     fed: bool = False
-    sized_by_feed: bool = False
     # Where the rank is unknown: the likely shape.
     guessed_dims: Dims | None = None
     # Where the contents are unknown: what they would be at the typical sizes.
@@ -76,6 +74,8 @@ class Facts:
         self._prefix = prefix
         # The model's own names, for the input axes that share theirs with no other.
         self.given_names: dict[Dim, str] = {}
+        # Whether a CUDA session reads the elements of some feed on the host, with no copy from the device.
+        self.host_reads_feed = False
         self._facts: dict[ir.Value, Fact] = {}
 
     def __getitem__(self, value: ir.Value | None) -> Fact:

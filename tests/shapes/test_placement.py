@@ -7,7 +7,6 @@ import pytest
 
 import ort_ops
 from ort_ops import shapes
-from ort_ops.shapes import placement
 from tests.support.fusing import fused, stock_nodes
 from tests.support.models import ours, parse, quiet_options
 
@@ -15,6 +14,12 @@ HEAD = """g (float[b,s] x, int64[1] past, int32 depth) => (float[?,?] y)
     <int64[1] zero = {0}, int64[1] one = {1}, int64[1] end = {99}, float[2] marks = {0,1}>"""
 # Each has a Memcpy node in stock, and would lose it to a careless rewrite.
 BODIES = {
+    "a sum of a size and a feed, beside nothing but a feed": (
+        "s = Shape<start=1>(x)  total = Add(s, past)  f = Cast<to=1>(total)  a = Abs(x)  y = Mul(a, f)"
+    ),
+    "a bound that is a feed, beside a size as data": (
+        "cut = Slice(x, past, end, one)  n = Size(x)  f = Cast<to=1>(n)  h = Hardmax(cut)  a = Abs(h)  y = Mul(a, f)"
+    ),
     "a sum of a size and a feed, as data": (
         "s = Shape<start=1>(x)  total = Add(s, past)  f = Cast<to=1>(total)  h = Hardmax(x)  a = Abs(h)  y = Mul(a, f)"
     ),
@@ -47,8 +52,7 @@ def model_of(name):
 
 
 def reads_feed_on_host(proto):
-    model = ir.from_proto(proto)
-    return placement.host_reads_feed(model.graph, shapes.infer(model))
+    return shapes.infer(ir.from_proto(proto)).host_reads_feed
 
 
 @pytest.mark.parametrize("name", BODIES)

@@ -48,7 +48,8 @@ def assert_facts_hold(model, feeds, arrays=None):
         if not isinstance(array, np.ndarray):
             assert array is None or fact.dtype is None, name
             continue
-        assert fact.dtype is None or fact.dtype.numpy() == array.dtype, name
+        # ORT hands back a float8 tensor as its bits.
+        assert fact.dtype is None or ("B" if "FLOAT8" in fact.dtype.name else fact.dtype.numpy()) == array.dtype, name
         if fact.dims is not None:
             assert len(fact.dims) == array.ndim, (name, array.shape)
             claims += [(name, *pair) for pair in zip(fact.dims, array.shape, strict=True)]

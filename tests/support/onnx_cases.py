@@ -1,8 +1,9 @@
 """ONNX's own node tests, made to tempt a rewrite: free sizes, and fusable work and a reader of each output's shape.
 
-`python -m tests.support.onnx_cases` checks them all, in a few minutes. The suite checks a sample.
+`python -m tests.support.onnx_cases` checks them all, in some ten minutes. The suite checks a sample.
 """
 
+import copy
 import importlib
 import sys
 import warnings
@@ -70,15 +71,16 @@ def check(case):
     for free in (slice(None), slice(1)):  # All sizes, or the batch alone.
         model, feeds = _tempting(case, free)
         try:
-            expected = plain_session(model, optimise=False).run(None, feeds)
+            expected = plain_session(model, optimise=False).run(None, copy.deepcopy(feeds))
         except Exception:  # Stock lacks the operator, the opset or the type. Its errors share no base class.
             continue
         ran = True
-        assert_facts_hold(model, feeds)
+        assert_facts_hold(model, copy.deepcopy(feeds))
         rewritten = ort_ops.rewrite(model).model
         restored = ort_ops.restore(rewritten)
         for session in (Library("cpu").session(rewritten), plain_session(rewritten), plain_session(restored, False)):
-            for output, got, wanted in zip(model.graph.output, session.run(None, feeds), expected, strict=True):
+            outputs = session.run(None, copy.deepcopy(feeds))  # BatchNormalization in training mode edits its inputs.
+            for output, got, wanted in zip(model.graph.output, outputs, expected, strict=True):
                 if output.name.endswith((".work", ".sizes")):
                     # The default tolerance of ONNX's tests is for float32, and these outputs may have been float16.
                     np.testing.assert_allclose(got, wanted, 4e-3, 1e-3, err_msg=case.name, strict=True)

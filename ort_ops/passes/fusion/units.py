@@ -98,7 +98,7 @@ def _sort_operands(
             is_short = fact.dims == fact.guess and facts.count(operand) <= MAX_INLINE_ELEMENTS
             if fact.constant is not None and (on_host or fact.constant.size == 1):
                 form.operands[position] = fact.constant
-            elif on_host or (fact.host and is_short and not fact.fed):  # A feed keeps its Memcpy: see `placement`.
+            elif on_host or (fact.host and is_short and not facts.host_reads_feed):  # See `placement` for why.
                 sizes.append(operand)
             else:
                 tensors.append((position, operand))
