@@ -97,7 +97,10 @@ class Bodies:
         for actual, formal in zip(inputs, formals, strict=True):
             if actual is not None:
                 values.setdefault(actual, formal)
-        nodes = [*constants.values(), *editing.copy_nodes(body, values, {})]
+        copies = editing.copy_nodes(body, values, {})
+        for member, copy in zip(body, copies, strict=True):
+            copy.attributes.update((name, each) for name, each in member.attributes.items() if each.is_ref())
+        nodes = [*constants.values(), *copies]
         _make_anonymous(nodes)
 
         domains = sorted({member.domain for member in nodes})

@@ -17,12 +17,14 @@ Inputs = Sequence[ir.Value | None]
 
 _FLOAT8S = {ir.DataType(dtypes.ONNX_CODE[dtype]) for dtype in dtypes.FLOAT8S}
 _FIRST_OPSET = {ir.DataType.BFLOAT16: 13} | dict.fromkeys(_FLOAT8S, 19)
+_FIRST_OPSET_WITH_PLAIN_CONSTANTS = 12
 
 
 def standard_body(op: ops.Op, inputs: Inputs, opset: int) -> tuple[list[ir.Node], list[ir.Value]]:
     """Nodes, in no graph, that compute `op` at `opset` (9 or later), and their results.
 
     The nodes read `inputs`, whose data values must be typed. They count as uses of them, so pass stand-ins.
+    They may refer to the attributes of the node, and so belong in its function.
     """
     writer = _Writer(opset)
     results = _BODIES[type(op).__name__](writer, op, [*inputs, None, None])
@@ -55,6 +57,15 @@ class _Writer(NodeWriter):
         """An operand that is an input or else an attribute, as a 1-D int64 tensor."""
         return self.constant(np.ravel(default)) if given is None else self("Reshape", self.int64(given), [-1])
 
+    def operand(self, given: ir.Value | None, op: ops.Op, name: str) -> ir.Value:
+        """Like `vector`. The body refers to the attribute where it can, so that one body serves for all its values."""
+        default = getattr(op, name)
+        if given is not None or self.opset < _FIRST_OPSET_WITH_PLAIN_CONSTANTS or not np.size(default):
+            return self.vector(given, default)
+        kind = ir.AttributeType.INTS if np.ndim(default) else ir.AttributeType.INT
+        self.nodes.append(ir.Node("", "Constant", [], [ir.RefAttr(f"value_{kind.name.lower()}", name, kind)]))
+        return self.vector(self.nodes[-1].outputs[0], None)
+
     def rank(self, x: ir.Value) -> ir.Value:
         return self("Shape", self("Shape", x))
 
@@ -80,7 +91,7 @@ def _cast(write: _Writer, op: Any, inputs: Any) -> list[ir.Value]:
 
 def _tile(write: _Writer, op: Any, inputs: Any) -> list[ir.Value]:
     x = inputs[0]
-    repeats = write.vector(inputs[1], op.repeats)
+    repeats = write.operand(inputs[1], op, "repeats")
     count = write("Shape", repeats)
     faults = [write("Less", repeats, 0 if op.allow_zero else 1)]
     if op.exact_rank:
@@ -119,7 +130,7 @@ def _section_sizes(write: _Writer, op: Any, sections: ir.Value | None, length: i
         last = write("Sub", length, write("Mul", size, op.count - 1)) if op.uneven else size
         sizes = write("Concat", write("Mul", write.full([op.count - 1], 1), size), last, axis=0)
     else:
-        sizes = write.vector(sections, op.sections)
+        sizes = write.operand(sections, op, "sections")
         faults.append(write("Not", write("Equal", write("Shape", sizes), op.count)))
         if op.allow_inferred:
             inferred = write("Equal", sizes, -1)
@@ -133,7 +144,7 @@ def _section_sizes(write: _Writer, op: Any, sections: ir.Value | None, length: i
 
 def _one_hot(write: _Writer, op: Any, inputs: Any) -> list[ir.Value]:
     x, given_depth, values = inputs[:3]
-    depth = write.vector(given_depth, op.depth)
+    depth = write.operand(given_depth, op, "depth")
     limit = write("Gather", depth, 0)
     indices = write.wrap(write.int64(x), limit) if op.wrap_negative else write.int64(x)
     faults = [write("Less", depth, 0)]

@@ -90,8 +90,20 @@ def test_our_session_and_restore_read_detours(providers):
 def test_the_most_used_bodies_get_the_names_with_kernels():
     g = ort_ops.GraphBuilder()
     x = g.input("x", "float32", (2, 4))
-    model = g.build({f"y{n}": g.tile(x, [count]) for n, count in enumerate([1, 2, 3, 3])})
-    assert [node.op_type for node in model.graph.node] == ["Tile_1", "Tile_2", "Tile_0", "Tile_0"]
+    model = g.build({f"y{n}": g.cast(x, to) for n, to in enumerate(["int8", "bool", "int32", "int32"])})
+    assert [node.op_type for node in model.graph.node] == ["Cast_1", "Cast_2", "Cast_0", "Cast_0"]
+
+
+def test_built_nodes_that_differ_only_in_their_sizes_share_a_body(stock):
+    g, ids = ort_ops.GraphBuilder(), np.arange(12) % 2
+    x, outputs, expected = g.input("ids", "int64", ("n",)), [], []
+    for n in range(2, 12):
+        outputs += [g.tile(x, [n]), g.one_hot(x, n), *g.split(x, [n, -1])]
+        expected += [np.tile(ids, n), np.eye(n, dtype=np.float32)[ids], ids[:n], ids[n:]]
+    model = g.build({f"y{n}": value for n, value in enumerate(outputs)})
+    assert len(model.functions) == 3
+    for version in (model, ort_ops.restore(model)):
+        models.assert_same(stock(version, {"ids": ids}), expected)
 
 
 @pytest.mark.parametrize(("target", "select"), [("native", "all"), ("extensions", "all"), ("native", "profitable")])
