@@ -96,9 +96,12 @@ def _tile(write: _Writer, op: Any, inputs: Any) -> list[ir.Value]:
     faults = [write("Less", repeats, 0 if op.allow_zero else 1)]
     if op.exact_rank:
         faults.append(write("Not", write("Equal", count, write.rank(x))))
-    padded = write("Expand", write.widen(x), write.full(count, 1))
+    # An older ONNX Runtime cannot tile a scalar, which no repeats would leave it. So it gets an axis to spare.
+    is_scalar = x.shape is not None and not len(x.shape)
+    padded = write("Expand", write.widen(x), write.full(write("Add", count, 1) if is_scalar else count, 1))
     ones = write.full(write("Sub", write.rank(padded), count), 1)
-    return [write.narrow(write("Tile", padded, write.unless(faults, write("Concat", ones, repeats, axis=0))), x.dtype)]
+    tiled = write("Tile", padded, write.unless(faults, write("Concat", ones, repeats, axis=0)))
+    return [write.narrow(write("Gather", tiled, 0) if is_scalar else tiled, x.dtype)]
 
 
 def _split(write: _Writer, op: Any, inputs: Any) -> list[ir.Value]:

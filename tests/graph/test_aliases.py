@@ -199,6 +199,13 @@ def test_a_node_that_no_if_could_hold_gets_a_name_with_a_kernel(stock, naming, t
     assert ran["Cast*"] == 2
 
 
+def test_a_built_tile_of_a_scalar_runs(stock):
+    g = ort_ops.GraphBuilder()
+    x = g.input("x", "float32", ())
+    model = g.build({"same": g.tile(x, []), "more": g.tile(x, [2, 1])})
+    models.assert_same(stock(model, {"x": np.array(3, np.float32)}), [np.float32(3), np.float32([[3], [3]])])
+
+
 def test_repaired_nodes_run_their_own_bodies(stock, naming, route):
     text = """g (float[2,4] x) => (float[2,1] a, float[2,3] b, float[1,4] c, float[1,4] d) {
         a, b = Split<axis = 1, split = [1, -1]>(x)  c, d = Split<axis = 0, split = [0, -1]>(x)
