@@ -21,8 +21,8 @@ from typing import NamedTuple, Protocol
 
 from ort_ops.cuda import bundle, store
 from ort_ops.cuda.bundle import Bundle
+from ort_ops.cuda.contests import Contest
 from ort_ops.cuda.store import Loaded, Plans
-from ort_ops.cuda.tuning import Contest
 from ort_ops.errors import CompileError
 
 _NUMBER = struct.Struct("q")
@@ -44,11 +44,11 @@ class Asker(Protocol):
     def grant(self, loaded: Loaded) -> None: ...
 
 
-def build(jobs: Sequence[Job], to_tune: bool = False) -> Iterator[tuple[int, Contest[Loaded]]]:
+def build(jobs: Sequence[Job], with_rivals: bool = False) -> Iterator[tuple[int, Contest[Loaded]]]:
     """The number and the plans of each job, as they come. One that fails is left out, and loses only speed."""
     for gpu in dict.fromkeys(job.plans.gpu for job in jobs):
         numbers = [number for number, job in enumerate(jobs) if job.plans.gpu is gpu]
-        order = [gpu.card, to_tune, [(bundle.describe(jobs[n].plans.op), jobs[n].words) for n in numbers]]
+        order = [gpu.card, with_rivals, [(bundle.describe(jobs[n].plans.op), jobs[n].words) for n in numbers]]
         try:
             for line in _answers(json.dumps(order)):
                 groups, images, notes = Bundle.decode(line)

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 from ort_ops import ops
-from ort_ops.cuda import compiler, tuning
+from ort_ops.cuda import compiler, contests
 from ort_ops.cuda.bundle import Bundle
 from ort_ops.errors import OrtOpsError
 from ort_ops.schedule.card import Card
@@ -21,17 +21,17 @@ _NICENESS = 10
 
 def main() -> None:
     os.nice(_NICENESS)
-    card, to_tune, jobs = json.loads(sys.stdin.readline())
+    card, with_rivals, jobs = json.loads(sys.stdin.readline())
     with ThreadPoolExecutor(max(compiler.parallel_compiles() // 2, 1)) as pool:
-        started = [pool.submit(_build, number, Card(*card), to_tune, *job) for number, job in enumerate(jobs)]
+        started = [pool.submit(_build, number, Card(*card), with_rivals, *job) for number, job in enumerate(jobs)]
         for done in as_completed(started):
             sys.stdout.buffer.write(done.result().encode() + b"\n")
             sys.stdout.buffer.flush()
 
 
-def _build(number: int, card: Card, to_tune: bool, op: Any, words: Sequence[int]) -> Bundle:
+def _build(number: int, card: Card, with_rivals: bool, op: Any, words: Sequence[int]) -> Bundle:
     try:
-        contest = tuning.contest(ops.build(*op), words, card, to_tune)
+        contest = contests.enter(ops.build(*op), words, card, with_rivals)
         kernels = dict.fromkeys(kernel for plan in contest.plans for kernel in plan.kernels)
         images = {kernel: compiler.cubin(kernel.source, card.architecture) for kernel in kernels}
     except OrtOpsError as error:

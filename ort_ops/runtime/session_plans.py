@@ -4,15 +4,19 @@ import contextlib
 import contextvars
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Call, Iterator, Sequence
 
-from ort_ops.cuda import background, store
+from ort_ops.cuda import background, contests, store
+from ort_ops.cuda.background import Job
+from ort_ops.cuda.contests import Contest
 from ort_ops.cuda.driver import Gpu
 from ort_ops.cuda.preparation import Prepared
-from ort_ops.cuda.store import Plans
+from ort_ops.cuda.store import Loaded, Plans
 from ort_ops.ops import Op
-from ort_ops.runtime.bridge.calls import Call
+from ort_ops.runtime.bridge.calls import Call, OrtRun
 from ort_ops.runtime.shelf import Shelf
+
+_Sizes = tuple[Shelf, tuple[int, ...]]
 
 _loading: contextvars.ContextVar["SessionPlans | None"] = contextvars.ContextVar("loading", default=None)
 _shared: weakref.WeakValueDictionary[Plans, Shelf] = weakref.WeakValueDictionary()
@@ -50,26 +54,33 @@ class SessionPlans:
         return self._shelves[key]
 
     def warm(self, runs: Sequence[Callable[[], object]]) -> None:
-        """Gives each node a specialised plan for its sizes in each run."""
-        calls: dict[tuple[Shelf, tuple[int, ...]], None] = {}
-        with self._warming:
-            with self._watched(lambda shelf, call: calls.setdefault((shelf, call.sizes()))):
-                for run in runs:
-                    run()
-            if not self._specialises:
-                return
-            wanted = list(calls)
-            for number, contest in background.build([background.Job(shelf.plans, words) for shelf, words in wanted]):
-                shelf = wanted[number][0]
-                shelf.plans.add(contest.plans[0])
-                shelf.stock()
+        """Gives each node a specialised plan for its sizes in each run. A second run times its rivals, if any."""
+        seen: dict[_Sizes, None] = {}
+        undecided: dict[_Sizes, Contest[Loaded]] = {}
+        warming = threading.current_thread()
 
-    @contextlib.contextmanager
-    def _watched(self, watcher: Callable[[Shelf, Call], None]) -> Iterator[None]:
+        def decide(shelf: Shelf, call: Call) -> None:
+            # Another thread's request must not pay for it.
+            if threading.current_thread() is warming and (contest := undecided.pop((shelf, call.sizes()), None)):
+                shelf.plans.add(contests.decide(contest, call.words, OrtRun(shelf.plans.gpu, call)))
+
+        with self._warming:
+            self._watch(runs, lambda shelf, call: seen.setdefault((shelf, call.sizes())))
+            wanted = list(seen) if self._specialises else []
+            for number, contest in background.build([Job(shelf.plans, words) for shelf, words in wanted], True):
+                wanted[number][0].plans.add(contest.plans[0])
+                wanted[number][0].stock()
+                if len(contest.plans) > 1:
+                    undecided[wanted[number]] = contest
+            if undecided:
+                self._watch(runs, decide)
+
+    def _watch(self, runs: Sequence[Callable[[], object]], watcher: Callable[[Shelf, Call], None]) -> None:
         try:
             for shelf in self._shelves.values():
                 shelf.watch(watcher)
-            yield
+            for run in runs:
+                run()
         finally:
             for shelf in self._shelves.values():
                 shelf.watch(None)
