@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import threading
 import weakref
-from collections.abc import Call, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ort_ops.cuda import background, contests, store
 from ort_ops.cuda.background import Job

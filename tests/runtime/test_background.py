@@ -1,0 +1,198 @@
+"""General plans serve every request, and specialised ones come from another process."""
+
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ort_ops.cuda import background, cache, compiler, contests, preparation
+from ort_ops.cuda.driver import Gpu
+from ort_ops.runtime import native
+from tests.support import emulated, models
+from tests.support.kernels import on_kernels
+
+pytestmark = on_kernels
+
+TEXT = "g (float[r,c] x, float[k] w) => (float[r,c] y) { a = Abs(x) m = Mul(a, w) y = Neg(m) }"
+
+
+@pytest.fixture
+def providers(machine):
+    with emulated.providers_of(machine) as providers:
+        yield providers
+        background.wait()
+
+
+def run(session, rows, columns, weights=None):
+    x = np.arange(rows * columns, dtype=np.float32).reshape(rows, columns) - 7
+    feeds = {"x": x, "w": np.arange(columns if weights is None else weights, dtype=np.float32) + 1}
+    models.assert_same(session.run(None, feeds), [-(np.abs(x) * feeds["w"])])
+    return feeds
+
+
+def plans_of(session):
+    (shelf,) = session._plans._shelves.values()
+    return shelf.plans
+
+
+@pytest.fixture
+def python_calls(monkeypatch):
+    calls, compute = [], native._Node.compute
+    monkeypatch.setattr(native._Node, "compute", lambda node, call: calls.append(call.words) or compute(node, call))
+    return calls
+
+
+@pytest.fixture
+def workers(monkeypatch):
+    started, answers = [], background._answers
+    monkeypatch.setattr(background, "_answers", lambda order: started.append(order) or answers(order))
+    return started
+
+
+def test_no_size_needs_python_or_a_compiler(providers, python_calls, workers):
+    session = emulated.session_of(TEXT, providers)
+    compiles = compiler.compile_count()
+    for sizes in [(3, 64), (1, 1), (0, 5), (5, 0), (2, 7, 1), (1, 4099), (70, 3)]:
+        run(session, *sizes)
+    background.wait()
+    assert (python_calls, workers, compiler.compile_count()) == ([], [], compiles)
+
+
+def test_a_size_that_recurs_gets_a_plan_once(providers, python_calls, workers):
+    session = emulated.session_of(TEXT, providers)
+    for _ in range(3):
+        run(session, 5, 64), run(session, 5, 64)
+        background.wait()
+    assert (len(plans_of(session).specialised), len(workers), python_calls) == (1, 1, [])
+
+
+def test_sizes_that_keep_growing_get_a_plan_too(providers):
+    session = emulated.session_of(TEXT, providers)
+    for rows in range(2, 40):
+        run(session, rows, 8)
+    background.wait()
+    assert plans_of(session).specialised
+
+
+def test_specialising_can_be_turned_off(providers, workers):
+    session = emulated.session_of(TEXT, providers, specialise=False)
+    for _ in range(40):
+        feeds = run(session, 5, 64)
+    session.warm(feeds)
+    background.wait()
+    assert (plans_of(session).specialised, workers) == ((), [])
+
+
+@pytest.mark.parametrize("program", ["/bin/false", "/no/such/python"])
+def test_a_compiler_that_fails_costs_only_speed(providers, workers, monkeypatch, caplog, program):
+    session = emulated.session_of(TEXT, providers)
+    monkeypatch.setattr(sys, "executable", program)
+    for _ in range(3):
+        run(session, 5, 64), run(session, 5, 64)
+        background.wait()
+    assert (plans_of(session).specialised, len(workers)) == ((), 1)
+    assert caplog.text.count("stay on their general plans, because the compiler's process failed") == 1
+
+
+def test_threads_run_while_plans_arrive(providers):
+    session, enough = emulated.session_of(TEXT, providers), threading.Event()
+
+    def serve(columns):
+        while not enough.wait(0.002):
+            run(session, 3, columns)
+
+    with ThreadPoolExecutor() as pool:
+        servers = [pool.submit(serve, columns) for columns in (1, 7, 64)]
+        while len(plans_of(session).specialised) < 2 and not any(server.done() for server in servers):
+            background.wait()
+        enough.set()
+    assert [server.result() for server in servers] == [None] * 3
+
+
+def test_warming_times_the_candidates_and_keeps_the_winner(providers, monkeypatch, tmp_path, python_calls):
+    timed = []
+
+    def the_second_is_fastest(run, launches):
+        seconds(run, launches[:1])
+        timed.append(launches[0][0])
+        return 1.0 if list(dict.fromkeys(timed)).index(launches[0][0]) == 1 else 2.0
+
+    session, seconds = emulated.session_of(TEXT, providers), contests._seconds
+    # A card so small that these sizes fill it, and that no earlier contest was held on.
+    gpu = plans_of(session).gpu
+    monkeypatch.setattr(gpu, "card", gpu.card._replace(multiprocessors=1, memory_bytes=hash(tmp_path) % 2**30 + 2**30))
+    monkeypatch.setattr(contests, "_seconds", the_second_is_fastest)
+    monkeypatch.setattr(contests, "_RUNS_A_ROUND", 1)
+    session.warm(feeds := run(session, 40, 256))
+    winner = list(dict.fromkeys(timed))[1]
+    assert plans_of(session).specialised[0].functions == (winner,)
+
+    timed.clear()
+    later = emulated.session_of(TEXT, providers)
+    later.warm(feeds)
+    python_calls.clear()
+    run(later, 40, 256)
+    assert ([each.functions for each in plans_of(later).specialised], timed, python_calls) == ([(winner,)], [], [])
+
+
+def test_a_captured_graph_gets_the_specialised_plan(providers, monkeypatch):
+    session = emulated.session_of(TEXT, providers)
+    feeds = run(session, 5, 64)
+    run(session, 5, 64)
+    plans = plans_of(session)
+    monkeypatch.setattr(plans.gpu, "captured", set())
+    monkeypatch.setattr(Gpu, "is_capturing", lambda gpu, stream: True)
+    session._plans._watch([lambda: session.run(None, feeds)], lambda shelf, call: None)
+    assert len(plans.specialised) == 1
+
+
+def test_plans_are_restored_without_recording_or_compiling(providers, monkeypatch):
+    prepared = emulated.session_of(TEXT, providers)._plans._prepared
+    exported = prepared.export()
+    monkeypatch.setattr(cache, "read", None)
+    restored = preparation.restore(exported)
+    ((name, plans),) = prepared.plans.items()
+    assert restored.plans[name].op == plans.op
+    assert [each.encoded for each in restored.plans[name].general] == [each.encoded for each in plans.general] != []
+
+
+ENDINGS = {
+    "exit": "",
+    "fork": """
+    if not (child := os.fork()):
+        background.wait()
+        sys.exit(7) if machine == "emulator" else os._exit(7)  # CUDA's own exit handlers do not survive a fork.
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+    background.wait()
+    assert plans_of(session).specialised
+    run(session, 5, 64)
+    """,
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_process_may_end_or_fork_while_a_plan_is_compiled(machine, ending):
+    script = f"""
+import os, sys, time
+from ort_ops.cuda import background
+from tests.runtime.test_background import TEXT, emulated, plans_of, run
+with emulated.providers_of(machine := {machine!r}) as providers:
+    session = emulated.session_of(TEXT, providers)
+    run(session, 5, 64), run(session, 5, 64)
+    while not (started := [worker.pid for worker in background._workers]):
+        time.sleep(0.001)
+    print(*started, flush=True)
+    {ENDINGS[ending]}
+"""
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", script]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
+    assert (done.returncode, "Traceback" in done.stderr, "general plan" in done.stderr) == (0, False, False), (
+        done.stderr
+    )
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(done.stdout), 0)
