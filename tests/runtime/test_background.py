@@ -145,7 +145,6 @@ def test_a_captured_graph_gets_the_specialised_plan(providers, monkeypatch):
     feeds = run(session, 5, 64)
     run(session, 5, 64)
     plans = plans_of(session)
-    monkeypatch.setattr(plans.gpu, "captured", set())
     monkeypatch.setattr(Gpu, "is_capturing", lambda gpu, stream: True)
     session._plans._watch([lambda: session.run(None, feeds)], lambda shelf, call: None)
     assert len(plans.specialised) == 1
@@ -166,7 +165,8 @@ ENDINGS = {
     "fork": """
     if not (child := os.fork()):
         background.wait()
-        sys.exit(7) if machine == "emulator" else os._exit(7)  # CUDA's own exit handlers do not survive a fork.
+        background._stop()
+        os._exit(7)  # Stock ONNX Runtime's threads and CUDA's exit handlers do not survive a fork.
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
     background.wait()
     assert plans_of(session).specialised
@@ -190,9 +190,7 @@ with emulated.providers_of(machine := {machine!r}) as providers:
     {ENDINGS[ending]}
 """
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", script]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
-    assert (done.returncode, "Traceback" in done.stderr, "general plan" in done.stderr) == (0, False, False), (
-        done.stderr
-    )
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0 and "Traceback" not in done.stderr and "general plan" not in done.stderr, done.stderr
     with pytest.raises(ProcessLookupError):
         os.kill(int(done.stdout), 0)
