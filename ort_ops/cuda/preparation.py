@@ -1,4 +1,4 @@
-"""Readies the plans of a model's nodes while its session loads, and keeps them for another process."""
+"""Readies the general plans of a model's nodes while its session loads, and keeps them for another process."""
 
 from collections.abc import Hashable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,18 +8,18 @@ from typing import NamedTuple
 from ort_ops import ops
 from ort_ops.cuda import bundle, compiler, driver, store
 from ort_ops.cuda.bundle import Bundle
-from ort_ops.cuda.driver import Function, Gpu
+from ort_ops.cuda.driver import Function
 from ort_ops.cuda.store import Plans
-from ort_ops.errors import CompileError, InvalidInput
+from ort_ops.errors import CompileError
+from ort_ops.plan.description import Descriptions
+from ort_ops.plan.general import general_plans
 from ort_ops.plan.program import KernelSource, Plan
-from ort_ops.plan.recording import record
-from ort_ops.plan.signature import Inputs, words_of
 
 
 class Node(NamedTuple):
     name: str
     op: ops.Op
-    inputs: Inputs
+    inputs: Descriptions
 
 
 @dataclass
@@ -54,7 +54,7 @@ def prepare(nodes: Iterable[Node], device_id: int = 0) -> Prepared:
     """Records on this thread, while others compile."""
     alike: dict[Hashable, list[Node]] = {}
     for node in nodes:
-        alike.setdefault((node.op, tuple(words_of(node.inputs))), []).append(node)
+        alike.setdefault((node.op, node.inputs), []).append(node)
     prepared = Prepared()
     if not alike:
         return prepared
@@ -64,7 +64,7 @@ def prepare(nodes: Iterable[Node], device_id: int = 0) -> Prepared:
     with ThreadPoolExecutor(compiler.parallel_compiles()) as pool:
         for group in alike.values():
             try:
-                recorded.append((group, plans := _record(group[0], gpu)))
+                recorded.append((group, plans := general_plans(group[0].op, group[0].inputs, gpu.card)))
                 for kernel in {kernel for plan in plans for kernel in plan.kernels} - compiles.keys():
                     compiles[kernel] = pool.submit(compiler.function, gpu, kernel)
             except CompileError as error:
@@ -80,10 +80,3 @@ def prepare(nodes: Iterable[Node], device_id: int = 0) -> Prepared:
         except CompileError as error:
             prepared.failures.update((node.name, error) for node in group)
     return prepared
-
-
-def _record(node: Node, gpu: Gpu) -> list[Plan]:
-    try:
-        return [record(node.op, words_of(node.inputs), gpu.card)]
-    except InvalidInput:  # The sizes are guesses, so a refusal of them is no failure.
-        return []

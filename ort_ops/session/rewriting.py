@@ -20,6 +20,7 @@ from ort_ops.graph import damage, editing, external_data, files, inlining
 from ort_ops.graph.bodies import ORIGIN_KEY, Bodies
 from ort_ops.graph.standard import standard_body
 from ort_ops.passes import extensions, lowering, migration, pipeline
+from ort_ops.passes.descriptions import described_nodes
 from ort_ops.passes.report import Report
 from ort_ops.passes.selection import Goal
 from ort_ops.passes.user_nodes import InvalidUserNode
@@ -180,7 +181,7 @@ class Rewriter:
 
         with _refusing(), damage.refusing(proto):
             outcome = pipeline.run(load, settings)
-        plans = self._compile_regions(outcome)
+        plans = self._prepare_plans(outcome)
         changed = bool(edit) or outcome.report.changed
 
         def stored(portable: bool = True) -> onnx.ModelProto:
@@ -209,12 +210,15 @@ class Rewriter:
             raise Refused(InvalidModel(f"{message} Move it there."))
         return shared
 
-    def _compile_regions(self, outcome: pipeline.State) -> preparation.Prepared:
-        """Compiles the regions' kernels ahead of the first run, and puts back the nodes of any that fails."""
-        if not outcome.regions:
+    def _prepare_plans(self, outcome: pipeline.State) -> preparation.Prepared:
+        """Gives each of our nodes its general plans, and puts back the nodes of a region that does not compile."""
+        if not self.route.on_cuda or outcome.settings.goal is Goal.NEED:  # The optimiser is yet to see that one.
             return preparation.Prepared()
-        nodes = [preparation.Node(region.name, *region.precompile) for region in outcome.regions]
+        nodes = [preparation.Node(*each) for each in described_nodes(outcome.model, outcome.facts)]
         plans = preparation.prepare(nodes, self.request.device_id)
+        # Any other node says so when it runs.
+        regions = {region.name for region in outcome.regions}
+        plans.failures = {name: error for name, error in plans.failures.items() if name in regions}
         failed = plans.failures
         for name in failed:
             outcome.report.undo_region(name, "its region's kernel did not compile")

@@ -86,7 +86,6 @@ def test_a_step_is_one_kernel(machine, opset, call):
     model = model_of(opset, call)
     feeds = feeds_for(model, 2, 6, 12)
     op, inputs = only_node(model, feeds)
-    op, inputs = fused(model, example_inputs=feeds)[1][0].precompile
     assert len(sources(op, *inputs)) == 1
     assert_close(*run_kernels(machine, op, inputs), *run_stock(model, feeds), exact=(opset, call) in MOVES)
 
@@ -102,9 +101,8 @@ def test_a_group_norm_is_one_region_with_its_activation(machine, side, kernels):
     feeds = random_feeds(model, h=side, w=side)
     result, (region,) = fused(model, example_inputs=feeds)
     assert stock_nodes(result) == ["Shape"]
-    op, inputs = region.precompile
-    assert len(sources(op, *inputs)) == kernels
     inputs = [np.array(feeds["x"].shape), *[None] * (HOST_SLOTS - 1), *feeds.values()]
+    assert len(sources(region.op, *inputs)) == kernels
     assert_close(*run_kernels(machine, region.op, inputs), *run_stock(model, feeds), exact=False)
 
 

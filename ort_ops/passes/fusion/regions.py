@@ -5,19 +5,17 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from ort_ops import dtypes, ops
+from ort_ops import ops
 from ort_ops.graph import editing
 from ort_ops.graph.bodies import Bodies, make_node
 from ort_ops.ops.fused import HOST_SLOTS, Fused, Program, Step
 from ort_ops.passes import cost, lowering, selection
 from ort_ops.passes.fusion.groups import Group
 from ort_ops.passes.fusion.units import Unit
-from ort_ops.plan.signature import TensorSpec
 from ort_ops.shapes import Facts
 
 
@@ -31,15 +29,6 @@ class Region:
     # The memory traffic that one run saves, at the typical sizes.
     bytes_saved: int
     op: ops.Op
-    # Typical inputs: the contents of those on the host, and the dtype and shape of the others.
-    sizes: tuple[np.ndarray, ...]
-    tensors: tuple[tuple[dtypes.DType, tuple[int, ...]], ...]
-
-    @property
-    def precompile(self) -> tuple[ops.Op, list[Any]]:
-        """The operator and the inputs for which `cuda.preparation` readies this node."""
-        unused = [None] * (HOST_SLOTS - len(self.sizes))
-        return self.op, [*self.sizes, *unused, *(TensorSpec(dtype, shape) for dtype, shape in self.tensors)]
 
 
 def worthwhile(groups: Sequence[Group], facts: Facts) -> list[Group]:
@@ -95,10 +84,8 @@ def replace(
             new.name = bodies.names.value(f"{old.name}/unfused")
         graph.insert_after(members[-1], node)
         outputs += zip(group.written, node.outputs, strict=True)
-        contents = tuple(_typical_contents(value, facts) for value in sizes)
-        specs = tuple((_dtype(value, facts), facts.guess(value) or ()) for value in tensors)
         labels, op_types = zip(*((editing.label(member), member.op_type) for member in members), strict=True)
-        regions.append(Region(str(node.name), labels, op_types, _bytes_saved(group, facts), op, contents, specs))
+        regions.append(Region(str(node.name), labels, op_types, _bytes_saved(group, facts), op))
     # Only now, since each body is copied from nodes that still read the original values.
     for old, new in outputs:
         _take_over(old, new, facts, name_sizes)
@@ -128,15 +115,6 @@ def program(group: Group) -> Program:
 
 def _key(array: np.ndarray) -> Hashable:
     return array.dtype, array.shape, array.tobytes()
-
-
-def _dtype(value: ir.Value, facts: Facts) -> dtypes.DType:
-    return dtypes.from_onnx(facts.dtype(value) or 0)
-
-
-def _typical_contents(value: ir.Value, facts: Facts) -> np.ndarray:
-    contents = facts[value].typical_contents
-    return np.ones(facts.guess(value) or (), _dtype(value, facts)) if contents is None else contents
 
 
 def _bytes_saved(group: Group, facts: Facts) -> int:
