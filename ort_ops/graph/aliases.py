@@ -23,6 +23,11 @@ _CARRIERS = (carriers.PACK, carriers.UNPACK)
 Key = ir.OperatorIdentifier
 
 
+def keep_name(cast: ir.Node) -> None:
+    """Lets the node that replaces this standard Cast be named Cast. All such nodes get the one body, for any `to`."""
+    cast.attributes["to"] = ir.RefAttr("to", "to", ir.AttributeType.INT)
+
+
 def write(model: ir.Model, *, portable: bool = True) -> None:
     """Puts the model into its stored form. One that is not `portable` has one name an operator, and needs kernels."""
     _rename_operators(model, 0)
@@ -86,10 +91,12 @@ def _rename_operators(model: ir.Model, number: int | None) -> None:
     def renamed(name: str) -> str:
         return names.operator_of(name) if number is None else names.numbered(names.operator_of(name), number)
 
+    casts = {key: function for key, function in model.functions.items() if key[:2] == (ops.DOMAIN, "Cast")}
+    kept = {key for key, body in casts.items() if any(a.is_ref() for node in body for a in node.attributes.values())}
     for node in _nodes(model):
-        if _is_built_in(node.domain, node.op_type):
+        if _is_built_in(node.domain, node.op_type) and node.op_identifier() not in kept:
             node.op_type = renamed(node.op_type)
-    for key in [key for key in model.functions if _is_built_in(*key[:2])]:
+    for key in [key for key in model.functions if _is_built_in(*key[:2]) and key not in kept]:
         function = model.functions.pop(key)
         function.name = renamed(function.name)
         _add(model, function)

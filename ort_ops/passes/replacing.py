@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from ort_ops import ops, shapes
-from ort_ops.graph import editing
+from ort_ops.graph import aliases, editing
 from ort_ops.graph.bodies import make_node
 from ort_ops.graph.standard import standard_body
 from ort_ops.passes import fences, lowering
@@ -45,6 +45,8 @@ def replace_single_nodes(state: State) -> None:
         verdict = _verdict(state, node, lowered)
         if verdict.take and isinstance(lowered, Lowered):
             state.take(node, verdict.reason)
+            if state.settings.target == "native" and _borders_on_float16_work(node, state.facts):
+                aliases.keep_name(node)
             chosen.append((node, lowered, lowering.transpose_after(node, state.facts)))
         else:
             state.decline(node, verdict.reason)
@@ -57,6 +59,15 @@ def replace_single_nodes(state: State) -> None:
             value.shape = state.facts.shape(value) if value.shape is None else state.facts.declaration(value)
         # The values in `lowered.inputs` may have been replaced since.
         state.bodies.replace(old, op, node.inputs[: len(lowered.inputs)], old[-1].outputs)
+
+
+def _borders_on_float16_work(node: ir.Node, facts: shapes.Facts) -> bool:
+    """The CPU provider computes float16 in float32, and skips the rounding beside a node only if it is named Cast."""
+    if node.op_type != "Cast" or list(node.attributes) != ["to"] or (x := node.inputs[0]) is None:
+        return False
+    sides = [(x, [x.producer()]), (node.outputs[0], node.outputs[0].consumers())]
+    neighbours = (each for value, nodes in sides if facts.dtype(value) == ir.DataType.FLOAT16 for each in nodes)
+    return any(each is not None and not lowering.is_candidate(each) for each in neighbours)
 
 
 def _verdict(state: State, node: ir.Node, lowered: Lowered | Declined) -> Verdict:

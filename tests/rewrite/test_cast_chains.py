@@ -48,3 +48,18 @@ def test_a_rewritten_chain_wraps_everywhere_and_can_be_restored(device, provider
 def test_a_round_trip_keeps_its_cast_nodes(first, middle):
     text = f"g ({first}[n] x) => ({first}[n] y) {{ a = Cast<to = {middle}>(x) y = Cast<to = {11 - middle}>(a) }}"
     assert models.ours(ort_ops.rewrite(models.parse(text), select="all").model) == ["Cast", "Cast"]
+
+
+def test_a_cast_beside_float16_work_skips_the_rounding_that_stock_skips(stock):
+    text = """g (float16[1] h, float[1] x) => (float[1] a, int32[1] b, float16[1] c) {
+        square = Mul(h, h)  a = Cast<to = 1>(square)  sum = Add(square, h)  b = Cast<to = 6>(sum)
+        wide = Mul(x, x)  narrow = Cast<to = 10>(wide)  c = Sqrt(narrow)
+    }"""
+    rewritten = ort_ops.rewrite(models.parse(text), select="all").model
+    onnx.checker.check_model(rewritten, full_check=True)
+    assert models.ours(rewritten) == ["Cast"] * 3
+    feeds = {"h": np.float16([300]), "x": np.float32([300])}
+    expected = [np.float32([90_000]), np.int32([90_300]), np.float16([300])]
+    models.assert_same(models.Library("cpu").run(rewritten, feeds), expected)
+    for version in (rewritten, ort_ops.restore(rewritten)):
+        models.assert_same(stock(version, feeds), stock(models.parse(text), feeds))
