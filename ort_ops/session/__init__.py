@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import importlib
 import os
 import tempfile
 import threading
@@ -79,7 +80,8 @@ class InferenceSession(stock_ort.StockSession):
         callers_options = None if request.is_ort_format else session_options.copy(request.options)
         with _cuda_starting(request):
             from ort_ops.session import load_cache, loading
-        route = loading.route_of(request)
+
+            route = loading.route_of(request)
         slot = load_cache.slot_for(request, route)
         loadable = (slot and self._start_from_cache(request, slot)) or self._start_anew(request, route, slot)
         self.report = loadable.report
@@ -144,7 +146,7 @@ class InferenceSession(stock_ort.StockSession):
 
 @contextlib.contextmanager
 def _cuda_starting(request: Request) -> Iterator[None]:
-    """Creating the GPU's context takes as long as importing our runtime, and does not need the GIL."""
+    """Creating the GPU's context needs no GIL, so our imports and ONNX Runtime's libraries load meanwhile."""
     from ort_ops.cuda import driver
 
     def start() -> None:
@@ -153,8 +155,10 @@ def _cuda_starting(request: Request) -> Iterator[None]:
 
     thread = threading.Thread(target=start)
     if request.provider_names[:1] == [stock_ort.CUDA]:
-        with contextlib.suppress(RuntimeError):  # No thread starts once the main one has ended.
+        # No thread starts once the main one has ended.
+        with contextlib.suppress(RuntimeError, ImportError):
             thread.start()
+            importlib.import_module("cuda.pathfinder")  # It finds NVRTC.
     try:
         yield
     finally:
