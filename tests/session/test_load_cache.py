@@ -235,10 +235,13 @@ def test_the_digest_of_the_sources_follows_them(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("method", "name"), [("add_initializer", "k"), ("add_external_initializers", "u")])
 def test_initializers_from_the_options_are_neither_kept_nor_ignored(tmp_path, hits, setting, method, name):
     path, array = write(tmp_path), np.float32([2]) if name == "k" else 3 * W
-    value = onnxruntime.OrtValue.ortvalue_from_numpy(array, "cuda" if (setting, name) == ("cuda", "k") else "cpu")
+    value = onnxruntime.OrtValue.ortvalue_from_numpy(array)
     given = options_with(**{method: (name, value) if name == "k" else ([name], [value])})
-    for options, served, factor in ((given, False, 4), (options_with(), False, 2), (given, False, 4)):
-        assert hits(path, options) == served
+    with_given = (
+        2 if (setting, name) == ("cuda", "k") else 4
+    )  # As in stock, a GPU's weight is not shared from the host.
+    for options, factor in ((given, with_given), (options_with(), 2), (given, with_given)):
+        assert not hits(path, options)
         np.testing.assert_array_equal(hits.y(), factor * W)
     assert hits(path, options_with())
 
