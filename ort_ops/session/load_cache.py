@@ -18,7 +18,7 @@ from typing import Any
 
 from ort_ops import release
 from ort_ops.cuda import cache, preparation
-from ort_ops.errors import DeviceError, InvalidInput, OrtOpsError
+from ort_ops.errors import DeviceError, InvalidInput, InvalidModel, OrtOpsError
 from ort_ops.graph import data_files
 from ort_ops.passes.report import Decision, FusedRegion, Report
 from ort_ops.runtime import native
@@ -108,6 +108,7 @@ class Slot:
             or (is_rewritten and (loadable.options is self._request.options or not model))
             or wire.may_have_nodes_of(model, b"com.microsoft.nchwc")  # Their layout suits this CPU.
             or release.digest() is None
+            or not self._source.looks_unchanged()
         ):
             return
         with _quietly():
@@ -202,7 +203,7 @@ class Slot:
             mode = cache.file_mode() if all(each.is_public() for each in self._inputs) else 0o600
             if made and kept:
                 digests.append(self._write_weights(made, kept, mode))
-            head = json.dumps({**header, "digests": digests, "plans": len(plans)}).encode()
+            head = json.dumps({**header, "digests": digests, "plans": len(plans)}, default=os.fsdecode).encode()
             cache.write(self._name, b"".join([head, b"\n", plans, model]), mode)
             _trim(self._weights.parent, self._limit_bytes)
 
@@ -223,8 +224,8 @@ class Slot:
 def _quietly() -> Iterator[None]:
     try:
         yield
-    except FileNotFoundError:
-        pass  # The model was removed, or another process has trimmed the cache.
+    except (FileNotFoundError, InvalidModel):
+        pass  # The model was removed, another process has trimmed the cache, or `wire` cannot follow the model.
     except OSError as error:
         cache.cannot_write(error)
 

@@ -59,7 +59,7 @@ def shared_initializers(options: SessionOptions | None, names: Iterable[str]) ->
     trial, value, found = copy(options), OrtValue.ortvalue_from_numpy(np.zeros(1, np.uint8)), set()
     for name in set(names):
         try:
-            trial.add_initializer(name, value)
+            trial.add_initializer(os.fsencode(name), value)
         except RuntimeError:
             found.add(name)
     return found
@@ -97,6 +97,5 @@ def overridden_inputs(options: SessionOptions, inputs: Sequence[bytes]) -> list[
 def _for_probe(options: SessionOptions) -> SessionOptions:
     trial = copy(options)
     trial.optimized_model_filepath, trial.enable_profiling, trial.log_severity_level = "", False, 4
-    for key in ("session.disable_cpu_ep_fallback", "ep.context_enable"):
-        switch_off(trial, key)
+    switch_off(trial, "ep.context_enable")
     return trial

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -244,6 +245,18 @@ def test_initializers_from_the_options_are_neither_kept_nor_ignored(tmp_path, hi
         assert not hits(path, options)
         np.testing.assert_array_equal(hits.y(), factor * W)
     assert hits(path, options_with())
+
+
+def test_names_that_are_not_utf8_do_no_harm(hits):
+    model = models.parse(
+        "g (float[2] x) => (int32[2] y) <float[2] name = {1, 1}> { s = Add(x, name) [name] y = Cast<to = 6>(s) }"
+    )
+    content = model.SerializeToString().replace(b"name", b"\xff\xfe\xfd\xfc")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for _ in range(2):
+            hits(content, models.quiet_options())
+            assert hits.session.run(None, {"x": np.float32([1, 2])})[0].tolist() == [2, 3]
 
 
 def test_a_model_with_a_users_operator_is_not_kept(hits):

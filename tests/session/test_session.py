@@ -36,7 +36,8 @@ def expected(bias=1):
 @pytest.fixture
 def source():
     model = models.parse(TEXT)
-    model.producer_name, model.doc_string = "demo", "keep me"
+    model.producer_name, model.doc_string, model.domain, model.model_version = "demo", "keep me", "my.domain", 7
+    model.graph.doc_string = "and me"
     model.metadata_props.add(key="labels", value="cat,dog")
     return model.SerializeToString()
 
@@ -53,7 +54,15 @@ def test_it_runs_and_describes_the_model_as_stock_does(source, providers, settin
     models.assert_same(session.run(None, {"x": X, "bias": np.array([5], np.float32)}), expected(5))
     for method in ("get_inputs", "get_outputs", "get_overridable_initializers"):
         assert list(map(str, getattr(session, method)())) == list(map(str, getattr(stock, method)()))
-    for field in ("producer_name", "description", "graph_name", "custom_metadata_map"):
+    for field in (
+        "producer_name",
+        "description",
+        "graph_name",
+        "graph_description",
+        "domain",
+        "version",
+        "custom_metadata_map",
+    ):
         assert getattr(session.get_modelmeta(), field) == getattr(stock.get_modelmeta(), field)
     assert session.get_providers() == stock.get_providers()
 
