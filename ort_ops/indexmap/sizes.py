@@ -303,6 +303,16 @@ def clamped(size: Size, low: Size, high: Size | None = None) -> Size:
     return size
 
 
+def assume_kept(sizes: Shape, given: Shape) -> None:
+    """Takes each new free size to be one of those `given` that it typically equals, as a Reshape's mostly are."""
+    spare = [old for old in given if is_free(old) and not any(old is size for size in sizes)]
+    for size in sizes:
+        if is_free(size) and not any(size is old for old in given):
+            place = next((place for place, old in enumerate(spare) if typically(size == old)), None)
+            if place is not None:
+                assume(size == spare.pop(place))
+
+
 def wish_for_multiple(size: Size, multiple: int) -> None:
     """Notes that a faster general plan could be had for the calls where `size` is one."""
     if isinstance(size, Traced):

@@ -12,6 +12,7 @@ from ort_ops.indexmap.algebra import (
 )
 from ort_ops.indexmap.sizes import (
     as_extent,
+    assume_kept,
     choose,
     maximum,
     prefer,
@@ -92,6 +93,7 @@ def reshape(t: Algebra, x: Tensor, shape: HostValue, *, allowzero: bool = False)
         if 0 in sizes[len(x.shape) :]:
             raise mismatch
         sizes[: len(x.shape)] = [choose(size == 0, old, size) for size, old in zip(sizes, x.shape, strict=False)]
+    assume_kept(tuple(sizes), x.shape)
     inferred = total(choose(size == -1, 1, 0) for size in sizes)
     if not prefer(inferred == 0):
         others = [choose(size == -1, 1, size) for size in sizes]
