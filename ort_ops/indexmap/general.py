@@ -26,8 +26,7 @@ class Free(Traced):
         super().__init__(size.trace, size.register, size.value)
         self.form = form
 
-    def __hash__(self) -> int:
-        return hash((self.register, Free))
+    __hash__ = object.__hash__  # So that a dictionary never asks whether two are equal.
 
 
 class GeneralTrace(Trace):
@@ -48,6 +47,7 @@ class GeneralTrace(Trace):
         self._sizes: dict[Polynomial, Free] = {}
         self._own: dict[int, Free] = {}
         self._results: dict[tuple[Code, tuple[Size, ...]], Size] = {}
+        self._compared: dict[tuple[Code, Size, Size], Condition] = {}
         self._ranges: dict[Dim, _Range] = {}  # Of polynomials that have no constant term.
         self._not_zero: set[Dim] = set()
 
@@ -124,6 +124,11 @@ class GeneralTrace(Trace):
         return -1 if high < 0 and (low >= -least or self._range(divisor + number)[0] >= 0) else None
 
     def compare(self, code: Code, left: Size, right: Size) -> Condition:
+        if (known := self._compared.get((code, left, right))) is None:
+            known = self._compared[code, left, right] = self._comparison(code, left, right)
+        return known
+
+    def _comparison(self, code: Code, left: Size, right: Size) -> Condition:
         difference = _form(left) - _form(right)
         low, high = self._range(difference)
         if code is Code.EXPECT_LESS:
@@ -155,6 +160,7 @@ class GeneralTrace(Trace):
         """Records a guard, and knows from then on that it holds."""
         code, left, right = condition.code, condition.left, condition.right
         self.pure(code, 0, left, right)
+        self._compared.clear()
         difference = _form(left) - _form(right)
         low, high = self._range(difference)
         if code is Code.EXPECT_UNEQUAL:

@@ -72,7 +72,7 @@ def _recorded(
                     inputs, answers, flipped, has_assumed = narrowed, [], set(), trace.has_assumed
                     continue
                 recorder = Recorder(trace, card)
-                write_outputs(recorder, Chooser(card, {}, general=True), maps, outputs)
+                write_outputs(recorder, Chooser(card, {}, general=True, rare=not assumes), maps, outputs)
                 return recorder.plan(), trace, inputs
         except InvalidInput:
             last = max(set(range(len(trace.answers))) - flipped, default=None)

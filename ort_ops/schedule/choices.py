@@ -16,11 +16,12 @@ class Chooser:
     """Takes each point's first candidate, unless `choices` names another of them.
 
     A choice that is no candidate is ignored, since it may have been made at other sizes. `general` says that the
-    kernels are for any size, so that none is chosen to be shared with sizes to come.
+    kernels are for any size, so that none is chosen to be shared with sizes to come. `rare` ones seldom run, and
+    should compile quickly.
     """
 
-    def __init__(self, card: Card, choices: Choices, general: bool = False) -> None:
-        self.card, self.general = card, general
+    def __init__(self, card: Card, choices: Choices, general: bool = False, rare: bool = False) -> None:
+        self.card, self.general, self.rare = card, general, rare
         self.candidates: dict[str, tuple[int | str, ...]] = {}
         self._choices = choices
         self._counts: Counter[str] = Counter()

@@ -67,6 +67,9 @@ def _part(chooser: Chooser, targets: tuple[Target, ...], plane: _Plane | tuple[(
     if not vectorised and (chooser.general or count >= tuning.WORTH_NARROWER_VECTORS):
         narrower = next((width for width in (8, 4) if width < lanes and _can_vectorise(targets, width)), None)
         vectorised, lanes = narrower is not None, narrower or lanes
+    if chooser.rare:
+        lanes = lanes if vectorised and aligned(lanes, count) else 1
+        return Vectors(targets, 1 if lanes > 1 else tuning.VECTOR_ITEMS[0], lanes, False, None)
     fitting = [items for items in tuning.VECTOR_ITEMS if items * len(nodes) * lanes <= tuning.MOST_UNROLLED_NODES]
     # Unless the inner axis rules a tail out, there is a part for it, so that a new length needs no new kernel.
     may_come = not chooser.general and (not vectorised or not any(isinstance(node, Digit) for node in nodes))

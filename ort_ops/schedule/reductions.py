@@ -126,7 +126,8 @@ class Reductions:
 
     def _swept(self, reduction: Reduction) -> Buffer:
         rows, length, buffer = reduction.rows, reduction.length, self._buffer(reduction, 1)
-        share = self._share(rows, length, VECTOR_BYTES // buffer.dtype.itemsize, tuning.ROW_ELEMENTS[0])
+        elements = tuning.RARELY_SWEPT_ELEMENTS if self._chooser.rare else tuning.ROW_ELEMENTS[0]
+        share = self._share(rows, length, VECTOR_BYTES // buffer.dtype.itemsize, elements)
         self.stores.append(SweptRows(_layout(rows, length, *share), reduction, buffer))
         return buffer
 

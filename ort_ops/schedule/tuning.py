@@ -28,6 +28,7 @@ NODES_OF_A_MEDIUM_TILE = 128
 ROW_ELEMENTS = (16, 32, 64)  # How many a thread may hold, least first. More would spill out of its registers.
 LONGEST_HELD_ROW = ROW_ELEMENTS[-1] * THREADS
 WORTH_A_CLOSER_FIT = 1 << 22  # Below this many elements, another kernel gains too little to pay for compiling it.
+RARELY_SWEPT_ELEMENTS = 4  # A sweep of 16 takes three times as long to compile.
 PIECES = (8192, 4096, 16384)  # Elements in a piece of a long row.
 
 # Reductions across memory.
