@@ -14,6 +14,7 @@ _Range = tuple[float, float]  # Both ends belong to it. They are integers, or in
 _ANY: _Range = (-math.inf, math.inf)
 _NATURAL: _Range = (0, math.inf)
 _FIRST_OWN_SYMBOL = 1 << 20  # Above the numbers of those that the trace is given.
+_MOST_TERMS = 16  # A longer polynomial becomes a symbol, so that each operation takes constant time.
 _LARGEST = (1 << 63) - 1
 
 
@@ -87,6 +88,8 @@ class GeneralTrace(Trace):
     def _computed(self, code: Code, left: Size, *rest: Size) -> Size:
         if code in (Code.ADD, Code.SUBTRACT, Code.MULTIPLY):
             form = ARITHMETIC[code](_form(left), _form(rest[0]))
+            if len(terms_of(form)) > _MOST_TERMS:
+                return self._symbol(self.plain(code, left, *rest), self._range(form))
             if isinstance(form, Polynomial) and form not in self._sizes:
                 self._sizes[form] = Free(self.plain(code, left, *rest), form)
             return self.size(form)

@@ -1,6 +1,7 @@
 """Describes the inputs of our nodes from shape facts, for their general plans."""
 
 import contextlib
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,11 +10,13 @@ import onnx_ir as ir
 from ort_ops import dtypes, ops, shapes
 from ort_ops.errors import InvalidInput
 from ort_ops.graph import editing
-from ort_ops.ops.base import MAX_HOST_ELEMENTS, HostValue
+from ort_ops.indexmap.sizes import pinned
+from ort_ops.ops.base import HostValue
 from ort_ops.plan.description import Description, Descriptions, normalised
 from ort_ops.shapes import Facts
 from ort_ops.shapes.user_operators import attributes_of
 from ort_ops.symbolic.dims import Dims
+from ort_ops.symbolic.facts import Fact
 
 
 def described_nodes(model: ir.Model, facts: Facts) -> list[tuple[str, ops.Op, Descriptions]]:
@@ -34,33 +37,35 @@ def described_nodes(model: ir.Model, facts: Facts) -> list[tuple[str, ops.Op, De
 
 
 def _describe_all(op: ops.Op, inputs: Sequence[ir.Value | None], facts: Facts) -> Descriptions | None:
-    described = []
+    described: list[Description | None] = []
     for position, value in enumerate(inputs):
-        each = None if value is None else _describe(value, position in op.host_inputs, facts)
-        if value is not None and each is None:
+        fact = facts[value]
+        if value is None:
+            described.append(None)
+            continue
+        if fact.guess is None or fact.dtype is None or fact.dtype not in dtypes.ONNX_CODE.values():
             return None
-        described.append(each)
+        dtype, shape = dtypes.from_onnx(fact.dtype), fact.guess
+        if position not in op.host_inputs:
+            described.append(Description(dtype, fact.dims or tuple(map(facts.symbols.fresh, shape))))
+            continue
+        if len(shape) == 1 and shape != fact.dims and not isinstance(op, ops.Fused):
+            shape = (_usual_length(op, position, len(facts[inputs[0]].guess or ())),)
+        HostValue.check_size(shape)
+        described.append(Description(dtype, shape, _words(fact, dtype, math.prod(shape), facts)))
     return normalised(described)
 
 
-def _describe(value: ir.Value, on_host: bool, facts: Facts) -> Description | None:
-    fact = facts[value]
-    if fact.guess is None or fact.dtype is None or fact.dtype not in dtypes.ONNX_CODE.values():
-        return None
-    dtype = dtypes.from_onnx(fact.dtype)
-    if not on_host:
-        return Description(dtype, fact.dims or tuple(map(facts.symbols.fresh, fact.guess)))
-    return (
-        Description(dtype, fact.guess, _words(value, dtype, facts)) if facts.count(value) <= MAX_HOST_ELEMENTS else None
-    )
+def _usual_length(op: ops.Op, position: int, rank: int) -> int:
+    """Of a list whose length the model leaves open."""
+    return rank if isinstance(op, ops.Tile) else op.count if isinstance(op, ops.Split) and position == 1 else 1
 
 
-def _words(value: ir.Value, dtype: dtypes.DType, facts: Facts) -> Dims:
-    fact, count = facts[value], facts.count(value)
+def _words(fact: Fact, dtype: dtypes.DType, count: int, facts: Facts) -> Dims:
     if fact.constant is not None:
-        return tuple(map(int, HostValue.of(fact.constant.astype(dtype)).words))  # type: ignore[arg-type]  # They are ints.
+        return tuple(map(pinned, HostValue.of(fact.constant.astype(dtype)).words))
     if fact.contents is not None and dtype.kind == "i":
         return tuple(int(each) if isinstance(each, np.integer) else each for each in fact.contents.ravel())
     typical = fact.typical_contents
     typical = typical.astype(dtype) if typical is not None and typical.size == count else np.ones(count, dtype)
-    return tuple(facts.symbols.fresh(int(word), signed=True) for word in HostValue.of(typical).words)  # type: ignore[arg-type]  # They are ints.
+    return tuple(facts.symbols.fresh(pinned(word), signed=True) for word in HostValue.of(typical).words)

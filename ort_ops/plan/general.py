@@ -1,6 +1,7 @@
 """General plans: a few that together fit every call which a node's description admits."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ort_ops import dtypes
 from ort_ops.codegen.emit import write_outputs
@@ -22,6 +23,10 @@ from ort_ops.symbolic.dims import Dim, guess
 
 # Typical sizes need not be valid together. So many other outcomes are tried of the comparisons that refused them.
 _MOST_ATTEMPTS = 64
+
+
+class _Address(NamedTuple):
+    alignment: int
 
 
 def general_plans(op: Op, inputs: Sequence[Description | None], card: Card) -> list[Plan]:
@@ -83,27 +88,27 @@ def _recorded(
     return None
 
 
-def _words(inputs: Descriptions) -> list[Dim | None]:
-    """The signature, with None for each address on the device."""
-    words: list[Dim | None] = [len(inputs)]
+def _words(inputs: Descriptions) -> list[Dim | _Address]:
+    """The signature of the calls that are described."""
+    words: list[Dim | _Address] = [len(inputs)]
     for each in inputs:
         if each is None:
             words.append(signature.Layout.ABSENT)
         else:
             layout = signature.Layout.CONTIGUOUS if each.words is None else signature.Layout.HOST
             words += [layout, dtypes.ONNX_CODE[each.dtype], len(each.shape), *each.shape]
-            words += [None] if each.words is None else [0, *each.words]
+            words += [_Address(VECTOR_BYTES)] if each.words is None else [_Address(1), *each.words]
     return words
 
 
-def _typical(word: Dim | None) -> int:
-    return signature.ALIGNED_ADDRESS if word is None else guess(word)
+def _typical(word: Dim | _Address) -> int:
+    return signature.ALIGNED_ADDRESS if isinstance(word, _Address) else guess(word)
 
 
 def _operands(trace: GeneralTrace, inputs: Descriptions) -> list[Lazy | HostValue | None]:
     """The inputs over sizes of `trace`, with guards that a call is as described."""
     words = _words(inputs)
-    given: dict[Dim | None, Traced] = {}
+    given: dict[Dim | _Address, Traced] = {}
     unchecked = []
     # In order, since a constant may decide where the later words lie.
     for place, word in enumerate(words):
@@ -118,7 +123,7 @@ def _operands(trace: GeneralTrace, inputs: Descriptions) -> list[Lazy | HostValu
         trace.bind(each.symbol, found if each.factor == 1 else trace.plain(Code.DIVIDE, found, each.factor))
     sizes: list[Size] = []
     for word, read in zip(words, unchecked, strict=True):
-        size = trace.multiple(read, VECTOR_BYTES) if word is None else trace.size(word)
+        size = trace.multiple(read, word.alignment) if isinstance(word, _Address) else trace.size(word)
         if isinstance(size, Traced) and size.register != read.register:
             trace.pure(Code.EXPECT_EQUAL, 0, read, size)
         sizes.append(size)

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from ort_ops.errors import InvalidInput
+from ort_ops.indexmap.sizes import ARITHMETIC, Code
 from ort_ops.ops.base import HostValue
 from ort_ops.plan.description import Description, variable
 from ort_ops.plan.general import general_plans
@@ -53,6 +54,19 @@ def described(op, calls, proven=True):
     return [None if each[0] is None else describe(n, each) for n, each in enumerate(zip(*calls, strict=True))]
 
 
+def assert_within_int64(plan, words):
+    """Python's integers take what would fail the plan in the bridge."""
+    values = []
+    for code, literal, registers in plan.instructions:
+        operands = [values[register] for register in registers]
+        if code in ARITHMETIC:
+            assert operands[0] > 0 or code not in (Code.LOG2_CEILING, Code.RECIPROCAL)
+            values.append(ARITHMETIC[code](*operands))
+        else:
+            values.append(words[literal] if code is Code.WORD else literal if code is Code.CONSTANT else 0)
+        assert -(2**63) <= values[-1] < 2**63
+
+
 def check_region(seed, machine=None):
     """Without a machine nothing is compiled, and only the outputs' shapes are checked."""
     op, calls = None, []
@@ -64,16 +78,27 @@ def check_region(seed, machine=None):
             continue
     if not calls:
         return 0
-    plans = general_plans(op, described(op, calls, proven=seed % 2), H100)
+    check_calls(op, calls, general_plans(op, described(op, calls, proven=seed % 2), H100), machine)
+    return len(calls)
+
+
+def check_calls(op, calls, plans, machine):
+    """Checks every plan that fits a call, and returns the place of the first for each."""
+    places = []
     for number, inputs in enumerate(calls):
         expected, words, dry = run_numpy(op, inputs), words_of(op, inputs), Shapes()
-        fitting = [plan for plan in plans if plan.replay(words, dry, plan.kernels)]
+        fitting = [plan for plan in plans if dry.fits(plan, words)]
         assert plans[-1] in fitting, f"the last general plan does not fit {words}"
+        places.append(plans.index(fitting[0]))
         for plan in fitting:
-            check_damaged_sizes(op, inputs, plan, np.random.default_rng([seed, number]))
+            assert_within_int64(plan, words)
+            check_damaged_sizes(op, inputs, plan, np.random.default_rng(number))
             if machine:
                 for got, wanted in zip(run_plans(machine, op, [plan], inputs)[1], expected, strict=True):
-                    np.testing.assert_array_equal(got, wanted, strict=True)
+                    if "Softmax" in op.program:  # Its sums run in another order. The others add whole numbers.
+                        np.testing.assert_allclose(got, wanted, 1e-5, strict=True)
+                    else:
+                        np.testing.assert_array_equal(got, wanted, strict=True)
         if "WhereIndex" not in op.program:
             assert list(dry.outputs.values()) == [(each.dtype, each.shape) for each in expected]
-    return len(calls)
+    return places
