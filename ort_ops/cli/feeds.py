@@ -116,8 +116,15 @@ def _fitted(value: onnx.ValueInfoProto, array: np.ndarray) -> np.ndarray:
 def assorted(model: onnx.ModelProto) -> list[Feeds]:
     """Inputs of several sizes, of which a model that ties its sizes together, or needs large ones, may take a few."""
     # Unlike sizes show a mix-up of axes, 1 shows broadcasts, and 32 outlasts the strides of most image models.
-    unlike = dict(zip(input_sizes.symbols(required_inputs(model)), itertools.cycle((3, 5, 2, 7, 6))))
-    choices = [lambda name: unlike.get(name, DEFAULT_SIZE), lambda name: DEFAULT_SIZE, lambda name: 32]
+    inputs = required_inputs(model)
+    unlike = dict(zip(input_sizes.symbols(inputs), itertools.cycle((3, 5, 2, 7, 6))))
+    shapes = [value.type.tensor_type.shape.dim for value in inputs]
+    batches = {dims[0].dim_param for dims in shapes if len(dims) > 1} - {""}
+    choices = [
+        lambda name: unlike.get(name, DEFAULT_SIZE),
+        lambda name: DEFAULT_SIZE,
+        lambda name: 2 if name in batches else 32,
+    ]
     smallest, found = generate(model, Recipe(), lambda name: 1, _QUICK_ELEMENTS), []
     for seed, free in enumerate(choices, 1):
         with contextlib.suppress(InvalidInput):  # It is too large.

@@ -120,19 +120,27 @@ def _judge(job: Job, original: onnx.ModelProto, suspects: list[_Comparison], sam
     """Learns how far the original differs from itself, until that explains every difference."""
     prober = probes.Prober(original, job.source)
     doubts = prober.doubts(same_draws)
-    for make in prober.variants():
-        suspects = [each for each in suspects if each.unexplained(doubts)]
-        if not suspects:
-            break
-        runs = _attempt(_run_each, job, make(), [each.inputs for each in suspects], False, False)
-        for number, each in enumerate(suspects):
-            each.probed.append(runs if isinstance(runs, OrtOpsError) else runs[number])
-    for each in suspects:
-        if what := each.unexplained(doubts):
-            shapes = ", ".join(f"{name!r} {kind}" for name, kind in feeds.describe(each.inputs).items())
-            return Verdict("differs", f"{each.route}, on inputs {shapes or 'none'}, {what}")
+    # The largest inputs take most of the time, and the others may well settle it.
+    largest = max(suspects, key=lambda each: sum(array.size for array in each.inputs.values())).inputs
+    for is_largest in (False, True):
+        batch = [each for each in suspects if (each.inputs is largest) == is_largest]
+        for make in prober.variants():
+            if not (batch := [each for each in batch if each.unexplained(doubts)]):
+                break
+            _probe(job, make(), batch)
+        for each in batch:
+            if what := each.unexplained(doubts):
+                shapes = ", ".join(f"{name!r} {kind}" for name, kind in feeds.describe(each.inputs).items())
+                return Verdict("differs", f"{each.route}, on inputs {shapes or 'none'}, {what}")
     cause = next(iter(doubts.values()), "rounding, or a case that ONNX leaves open, moves the original as much")
     return Verdict("undecided", f"the outputs are not all alike, but {cause}")
+
+
+def _probe(job: Job, model: onnx.ModelProto, suspects: Sequence[_Comparison]) -> None:
+    inputs = {id(each.inputs): each.inputs for each in suspects}  # The routes share them.
+    runs = _attempt(_run_each, job, model, list(inputs.values()), False, False)
+    for each in suspects:
+        each.probed.append(runs if isinstance(runs, OrtOpsError) else runs[list(inputs).index(id(each.inputs))])
 
 
 def _open(job: Job, model: onnx.ModelProto, with_ops: bool = False, optimised: bool = True) -> Any:
