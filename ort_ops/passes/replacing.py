@@ -9,6 +9,7 @@ from ort_ops.graph.standard import standard_body
 from ort_ops.passes import fences, lowering
 from ort_ops.passes.lowering import Declined, Lowered
 from ort_ops.passes.selection import Goal, Verdict, judge
+from ort_ops.passes.simplification.simplify import give_ranges_scalars
 from ort_ops.passes.state import State
 
 
@@ -50,6 +51,8 @@ def replace_single_nodes(state: State) -> None:
             chosen.append((node, lowered, lowering.transpose_after(node, state.facts)))
         else:
             state.decline(node, verdict.reason)
+    if chosen:
+        give_ranges_scalars(state.model, state.facts, state.bodies.names)
     # Only now, since there are no facts of the values that a new node makes.
     for node, lowered, transpose in chosen:
         old, op = ([node, transpose], ops.build("WhereIndex", {}, 1)) if transpose else ([node], lowered.op)

@@ -9,4 +9,4 @@ from tests.support import onnx_cases
     "module", ["maxpool", "convtranspose", "einsum", "squeeze", "reshape", "onehot", "lstm", "loop", "scan", "pad"]
 )
 def test_a_rewrite_agrees_with_stock(module):
-    assert sum(map(onnx_cases.check, onnx_cases.load(module)[::5][:3]))
+    assert sum(map(onnx_cases.check, onnx_cases.load(module)[::6][:2]))

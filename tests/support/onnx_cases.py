@@ -1,6 +1,6 @@
 """ONNX's own node tests, made to tempt a rewrite: free sizes, and fusable work and a reader of each output's shape.
 
-`python -m tests.support.onnx_cases` checks them all, in some ten minutes. The suite checks a sample.
+`python -m tests.support.onnx_cases` checks them all, in a quarter of an hour. The suite checks a sample.
 """
 
 import copy
@@ -33,7 +33,7 @@ def load(*modules):
 
 
 def _tempting(case, free):
-    """The model and its feeds. Short integer inputs become constants, so that the rules have something to prove."""
+    """The model with the axes `free` of each input left open, and its feeds. Short integer inputs become constants."""
     model = onnx.ModelProto.FromString(case.model.SerializeToString())
     graph, feeds = model.graph, {}
     for value, given in list(zip(graph.input, case.data_sets[0][0], strict=True)):
@@ -68,7 +68,7 @@ def check(case):
     if any(node.op_type.startswith(_RANDOM) for node in case.model.graph.node):
         return False
     ran = False
-    for free in (slice(None), slice(1)):  # All sizes, or the batch alone.
+    for free, select in ((slice(None), "profitable"), (slice(1), "profitable"), (slice(1), "all")):
         model, feeds = _tempting(case, free)
         try:
             expected = plain_session(model, optimise=False).run(None, copy.deepcopy(feeds))
@@ -76,7 +76,7 @@ def check(case):
             continue
         ran = True
         assert_facts_hold(model, copy.deepcopy(feeds))
-        rewritten = ort_ops.rewrite(model).model
+        rewritten = ort_ops.rewrite(model, select=select).model
         restored = ort_ops.restore(rewritten)
         for session in (Library("cpu").session(rewritten), plain_session(rewritten), plain_session(restored, False)):
             outputs = session.run(None, copy.deepcopy(feeds))  # BatchNormalization in training mode edits its inputs.

@@ -79,10 +79,6 @@ class ShapeTensors:
             self._facts[self._made[key]] = Fact(tensor.dtype, array.shape, array, fixed=True)
         return self._made[key]
 
-    def scalar(self, value: ir.Value) -> ir.Value:
-        """The only element of `value`."""
-        return self._node("Reshape", value, self.constant(np.zeros(0, np.int64)))
-
     def _source(self, dim: Dim, may_pin: bool) -> _Source | None:
         source = self._sources.get(dim)
         if source is not None and (may_pin or not source.pins):

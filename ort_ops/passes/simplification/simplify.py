@@ -22,6 +22,21 @@ def simplify(model: ir.Model, facts: Facts, leave: Container[ir.Node], names: ed
     """Edits the model, but for the nodes in `leave`. The nodes that lose their readers are left for a sweep."""
     _rename_shadows(model.graph, [], names)
     _Simplifier(model, facts, leave, names).walk(model.graph, None)
+    give_ranges_scalars(model, facts, names)
+
+
+def give_ranges_scalars(model: ir.Model, facts: Facts, names: editing.Names) -> None:
+    """ORT's Range takes vectors of one element too, unless it knows of them on loading. Our edits may tell it."""
+    for node in [node for node in editing.all_nodes(model.graph) if operator(node) == "Range"]:
+        write = editing.NodeWriter()
+        for position, value in enumerate(node.inputs):
+            if facts[value].dims == (1,):
+                editing.set_input(node, position, write("Reshape", value, []))
+        for made in write.nodes:
+            wish = f"{editing.label(node)}/{made.op_type}"
+            made.name, made.outputs[0].name = names.node(wish), names.value(wish)
+        if node.graph is not None and write.nodes:
+            node.graph.insert_before(node, write.nodes)
 
 
 def _rename_shadows(graph: ir.Graph, outer: list[set[str | None]], names: editing.Names) -> None:
@@ -71,8 +86,6 @@ class _Simplifier:
                 self._rebuild_inputs(node)
                 if self._reuse_twin(node, seen):
                     continue
-            if op == "Range":
-                self._give_scalars(node, tensors)
             for inner in editing.subgraphs(node):
                 self.walk(inner, tensors)
             for value in node.outputs:
@@ -185,12 +198,6 @@ class _Simplifier:
                 continue
             if fact.constant is not None or fact.host or position in entry(node).host_inputs:
                 editing.set_input(node, position, self.rebuilt[value].build(fact))
-
-    def _give_scalars(self, node: ir.Node, tensors: ShapeTensors) -> None:
-        """ORT's Range takes vectors of one element too, but only while its inference does not know of them."""
-        for position, value in enumerate(node.inputs):
-            if value is not None and self.facts[value].dims == (1,):
-                editing.set_input(node, position, tensors.scalar(value))
 
     def _reuse_twin(self, node: ir.Node, seen: dict[Hashable, ir.Node]) -> bool:
         """Gives the readers of a node the outputs of an earlier one that computes the same."""

@@ -2,6 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
+import ort_ops
 from tests.support.fusing import fused, random_feeds, stock_nodes
 from tests.support.models import Library, parse
 from tests.support.random_regions import run_stock
@@ -190,15 +191,15 @@ def test_a_stale_declaration_does_not_pass_to_a_region(stale):
     assert [dim.dim_param or dim.dim_value for dim in declared.type.tensor_type.shape.dim] == ["n", 4]
 
 
-def test_a_range_of_vectors_still_loads_once_their_rank_is_plain():
-    simplified(
-        """g (float[2] x) => (y) <NUMBERS, float low = {0}, float step = {1}> {
-            one_size = Shape(x)  target = Div(one_size, one_size)  start = Mul(target, zero)
-            shape = Slice(target, start, four)  size = Reshape(one_size, shape)  high = Cast<to=1>(size)
-            steps = Range(low, high, step)  a = Add(steps, x)  y = Neg(a)
-        }""",
-        {},
-    )
+@pytest.mark.parametrize("select", ["profitable", "all"])
+def test_a_range_of_vectors_still_loads_once_their_rank_is_plain(select):
+    model = parse(f"""g (float[2] x) => (float[2] y) <{NUMBERS}, float low = {{0}}, float step = {{1}}> {{
+        count = Shape(x)  ones = Div(count, count)  start = Mul(ones, zero)  target = Slice(ones, start, four)
+        size = Reshape(count, target)  high = Cast<to=1>(size)
+        steps = Range(low, high, step)  a = Add(steps, x)  y = Neg(a)
+    }}""")
+    (y,) = Library("cpu").run(ort_ops.rewrite(model, select=select).model, {"x": np.ones(2, np.float32)})
+    assert y.tolist() == [-1, -2]
 
 
 def test_a_proven_if_that_gives_a_graph_output_loses_its_other_branch():
