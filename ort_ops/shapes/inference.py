@@ -13,6 +13,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -219,7 +220,7 @@ class _Inference:
                 continue
             branches = any(True for _ in subgraphs(node))
             found = self._control_flow(site) if branches else self._operator(site)
-            flags = {"fed": True} if branches else placement.flags(site)
+            flags: dict[str, Any] = {"fed": True} if branches else placement.flags(site)
             for position, value in enumerate(node.outputs):
                 fact = found[position] if position < len(found) else Fact()
                 self.facts[value] = replace(self._completed(fact, value, site), **flags)

@@ -5,6 +5,7 @@ ORT's one safeguard is that it refuses to capture a model with a Memcpy node. A 
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import onnx_ir as ir
 
@@ -19,7 +20,7 @@ _DEVICE_DTYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "Dropout", "DequantizeLinear")
 
 
-def flags(site: Site) -> dict[str, bool]:
+def flags(site: Site) -> dict[str, Any]:
     """Those fields of `Fact` for the node's outputs."""
     fixed = _is_fixed(site)
     fed = site.op not in SIZE_READERS and any(fact.fed for fact in site.inputs)

@@ -1,13 +1,12 @@
 """A rewrite never lets a captured CUDA graph freeze a feed, where stock would see it change or refuse the model."""
 
-import numpy as np
 import onnx_ir as ir
 import onnxruntime
 import pytest
 
 import ort_ops
 from ort_ops import shapes
-from tests.support.fusing import fused, stock_nodes
+from tests.support.fusing import fused, read_on_host, stock_nodes
 from tests.support.models import ours, parse, quiet_options
 
 HEAD = """g (float[b,s] x, int64[1] past, int32 depth) => (float[?,?] y)
@@ -65,8 +64,8 @@ def test_the_host_reads_no_feed_that_it_did_not_read_before(name):
 
 @pytest.mark.parametrize("name", [name for name in BODIES if name.endswith("as data")])
 def test_what_a_feed_decides_reaches_a_region_through_a_copy(name):
-    result, regions = fused(model_of(name))
-    assert not any(array.dtype == np.float32 for region in regions for array in region.sizes)
+    result, _ = fused(model_of(name))
+    assert "f" not in read_on_host(result)
     assert "Fused" in ours(result)
 
 

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from ort_ops import shapes
 from ort_ops.graph.bodies import Bodies
+from ort_ops.ops.fused import HOST_SLOTS
 from ort_ops.passes import fusion
 from tests.support.models import nodes
 
@@ -35,3 +36,8 @@ def random_feeds(model, **sizes):
             rng.normal(size=shape) if dtype.kind == "f" else rng.integers(0, 2, shape), dtype
         )
     return feeds
+
+
+def read_on_host(model):
+    """The names of the values in the host slots of the model's Fused nodes."""
+    return [name for node in nodes(model.graph) if node.op_type == "Fused" for name in node.input[:HOST_SLOTS] if name]

@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 import ort_ops
-from tests.support.fusing import fused, random_feeds, stock_nodes
+from tests.support.fusing import fused, random_feeds, read_on_host, stock_nodes
 from tests.support.models import Library, parse
 from tests.support.random_regions import run_stock
 
@@ -134,14 +134,14 @@ def test_copies_between_host_and_device_are_left_for_ort_to_insert_again():
 
 
 def test_a_size_that_is_used_as_data_stays_on_the_host():
-    result, (region,) = simplified(
+    result, _ = simplified(
         """g (float[b,s] w) => (y) {
             x = Abs(w)  size = Shape<start=1>(x)  f = Cast<to=1>(size)  scaled = Mul(x, f)  r = Relu(scaled)  y = Neg(r)
         }""",
         {"b": 2, "s": 3},
     )
     assert stock_nodes(result) == ["Shape", "Cast"]
-    assert [array.dtype for array in region.sizes] == [np.float32]
+    assert read_on_host(result) == ["f"]
 
 
 def test_unknown_operators_and_unread_nodes_of_the_model_survive():
