@@ -1,7 +1,8 @@
 """Readies the general plans of a model's nodes while its session loads, and keeps them for another process."""
 
+import contextlib
 from collections.abc import Hashable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent import futures
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -52,31 +53,26 @@ def restore(exported: bytes, device_id: int = 0) -> Prepared:
 
 def prepare(nodes: Iterable[Node], device_id: int = 0) -> Prepared:
     """Records on this thread, while others compile."""
-    alike: dict[Hashable, list[Node]] = {}
+    alike: dict[tuple[ops.Op, Descriptions], list[str]] = {}
     for node in nodes:
-        alike.setdefault((node.op, node.inputs), []).append(node)
+        alike.setdefault((node.op, node.inputs), []).append(node.name)
     prepared = Prepared()
     if not alike:
         return prepared
     gpu = driver.gpu(device_id)
-    recorded: list[tuple[list[Node], list[Plan]]] = []
-    compiles: dict[KernelSource, Future[Function]] = {}
-    with ThreadPoolExecutor(compiler.parallel_compiles()) as pool:
-        for group in alike.values():
-            try:
-                recorded.append((group, plans := general_plans(group[0].op, group[0].inputs, gpu.card)))
-                for kernel in {kernel for plan in plans for kernel in plan.kernels} - compiles.keys():
-                    compiles[kernel] = pool.submit(compiler.function, gpu, kernel)
-            except CompileError as error:
-                prepared.failures.update((node.name, error) for node in group)
-            except RuntimeError:  # A pool takes no work once the main thread has ended. This thread compiles then.
-                pass
-    for group, plans in recorded:
+    recorded: dict[Hashable, list[Plan]] = {}
+    started: dict[KernelSource, futures.Future[Function]] = {}  # Holds each kernel until its plans do.
+    # A pool takes no work once the main thread has ended. The second loop then does it all, as it repeats a failure.
+    with contextlib.suppress(RuntimeError), futures.ThreadPoolExecutor(compiler.parallel_compiles()) as pool:
+        for op, inputs in alike:
+            with contextlib.suppress(CompileError):
+                recorded[op, inputs] = general_plans(op, inputs, gpu.card)
+                for kernel in {kernel for plan in recorded[op, inputs] for kernel in plan.kernels} - started.keys():
+                    started[kernel] = pool.submit(compiler.function, gpu, kernel)
+    for (op, inputs), names in alike.items():
         try:
-            for kernel in (kernel for plan in plans for kernel in plan.kernels if kernel in compiles):
-                compiles[kernel].result()
-            ready = Plans(group[0].op, gpu, [store.load(plan, gpu) for plan in plans])
-            prepared.plans.update((node.name, ready) for node in group)
+            plans = recorded[op, inputs] if (op, inputs) in recorded else general_plans(op, inputs, gpu.card)
+            prepared.plans.update(dict.fromkeys(names, Plans(op, gpu, [store.load(plan, gpu) for plan in plans])))
         except CompileError as error:
-            prepared.failures.update((node.name, error) for node in group)
+            prepared.failures.update(dict.fromkeys(names, error))
     return prepared

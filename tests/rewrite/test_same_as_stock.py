@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import ort_ops
@@ -11,10 +12,25 @@ each_case = pytest.mark.parametrize("case", cases("same-as-stock.jsonl"), ids=la
 
 
 def assert_right(session, case):
+    stock = None
+    if (provider := session.get_providers()[0]) == "CUDAExecutionProvider":
+        # Stock's CUDA kernels multiply in TF32, compute float16 as it is, and lack a mode of Attention.
+        stock = onnxruntime.InferenceSession(serialised(case), quiet_options(), [provider], enable_fallback=False)
     for each in case["runs"]:
-        outputs = run(session, {name: tensor(record) for name, record in each["inputs"].items()})
-        for got, wanted in zip(outputs, map(tensor, each["expected"]), strict=True):
+        feeds = {name: tensor(record) for name, record in each["inputs"].items()}
+        if stock and case["name"] == "attention_scores":
+            for refusing in (stock, session):
+                with pytest.raises(Exception, match="output modes are supported"):
+                    run(refusing, feeds)
+            continue
+        differs = stock and case["name"] in ("einsum_ellipsis", "float16_region_on_cpu")
+        expected = run(stock, feeds) if differs else map(tensor, each["expected"])
+        for got, wanted in zip(run(session, feeds), expected, strict=True):
             np.testing.assert_allclose(got, wanted, rtol=case["tolerance"], atol=case["tolerance"], strict=True)
+
+
+def serialised(case):
+    return onnx.parser.parse_model(case["model"]).SerializeToString()
 
 
 def rewritten(case, select):
@@ -37,5 +53,4 @@ def test_a_file_is_right_with_the_library(case, select, device):
 
 @each_case
 def test_a_session_is_right(case, providers):
-    model = onnx.parser.parse_model(case["model"]).SerializeToString()
-    assert_right(ort_ops.InferenceSession(model, quiet_options(), providers), case)
+    assert_right(ort_ops.InferenceSession(serialised(case), quiet_options(), providers), case)
