@@ -11,12 +11,14 @@ from ort_ops.codegen.one_hot import add_one_hot, add_range_check
 from ort_ops.codegen.periodic import add_periodic, add_spliced
 from ort_ops.codegen.pointwise import add_tiles, add_vectors
 from ort_ops.codegen.rows import add_held_rows, add_swept_rows
+from ort_ops.codegen.scans import add_running_sums
 from ort_ops.indexmap.algebra import out_of_depth
+from ort_ops.indexmap.lazy import Lazy, Scan
 from ort_ops.indexmap.maps import Compaction, IndexMaps
 from ort_ops.indexmap.scalar import Buffer
-from ort_ops.indexmap.sizes import prefer
+from ort_ops.indexmap.sizes import maximum, prefer
 from ort_ops.schedule import outputs as schedule
-from ort_ops.schedule import parts
+from ort_ops.schedule import parts, scans
 from ort_ops.schedule.choices import Chooser
 
 _WRITERS: dict[type[parts.Part], Callable[[Kernel, Any], None]] = {
@@ -30,11 +32,13 @@ _WRITERS: dict[type[parts.Part], Callable[[Kernel, Any], None]] = {
     parts.Spliced: add_spliced,
     parts.OneHot: add_one_hot,
     parts.RangeCheck: add_range_check,
+    scans.RunningSums: add_running_sums,
 }
 
 
 def write_outputs(device: Device, chooser: Chooser, maps: IndexMaps, outputs: Sequence[Any]) -> None:
     """Allocates on `device` the outputs that `maps` gave, and launches the kernels that write them."""
+    written = [_write_scan(device, chooser, scan, outputs) for scan in maps.scans]
     for indices, depth in maps.range_checks:
         if not prefer(indices.count == 0):
             _launch(device, schedule.for_reductions(chooser, device.scratch, indices))
@@ -46,13 +50,29 @@ def write_outputs(device: Device, chooser: Chooser, maps: IndexMaps, outputs: Se
         _launch(device, schedule.for_reductions(chooser, device.scratch, first.mask))
         run_compaction(device, schedule.for_compaction(chooser, first))
         return
-    addresses = [device.output(position, each.dtype, each.shape) for position, each in enumerate(outputs)]
+    others = {position: each for position, each in enumerate(outputs) if position not in written}
+    addresses = [device.output(position, each.dtype, each.shape) for position, each in others.items()]
     targets = [
         parts.Target(tensor, Buffer(tensor.dtype, address, tensor.count))
-        for tensor, address in zip(outputs, addresses, strict=True)
+        for tensor, address in zip(others.values(), addresses, strict=True)
         if not prefer(tensor.count == 0)
     ]
     _launch(device, schedule.for_targets(chooser, device.scratch, targets))
+
+
+def _write_scan(device: Device, chooser: Chooser, scan: Scan, outputs: Sequence[Any]) -> int | None:
+    """Writes it to the output that it is, and returns that position. Any other scan goes to scratch memory."""
+    count = scan.operand.count
+    position = next((n for n, each in enumerate(outputs) if isinstance(each, Lazy) and each.rule is scan), None)
+    if position is None:
+        address = device.scratch(maximum(count * scan.dtype.itemsize, 1))
+    else:
+        address = device.output(position, scan.dtype, outputs[position].shape)
+    scan.stored = Buffer(scan.dtype, address, count)
+    if not prefer(count == 0):
+        _launch(device, schedule.for_reductions(chooser, device.scratch, scan.operand))
+        _launch(device, scans.for_scan(chooser, device.scratch, scan, scan.stored))
+    return position
 
 
 def _launch(device: Device, kernels: schedule.Kernels) -> None:

@@ -7,6 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
 from ort_ops import dtypes
 from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput
@@ -32,10 +34,9 @@ FUNCTIONS: dict[str, dtypes.Types] = {
     **dict.fromkeys(["rough_exp", "rough_sigmoid", "rough_normal_cdf"], dtypes.Types({dtypes.FLOAT32})),
     **dict.fromkeys(["bit_and", "bit_or", "bit_xor", "bit_not"], _BITS),
     "equal": _NUMBERS | {dtypes.BOOL},
+    "ordinal": dtypes.Types({dtypes.FLOAT32}),  # An int32 in the same order. That of a NaN is arbitrary.
     "select": dtypes.ALL,
 }
-# The functions of `Algebra.reduce`, and what each gives for no elements.
-FOLD_IDENTITIES = {"add": 0.0, "minimum": math.inf, "maximum": -math.inf}
 _COMPARISONS = frozenset({"less", "less_equal", "equal"})
 
 
@@ -80,7 +81,13 @@ class Algebra(Protocol):
         """`cast`, but free to give any NaN for a NaN."""
 
     def reduce(self, function: str, x: Tensor) -> Tensor:
-        """Folds a last axis, not known to be empty, into size 1, with "add", "minimum" or "maximum"."""
+        """Folds a last axis, not known to be empty, into size 1, with "add", "multiply", "minimum" or "maximum".
+
+        The elements have 32 or 64 bits, and are not unsigned.
+        """
+
+    def scan(self, x: Tensor, axis: int, to: DType, exclusive: bool, reverse: bool) -> Tensor:
+        """The running sums of 32- or 64-bit numbers, each converted to `to`. `exclusive` leaves out the own element."""
 
     def one_hot(self, indices: Tensor, depth: Size, axis: int, off: Tensor, on: Tensor) -> Tensor:
         """Inserts an axis of size `depth`. Indices are int64, and all-off when they are out of range."""
@@ -101,7 +108,15 @@ def result_dtype(function: str, operands: Sequence[Tensor]) -> DType:
     dtype = common_dtype(operands)
     if dtype not in FUNCTIONS[function]:
         raise InvalidInput(f"{function} is not defined for {dtype}. Cast the operands first.")
-    return dtypes.BOOL if function in _COMPARISONS else dtype
+    return dtypes.BOOL if function in _COMPARISONS else dtypes.INT32 if function == "ordinal" else dtype
+
+
+def fold_identity(function: str, dtype: DType) -> float:
+    """What `Algebra.reduce` would give for no elements."""
+    low, high = (0, 1) if dtype == dtypes.BOOL else (-math.inf, math.inf)
+    if dtype in dtypes.INTEGERS:
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    return {"add": 0, "multiply": 1, "minimum": high, "maximum": low}[function]
 
 
 def common_dtype(operands: Sequence[Tensor]) -> DType:

@@ -65,6 +65,21 @@ class Reduction:
         return product(self.operand.shape[:-1])
 
 
+@dataclass(eq=False)
+class Scan:
+    """Running sums along an axis of `operand`. Kernels of their own write them to `stored`, which this rule reads."""
+
+    operand: "Lazy"
+    axis: int
+    dtype: DType
+    exclusive: bool
+    reverse: bool
+    stored: Buffer | None = None
+
+    def __call__(self, index: Index, when: Scalar | None) -> Scalar:
+        return make(Load, self.dtype, self.stored, index, when)
+
+
 @dataclass(frozen=True, eq=False)
 class Lazy:
     """`rule` takes a flat row-major index, and a condition without which no memory may be read.

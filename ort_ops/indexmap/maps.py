@@ -10,7 +10,7 @@ from ort_ops import dtypes
 from ort_ops.dtypes import DType
 from ort_ops.indexmap.algebra import broadcast_shape, result_dtype, with_size
 from ort_ops.indexmap.index import Bounded, Index, atom_index, bounded, constant_index, coordinates, weighted_sum
-from ort_ops.indexmap.lazy import Axes, Band, Hot, Lazy, Reading, Reduction, Rule, Strided
+from ort_ops.indexmap.lazy import Axes, Band, Hot, Lazy, Reading, Reduction, Rule, Scan, Strided
 from ort_ops.indexmap.nodes import make
 from ort_ops.indexmap.scalar import Argument, Buffer, Load, Position, Scalar, Word, below, both, call
 from ort_ops.indexmap.sizes import Shape, Size, Traced, indicator, is_empty, is_free, prefer, product, total
@@ -56,6 +56,7 @@ class IndexMaps:
 
     def __init__(self) -> None:
         self.range_checks: list[tuple[Lazy, Size]] = []
+        self.scans: list[Scan] = []
 
     def scalar(self, dtype: DType, word: Size) -> Lazy:
         return _argument(dtype, word) if isinstance(word, Traced) else _filled(dtype, (), word)
@@ -157,6 +158,10 @@ class IndexMaps:
             return x
         reduction = Reduction(function, x)
         return Lazy(x.dtype, (*x.shape[:-1], 1), reduction, (*x.reductions, reduction))
+
+    def scan(self, x: Lazy, axis: int, to: DType, exclusive: bool, reverse: bool) -> Lazy:
+        self.scans.append(Scan(x, axis, to, exclusive, reverse))
+        return Lazy(to, x.shape, self.scans[-1])
 
     def one_hot(self, indices: Lazy, depth: Size, axis: int, off: Lazy, on: Lazy) -> Lazy:
         outer, inner = product(indices.shape[:axis]), product(indices.shape[axis:])

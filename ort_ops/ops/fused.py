@@ -221,7 +221,7 @@ class Widened(Fused):
 
 def _computes(step: Step) -> bool:
     entry = table.OPERATORS[step.op_type]
-    is_arithmetic = entry.kind in (Kind.POINTWISE, Kind.REDUCTION) and Trait.BROADCAST not in entry.traits
+    is_arithmetic = entry.kind in (Kind.POINTWISE, Kind.REDUCTION, Kind.SCAN) and Trait.BROADCAST not in entry.traits
     return is_arithmetic and "to" not in step.attributes
 
 

@@ -38,6 +38,7 @@ class Kind(Enum):
     GATHER = auto()  # At a place that another tensor holds.
     SOURCE = auto()  # It has none in memory.
     REDUCTION = auto()  # In a whole row.
+    SCAN = auto()  # At all earlier places along an axis. It has kernels of its own, which write its result.
     COMPACTION = auto()  # Anywhere, and the data decides how many elements there are.
 
 

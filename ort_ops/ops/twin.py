@@ -41,6 +41,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "relu": lambda x: np.where(x < 0, x.dtype.type(0), x),
     "power": np.float_power,  # `np.power` takes a square root for 0.5, which differs at -0.0 and -inf.
     "erf": _erf,
+    "ordinal": lambda x: np.where(np.signbit(x), -1, 1) * np.abs(x).view(np.int32),
     "rough_exp": np.exp,
     "rough_sigmoid": lambda x: 1 / (np.exp(-x) + 1),
     "rough_normal_cdf": lambda x: (_erf(x.astype(np.float64) * math.sqrt(0.5)) + 1) / 2,
@@ -109,6 +110,13 @@ class NumpyAlgebra:
 
     def reduce(self, function: str, x: np.ndarray) -> np.ndarray:
         return getattr(np, function).reduce(np.ascontiguousarray(x), -1, x.dtype, keepdims=True)
+
+    def scan(self, x: np.ndarray, axis: int, to: DType, exclusive: bool, reverse: bool) -> np.ndarray:
+        rows = np.moveaxis(x, axis, -1)[..., :: -1 if reverse else 1]
+        if exclusive:
+            rows = np.concatenate([np.zeros_like(rows[..., :1]), rows[..., :-1]], -1)
+        sums = np.cumsum(rows, -1, x.dtype)[..., :: -1 if reverse else 1]
+        return self.convert(np.moveaxis(sums, -1, axis), to)
 
     def one_hot(self, indices: np.ndarray, depth: Any, axis: int, off: np.ndarray, on: np.ndarray) -> np.ndarray:
         result = np.full((*indices.shape[:axis], depth, *indices.shape[axis:]), off, off.dtype)

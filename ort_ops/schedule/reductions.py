@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ort_ops.indexmap.algebra import FOLD_IDENTITIES
+from ort_ops.indexmap.algebra import fold_identity
 from ort_ops.indexmap.lazy import Lazy, NotInRegisters, Reduction
 from ort_ops.indexmap.maps import IndexMaps, stored
 from ort_ops.indexmap.scalar import Buffer, Load
@@ -191,7 +191,8 @@ def _in_pieces(reduction: Reduction, longest: int) -> tuple[Size, Reduction]:
     maps, rows, length = IndexMaps(), reduction.rows, reduction.length
     piece = longest if prefer(length >= longest) else maximum(minimum(length, longest), 1)
     pieces = maximum(ceiling_divide(length, longest), 1)
-    identity = constant(maps, FOLD_IDENTITIES[reduction.function], reduction.operand.dtype)
+    dtype = reduction.operand.dtype
+    identity = constant(maps, fold_identity(reduction.function, dtype), dtype)
     padding = maps.broadcast(identity, (rows, pieces * piece - length))
     padded = maps.concat([maps.reshape(reduction.operand, (rows, length)), padding], 1)
     return pieces, Reduction(reduction.function, maps.reshape(padded, (rows * pieces, piece)))

@@ -36,6 +36,13 @@ COLUMN_ITEMS = 4
 SHORTEST_PART = 32  # Columns a thread. This many keep the partial results small beside the input,
 LONGEST_PART = 1024  # and this few keep a sum's rounding errors small.
 
+# Running sums. These are estimates from the bytes that must be in flight, and were not fitted.
+ENOUGH_SCAN_THREADS = 1 << 17
+SCAN_ITEMS = (4, 8)  # Vectors a thread in one sweep. Single elements take the second.
+SCAN_COLUMNS = 8  # That a warp has side by side: a cache line of vectors, or a sector of single elements.
+FEWEST_SCAN_PIECES = 4
+UNCUT_SCAN_SWEEPS = 8  # These take about as long as a second launch.
+
 # Bands.
 FEW_BANDS = 64  # The table of more overflows the cache that arguments are read through.
 NARROW_BAND_BYTES = 128  # Bands narrower on average waste too much of each sector when they are read directly.

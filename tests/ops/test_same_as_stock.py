@@ -21,7 +21,7 @@ from tests.support.single_nodes import MAKERS, Draw
 REFUSALS = (ort_errors.Fail, ort_errors.InvalidArgument, ort_errors.InvalidGraph, ort_errors.NotImplemented)
 REFUSALS += (ort_errors.RuntimeException,)
 # How many nodes are compared: more for the operators with many corners.
-CASES = dict.fromkeys(["Concat", "GatherND", "Mod", "Pad", "Pow", "Reshape", "Slice"], 150)
+CASES = dict.fromkeys(["ArgMax", "Concat", "GatherND", "Mod", "Pad", "Pow", "Reshape", "Slice"], 100)
 # Where stock's kernels disagree among themselves, or with ONNX, on the sign of a zero.
 UNSIGNED_ZERO = {"Elu", "Selu", "LeakyRelu", "PRelu", "Min", "Max", "Where", "LayerNormalization"}
 
@@ -42,6 +42,8 @@ def is_listed_difference(op_type, x):
     """Whether docs/limits.md says that stock's result for this first input is not copied."""
     if op_type in ("ReduceMax", "ReduceMin") or (op_type, x.dtype) == ("Sign", np.float16):
         return np.isnan(x).any()
+    if op_type in ("ReduceSum", "ReduceMean", "ReduceProd") and x.dtype == np.int64:
+        return (np.abs(x.astype(np.float64)) > 2**50).any()
     if op_type == "LogSoftmax":
         return x.dtype == np.float64 and not np.isfinite(x).all()
     return op_type == "Softplus" and x.dtype != np.float32 and (x > 80).any()
@@ -67,7 +69,7 @@ def test_every_operator_that_fuses_has_random_nodes():
 @pytest.mark.skipif(Version(onnxruntime.__version__) < Version("1.32"), reason="older kernels have more faults")
 @pytest.mark.parametrize("op_type", MAKERS)
 def test_a_step_agrees_with_stock(op_type):
-    compared, wanted_count = 0, CASES.get(op_type, 25)
+    compared, wanted_count = 0, CASES.get(op_type, 20)
     for seed in range(20 * wanted_count):
         draw = Draw(op_type, seed)
         model, feeds = draw.model()

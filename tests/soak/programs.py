@@ -158,16 +158,27 @@ class _Builder:
         return self.step("Trilu", x, self.host(self.amount([-1, 0, 2]))) if x.ndim > 1 else []
 
     def add_reduction(self, x):
-        if x.dtype.kind != "f":
+        if x.dtype == np.int16:
             return []
         (folded,) = self.step(pick(self.form, ["ReduceMax", "ReduceMin"]), x, self.constant([-1]))
         return [folded, *self.step("Sub", x, folded)][: self.form.integers(1, 3)]
 
     def add_reduction_across(self, x):
-        if x.dtype.kind != "f" or x.ndim < 2:
+        if x.ndim < 2:
             return []
         (turned,) = self.step("Transpose", x, perm=(*range(1, x.ndim), 0))
         return self.add_reduction(turned)
+
+    def add_position(self, x):
+        if x.dtype == np.int16:
+            return []
+        name, last = pick(self.form, ["ArgMax", "ArgMin"]), int(self.form.integers(2))
+        return self.step(name, x, axis=self.axis(x), select_last_index=last)
+
+    def add_running_sum(self, x):
+        (whole,) = self.step("Cast", x, to=dtypes.ONNX_CODE[dtypes.INT32])
+        flags = {name: int(self.form.integers(2)) for name in ("exclusive", "reverse")}
+        return self.step("CumSum", whole, self.constant([self.axis(x)]), **flags)
 
     def add_one_hot(self, x):
         if x.ndim > 3:

@@ -5,7 +5,7 @@ import numpy as np
 from ort_ops import ops
 from tests.support.kernels import Region, random_bits
 
-NAMES = ("bands", "columns", "compact", "vectors", "periodic", "rows", "one_hot", "tiles")
+NAMES = ("bands", "columns", "compact", "vectors", "periodic", "rows", "one_hot", "scan", "tiles")
 
 
 def calls():
@@ -34,5 +34,6 @@ def calls():
         region(lambda r: r.Pad(r.Gather(random_bits((11, 9), "int16"), np.array([3, -11, 10])), [1, 2, 0, -3])),
         region(lambda r: r.Sub(rows := numbers[:, :4099].copy(), r.ReduceMax(rows, [-1]))),
         region(lambda r: r.ReduceSum(numbers, [-1])),
+        region(lambda r: r.CumSum(numbers.astype(np.int32), [-1])),
         region(lambda r: r.ReduceSum(r.Transpose(numbers.reshape(-1, 59)), [-1])),
     ]

@@ -365,12 +365,28 @@ def _resize(d):
     return [x, *[nothing if d.opset < 13 else None] * 2, Constant(np.multiply(sizes, factors))]
 
 
-@_makes("ReduceSum ReduceMean ReduceMax ReduceMin ReduceL1 ReduceL2 ReduceSumSquare")
+@_makes("ReduceSum ReduceProd ReduceMean ReduceMax ReduceMin ReduceL1 ReduceL2 ReduceSumSquare")
 def _reduce(d):
-    x, since = d.tensor(NUMBERS), 13 if d.op_type == "ReduceSum" else 18
+    x = d.tensor([*REALS, "int32", "int32", "int64", "int64", "int8", "uint8", "bool"])
+    since = 13 if d.op_type == "ReduceSum" else 18
     d.maybe(keepdims=[0, 1])
     d.maybe(since, noop_with_empty_axes=[0, 1])
     return [x, *(d.ints(d.axes(x.ndim), "axes", since) if d.chance(0.8) else [])]
+
+
+@_makes("ArgMax ArgMin")
+def _arg(d):
+    x = d.tensor([*REALS, "int32", "int64", "int8", "uint8"], 1, special=0.7)
+    d.maybe(axis=[d.axis(x.ndim)], keepdims=[0, 1])
+    d.maybe(12, select_last_index=[0, 1, 1])
+    return [x]
+
+
+@_makes("CumSum")
+def _cumulative_sum(d):
+    x = d.tensor([*REALS, "int32", "int64"], 1)
+    d.maybe(exclusive=[0, 1, 1], reverse=[0, 1, 1])
+    return [x, d.fixed(np.full([1] * d.chance(0.2), d.axis(x.ndim), d.pick(["int32", "int64"])))]
 
 
 @_makes("Softmax LogSoftmax LpNormalization")

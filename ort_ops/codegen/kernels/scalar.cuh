@@ -214,6 +214,17 @@ template <class T> DEVICE T absolute(T x) {
 template <class T> DEVICE T sign(T x) { return (T)((x > 0) - (x < 0)); }
 template <class T> DEVICE T relu(T x) { return x < 0 ? 0 : x; }
 
+// Of a float or a signed integer.
+template <class T> DEVICE T highest() {
+  if constexpr (is_real<T>) return from_bits<f32>(0x7f800000);
+  else return (T)(~0ull >> (65 - 8 * sizeof(T)));
+}
+
+DEVICE i32 ordinal(f32 x) {
+  const i32 magnitude = to_bits(x) & 0x7fffffff;
+  return to_bits(x) >> 31 ? -magnitude : magnitude;
+}
+
 // A NaN wins.
 template <class T> DEVICE T minimum(T a, T b) { return a < b || a != a ? a : b; }
 template <class T> DEVICE T maximum(T a, T b) { return a > b || a != a ? a : b; }
@@ -302,5 +313,6 @@ DEVICE b8 inside(i64 index, i64 extent) { return truth((u64)index < (u64)extent)
     template <class T> static DEVICE T apply(T a, T b) { return op::name(a, b); } \
   };
 FOLD(add, 0, true)
-FOLD(minimum, from_bits<f32>(0x7f800000), false)
-FOLD(maximum, from_bits<f32>(0xff800000), false)
+FOLD(multiply, 1, true)
+FOLD(minimum, op::highest<T>(), false)
+FOLD(maximum, op::subtract<T>(-1, op::highest<T>()), false)

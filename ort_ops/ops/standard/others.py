@@ -65,7 +65,6 @@ def _quantised_types(site: Site) -> list[int | None]:
 define("Shape", shapes=_shape_shapes)
 define("Size", shapes=lambda site: [()])
 define("CastLike", shapes=same_shape, idle_if_alike=always)
-define("CumSum", shapes=same_shape, host_inputs=(1,))
 define("Dropout", shapes=lambda site: [site.dims()] * 2, host_inputs=(1, 2))
 define("If", host_inputs=(0,))
 define("Loop", host_inputs=(0, 1))

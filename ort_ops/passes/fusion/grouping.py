@@ -108,6 +108,8 @@ class _Grouper:
                     cone = _Cone(0, size * cost.CACHED_READ / (cost.LANES if self._last(value) == 1 else 1))
                 instructions += cone.instructions * weight
                 loaded += cone.loaded_bytes * weight
+            if unit.kind is Kind.SCAN:  # Its readers find it in memory.
+                instructions, loaded, row = 0, cost.item_bytes(self.facts, output), None
             self.cones[output] = _Cone(instructions, loaded, row or None)
 
     def _place(self, unit: Unit) -> Group | None:
@@ -146,6 +148,8 @@ class _Grouper:
             return False
         if not all(group.has_room([unit]) for group in paths):
             return False
+        if unit.kind is Kind.SCAN:  # Each region would run its kernels again.
+            return len(paths) <= 1
         if unit.form.moves_last_axis:  # A reduction would read its rows across memory.
             return all(group.row is None for group in paths)
         if unit.kind is not Kind.REDUCTION or not reads:
@@ -164,7 +168,7 @@ class _Grouper:
         count, size, cone = self._count(value), cost.item_bytes(self.facts, value), self.cones[value]
         if self._holds_memory(unit, value, reads):
             return False
-        if unit.kind is Kind.RESHAPE or unit.has(Trait.VIEW | Trait.BROADCAST):
+        if unit.kind in (Kind.RESHAPE, Kind.SCAN) or unit.has(Trait.VIEW | Trait.BROADCAST):
             return True
         computing = cone.instructions / cost.INSTRUCTIONS_PER_BYTE
         wasted = computing * sum(read.times * (read.repeats - 1) for read in reads)
@@ -220,6 +224,8 @@ class _Grouper:
         keeps_last_axis = self._last(value) == self._last(output)
         if unit.kind is Kind.COMPACTION:
             return _Read(group, path, count, False)
+        if unit.kind is Kind.SCAN:
+            return _Read(group, self._path(output), count, False)
         if unit.kind is Kind.REDUCTION and position == 0:
             sweeps = cost.SWEEPS if (unit.across or unit.row > LONGEST_HELD_ROW) and count == total else 1
             return _Read(group, path, sweeps * times * count / total, by_row and not unit.across)

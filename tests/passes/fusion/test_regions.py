@@ -271,3 +271,31 @@ def test_an_input_that_no_output_can_overwrite_is_still_read_by_each_region(regi
         kept = Cast<to=1>(mask)  out = Tanh(kept)  late = MatMul(out, w)  y = Add(late, kept)
     }""")
     assert regions == ["Cast Add", "Cast Tanh"]
+
+
+def test_positions_are_counted_within_the_region_that_reads_them(regions_of):
+    regions, rest = regions_of("""g (int64[b,s] ids, float[9,8] table) => (y, lengths)
+        <int64 one = {1}, int64[1] last = {1}> {
+        real = Equal(ids, one)  mask = Cast<to=7>(real)  counts = CumSum(mask, one)  places = Mul(counts, mask)
+        y = Gather(table, places)  both = Add(mask, ids)  lengths = ReduceSum(both, last)
+    }""")
+    assert any("CumSum Mul Gather" in region for region in regions)
+    assert any("Add ReduceSum" in region for region in regions)
+    assert rest == []
+
+
+def test_a_running_sum_that_two_regions_read_is_computed_once(regions_of):
+    regions, rest = regions_of("""g (float[b,8] x, float[8,8] w) => (y) <int64 one = {1}> {
+        p = Softmax(x)  c = CumSum(p, one)  n = Neg(c)  m = MatMul(n, w)  a = Add(m, c)  y = Relu(a)
+    }""")
+    assert " ".join(regions + rest).count("CumSum") == 1
+
+
+def test_the_position_of_a_maximum_fuses_with_what_it_reads(regions_of):
+    text = "g (float[b,s,64] x, float[64] bias) => (y) { a = Add(x, bias)  y = ArgMax<axis=-1, keepdims=0>(a) }"
+    assert regions_of(text) == (["Add ArgMax"], [])
+
+
+def test_a_small_node_is_taken_alone_if_stock_would_move_it_to_the_cpu(regions_of):
+    assert regions_of("g (int32[2,3] x) => (y) { y = ArgMax(x) }") == (["ArgMax"], [])
+    assert regions_of("g (float[2,3] x) => (y) { y = ArgMax(x) }") == ([], ["ArgMax"])
