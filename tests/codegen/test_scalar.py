@@ -55,6 +55,7 @@ def test_cast_of_any_length(machine, skew):
 
 UNARY = "Neg Abs Sign Relu Floor Ceil Round Sqrt Exp Log Sin Cos Tan Tanh Erf Reciprocal IsNaN IsInf Sigmoid Softplus"
 UNARY = f"{UNARY} Softsign Mish LeakyRelu Elu Selu HardSigmoid HardSwish Gelu QuickGelu Swish FastGelu Clip".split()
+UNARY.append("ThresholdedRelu")
 BINARY = "Add Sub Mul Div Mod Equal Less LessOrEqual Greater GreaterOrEqual Min Max Sum Pow PRelu BiasGelu SwiGLU"
 BINARY = f"{BINARY} And Or Xor BitwiseAnd BitwiseOr BitwiseXor".split()
 LOGICAL = ["Not", "BitwiseNot"]

@@ -1,5 +1,8 @@
 """Every step runs what the stock CPU kernel runs, and gives its result."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnx_ir as ir
 import onnxruntime
@@ -133,6 +136,7 @@ def test_the_kernels_have_the_corners_too(machine):
         ("m = Mul(x, x)  w = Cast<to=1>(m)  y = Sqrt(w)", 300, 300),
         ("w = Cast<to=1>(x)  m = Mul(w, w)  h = Cast<to=10>(m)  y = Sqrt(h)", 300, 300),
         ("m = Mul(x, x)  y = Neg(m)", 300, -np.inf),
+        ("m = Mul(x, x)  y = Clip(m)", 300, 65504),
         ("m = Mul(x, x)  y = IsInf(m)", 300, True),
         ("w = Cast<to=1>(x)  m = Mul(w, w)  h = Cast<to=10>(m)  b = Cast<to=1>(h)  y = Neg(b)", 47, -2208),
     ],
@@ -143,3 +147,8 @@ def test_float16_on_the_cpu_overflows_and_rounds_where_stock_does(body, x, expec
     (ours,) = models.Library("cpu").run(rewritten, feeds)
     assert ours.item() == expected
     models.assert_same([ours], models.plain_session(model, optimise=False).run(None, feeds))
+
+
+def test_the_table_loads_without_onnx():
+    code = "import sys, ort_ops.ops; sys.exit(any(name in sys.modules for name in ('onnx', 'onnx_ir')))"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -60,7 +60,7 @@ def test_clip_without_a_bound_makes_an_infinity_finite(device, providers):
 
 
 def is_stock_quirk(device, name, dtype, x, *others):
-    """The differences that docs/fusion.md lists."""
+    """The differences that docs/limits.md lists."""
     if (device, name) == ("cpu", "PRelu"):
         return x == 0 and not np.isfinite(others[0])
     return (device, name) in [("cpu", "Sign"), ("cuda", "FastGelu")] and dtype == "float16" and np.isnan(x)

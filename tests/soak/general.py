@@ -100,5 +100,5 @@ def check_calls(op, calls, plans, machine):
                     else:
                         np.testing.assert_array_equal(got, wanted, strict=True)
         if "WhereIndex" not in op.program:
-            assert list(dry.outputs.values()) == [(each.dtype, each.shape) for each in expected]
+            assert dry.outputs == {position: (each.dtype, each.shape) for position, each in enumerate(expected)}
     return places

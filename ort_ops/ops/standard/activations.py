@@ -72,6 +72,12 @@ def parametric_relu(t: Algebra, x: Tensor, slope: Tensor) -> Tensor:
     return value.where(value > 0, value * factor).to(x.dtype)
 
 
+@step("ThresholdedRelu", Kind.POINTWISE, 2, REALS)
+def thresholded_relu(t: Algebra, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    value = term(t, x)
+    return value.where(value > alpha, 0).to(x.dtype)
+
+
 @step("Elu", Kind.POINTWISE, 14, REALS)
 def elu(t: Algebra, x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return selu(t, x, alpha=alpha, gamma=1.0)

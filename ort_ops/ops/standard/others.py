@@ -75,7 +75,7 @@ define("DFT", shapes=same_rank)
 define("STFT", shapes=_spectrogram_shapes)
 define("SequenceAt", shapes=_sequence_at_shapes, types=lambda site: [_sequence_split(site).inputs[0].dtype])
 define("Mean BitShift", shapes=broadcasting)
-define("Acos Acosh Asin Asinh Atan Atanh Cosh Sinh Celu Shrink ThresholdedRelu BiasAdd", shapes=same_shape)
+define("Acos Acosh Asin Asinh Atan Atanh Cosh Sinh Celu Shrink BiasAdd", shapes=same_shape)
 define("Scatter ScatterElements ScatterND ReverseSequence MemcpyFromHost MemcpyToHost", shapes=same_shape)
 define(
     "RandomNormalLike RandomUniformLike EyeLike Bernoulli",

@@ -142,6 +142,9 @@ def _clip_node(site: Site, form: Form) -> None:
         if input_dtype(site).kind != "f" or form.attributes.keys() != {"min", "max"}:
             raise Unknown
         form.take_attributes("min", "max", dtype=input_dtype(site))
+    if input_dtype(site) == dtypes.FLOAT16:  # The CPU computes in float32, whose default bounds are wider.
+        given, bounds = [*form.operands[1:], None, None], np.array([-65504, 65504], np.float16)
+        form.operands[1:3] = [np.array(bounds[n]) if given[n] is None else given[n] for n in (0, 1)]
 
 
 @step("Clip", Kind.POINTWISE, 4, NUMBERS, shapes=same_shape, translate=_clip_node)

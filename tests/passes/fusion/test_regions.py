@@ -274,9 +274,9 @@ def test_an_input_that_no_output_can_overwrite_is_still_read_by_each_region(regi
 
 
 def test_positions_are_counted_within_the_region_that_reads_them(regions_of):
-    regions, rest = regions_of("""g (int64[b,s] ids, float[9,8] table) => (y, lengths)
+    regions, rest = regions_of("""g (bool[b,s] real, int64[b,s] ids, float[9,8] table) => (y, lengths)
         <int64 one = {1}, int64[1] last = {1}> {
-        real = Equal(ids, one)  mask = Cast<to=7>(real)  counts = CumSum(mask, one)  places = Mul(counts, mask)
+        mask = Cast<to=7>(real)  counts = CumSum(mask, one)  places = Mul(counts, mask)
         y = Gather(table, places)  both = Add(mask, ids)  lengths = ReduceSum(both, last)
     }""")
     assert any("CumSum Mul Gather" in region for region in regions)
