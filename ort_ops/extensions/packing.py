@@ -8,7 +8,7 @@ the message in UTF-8.
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 
 import numpy as np
 
@@ -40,7 +40,7 @@ def copy_bytes(to: np.ndarray, source: np.ndarray) -> None:
     """One core copies at a fraction of the memory's speed, so a large copy is shared out."""
     if to.size >= _SHARED_COPY_BYTES:
         # A pool takes no work once the main thread has ended, though a server's other threads go on.
-        with contextlib.suppress(RuntimeError), ThreadPoolExecutor(_COPY_THREADS) as pool:
+        with contextlib.suppress(RuntimeError), futures.ThreadPoolExecutor(_COPY_THREADS) as pool:
             list(pool.map(np.copyto, np.array_split(to, _COPY_THREADS), np.array_split(source, _COPY_THREADS)))
             return
     to[...] = source
