@@ -91,9 +91,10 @@ def test_the_table_serves_torch_onnx_export_itself():
     check(models.Library("cpu").session(program.model_proto), Others())
 
 
-def test_an_export_runs_without_the_library():
-    program = pytorch.export(Five().eval(), tensors(inputs(4)), dynamic_shapes=ROWS)
-    check(models.plain_session(program.model_proto), Five())
+def test_an_export_runs_without_the_library(stock):
+    model = pytorch.export(Five().eval(), tensors(inputs(4)), dynamic_shapes=ROWS).model_proto
+    for feeds in (inputs(3), inputs(7)):
+        models.assert_same(stock(model, feeds), [each.numpy() for each in Five()(*tensors(feeds))])
 
 
 def test_operators_that_do_not_fit_are_refused():

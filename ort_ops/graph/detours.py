@@ -11,6 +11,7 @@ which the optimiser removes. That removal has faults, and `barred` finds the nod
 
 import functools
 from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -42,7 +43,7 @@ def barred(model: ir.Model) -> set[ir.Node]:
             return any(may_hold_shape(node.op_identifier()) for node in editing.all_nodes(model.functions[key].graph))
         if key[0] or not onnx.defs.has(key[1]):
             return False
-        schema = onnx.defs.get_schema(key[1])  # ONNX Runtime expands an operator that it has no kernel for.
+        schema: Any = onnx.defs.get_schema(key[1])  # ONNX Runtime expands an operator that it has no kernel for.
         parts = [node.op_type for node in schema.function_body.node] if schema.has_function else []
         return "Shape" in (key[1], *parts) or schema.has_context_dependent_function
 
