@@ -208,3 +208,29 @@ def test_a_sound_fusion_raises_no_alarm_behind_a_step(verdict, seed):
             model.graph.node.append(onnx.helper.make_node("Floor", [f"{name} large"], [output.name]))
 
     assert verdict(model, fused(model, optimised=False)[0], **arrays).status != "differs"
+
+
+NAN_INSIDE = np.array([[1, -1, 4, 9], [0, 1, 4, -1]] * 64, np.float32)
+DELIBERATE = {
+    "ReduceMax of NaN": graph(
+        "s = Sqrt(x) r = ReduceMax(s, k) y = Neg(r)", y="float[n, 1]", constants="int64[1] k = {1}"
+    ),
+    "Sign of NaN": graph("h = Cast<to = 10>(x) s = Sqrt(h) g = Sign(s) y = Cast<to = 1>(g)"),
+    "PRelu of 0": graph("r = Reciprocal(x) p = PRelu(x, r) y = Neg(p)"),
+    "a cast out of range": graph("t = Mul(x, k) s = Sqrt(t) y = Cast<to = 6>(s)", **INTEGERS),
+    "fractional indices": graph(
+        "t = Div(x, k) y = OneHot(t, depth, values)",
+        y="float[n, m, 4]",
+        constants="float k = {2}, float depth = {4}, float[2] values = {0, 1}",
+    ),
+    "NonZero of a scalar": graph("t = ReduceSum<keepdims = 0>(x) y = NonZero(t)", y="int64[?, ?]"),
+}
+
+
+@pytest.mark.parametrize("name", DELIBERATE)
+def test_where_we_differ_on_purpose_there_is_no_alarm(verdict, name):
+    result = ort_ops.rewrite(models.parse(DELIBERATE[name]))
+
+    outcome = verdict(DELIBERATE[name], result.model, x=NAN_INSIDE)
+
+    assert result.report.changed and outcome.status != "differs"

@@ -191,8 +191,9 @@ def explain(expected: Any, got: Any, probed: Sequence[Any]) -> bool:
         return np.where(same, 0, np.where(gap == 0, 1, gap))  # Large integers may differ and be one float64.
 
     error, spread = distance(got), functools.reduce(np.maximum, map(distance, probed), np.zeros(expected.size))
-    stray = comparison.wrong_values(expected, got) & (error > _MARGIN * spread)
     moved = np.any([comparison.wrong_values(expected, each) for each in probed], axis=0)
+    # A NaN is at no distance that a probe could match, so it is enough that the value moves.
+    stray = comparison.wrong_values(expected, got) & (error > _MARGIN * spread) & (np.isfinite(error) | ~moved)
     largest = spread.max(where=np.isfinite(spread), initial=0)
     beyond_all = stray & np.isfinite(error) & (error > _MARGIN * largest)
     return bool(stray.sum() <= _STRAY_SHARE * np.sum(moved) and not beyond_all.any())
