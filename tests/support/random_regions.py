@@ -372,10 +372,26 @@ class _Builder:
             name = self.listed(op_type, x, "axes", [-1], 13 if op_type == "ReduceSum" else 18, keepdims=keep)
             return self.like(x, name, shape=x.shape[:-1] + (1,) * keep, exact=False, bound=bound)
 
+    def add_along_an_axis(self, x):
+        if x.dtype not in (F32, F64, I32, I64) or not x.shape or 0 in x.shape:
+            return None
+        axis, flags = int(self.rng.integers(len(x.shape))), self.rng.integers(2, size=2).tolist()
+        if self.rng.random() < 0.4 and x.exact and x.shape[axis] <= LIMIT:
+            name = self.node(self.pick(["ArgMax", "ArgMin"]), x, axis=axis)
+            return _Value(name, I64, _resized(x, axis, 1), LIMIT)
+        if (bound := x.bound * x.shape[axis]) > LIMIT:
+            return None
+        changes = {"bound": bound, "exact": x.exact and x.dtype.kind == "i"}
+        if self.rng.random() < 0.3:
+            return self.like(x, self.listed("ReduceSum", x, "axes", [axis]), shape=_resized(x, axis, 1), **changes)
+        return self.like(
+            x, self.node("CumSum", x, self.constant(axis), exclusive=flags[0], reverse=flags[1]), **changes
+        )
+
     def add_stock_node(self, x):
         """A node that no region can hold, so that a model has several regions."""
         if x.dtype == F32 and len(x.shape) > 1 and 0 not in x.shape:
-            return self.like(x, self.node("LpNormalization", self.positive(x), axis=0, p=1), exact=False)
+            return self.like(x, self.node("Atan", x), exact=False)
 
 
 def _code(dtype):

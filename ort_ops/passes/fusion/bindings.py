@@ -75,7 +75,7 @@ class Bindings:
     def _awaiting(self, node: ir.Node) -> int:
         """The outputs that depend on `node`, and that could overwrite what it reads."""
         found = 0
-        for value in node.inputs if entry(node).kind is not Kind.RESHAPE else ():
+        for value in node.inputs[entry(node).kind is Kind.RESHAPE :]:
             if value is not None and self._lies_in_input(value):
                 found |= self._by_dtype[self._facts.dtype(value)]
         return found and found & _union(self._dependents, node.outputs)
