@@ -22,4 +22,4 @@ def test_a_planted_weak_guard_is_caught(monkeypatch):
 
     monkeypatch.setattr(Traced, "__eq__", equal_without_a_guard)
     with pytest.raises((AssertionError, DeviceError)):
-        plans.check_region(0)
+        plans.check_region(1)
