@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
+from ort_ops.plan.general import general_plans
 from ort_ops.plan.recording import record
 from ort_ops.runtime.execute import run_numpy
 from ort_ops.schedule.card import H100
+from tests.soak import general
 from tests.support.kernels import Region, assert_same_bits, on_kernels, random_bits, run_kernels, schedules, words_of
 
 
@@ -132,3 +134,15 @@ def test_large_running_sums_and_positions(shape, axis):
     r, x = Region(), whole_numbers(shape, "int32")
     op, *inputs = r.build(r.CumSum(x, [axis], reverse=1), r.ArgMax(x, axis=axis))
     assert_same_bits(run_kernels("cuda", op, inputs), [running_sums(x, axis, 0, 1), x.argmax(axis, keepdims=True)])
+
+
+@on_kernels
+@pytest.mark.parametrize(
+    ("axis", "shapes"), [(1, [(2, 9004), (3, 5), (2, 0), (0, 4)]), (0, [(1100, 4), (7, 1), (0, 3)])]
+)
+def test_the_general_plans_of_a_running_sum_fit_any_length(machine, axis, shapes):
+    calls = []
+    for shape in shapes:
+        op, *inputs = (r := Region()).build(r.CumSum(whole_numbers(shape, "int32"), [axis]))
+        calls.append(inputs)
+    general.check_calls(op, calls, general_plans(op, general.described(op, calls, proven=False), H100), machine)
