@@ -304,13 +304,16 @@ def clamped(size: Size, low: Size, high: Size | None = None) -> Size:
 
 
 def assume_kept(sizes: Shape, given: Shape) -> None:
-    """Takes each new free size to be one of those `given` that it typically equals, as a Reshape's mostly are."""
-    spare = [old for old in given if is_free(old) and not any(old is size for size in sizes)]
-    for size in sizes:
-        if is_free(size) and not any(size is old for old in given):
-            place = next((place for place, old in enumerate(spare) if typically(size == old)), None)
-            if place is not None:
-                assume(size == spare.pop(place))
+    """Of two shapes of one tensor, pairs off the free sizes that are typically equal and no factor of the other."""
+
+    def unmatched(these: Shape, those: Shape) -> list[Size]:
+        return [size for size in these if is_free(size) and not prefer(product(those) % size == 0)]
+
+    spare = unmatched(given, sizes)
+    for size in unmatched(sizes, given):
+        place = next((place for place, old in enumerate(spare) if typically(size == old)), None)
+        if place is not None:
+            assume(size == spare.pop(place))
 
 
 def wish_for_multiple(size: Size, multiple: int) -> None:

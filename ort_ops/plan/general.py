@@ -29,6 +29,12 @@ class _Address(NamedTuple):
     alignment: int
 
 
+class _Recording(NamedTuple):
+    plan: Plan
+    trace: GeneralTrace
+    inputs: Descriptions  # As far as the plan's guards narrow them.
+
+
 def general_plans(op: Op, inputs: Sequence[Description | None], card: Card) -> list[Plan]:
     """Plans to try in order. There are none if no valid call is found, and a call that none fits needs `record`.
 
@@ -44,25 +50,21 @@ def general_plans(op: Op, inputs: Sequence[Description | None], card: Card) -> l
             return []
     plans = []
     if usual := _recorded(op, inputs, card, assumes=True):
-        plan, trace, narrowed = usual
-        rounded = description.with_multiples(narrowed, trace.wishes)
-        if rounded != narrowed and (wide := _recorded(op, rounded, card, assumes=True)):
-            plans += [wide[0]] * (wide[0].kernels != plan.kernels)
-        plans.append(plan)
-        if not trace.has_assumed:
+        rounded = description.with_multiples(usual.inputs, usual.trace.wishes)
+        aligned = _recorded(op, rounded, card, assumes=True) if rounded != usual.inputs else None
+        plans = [aligned.plan, usual.plan] if aligned and aligned.plan.kernels != usual.plan.kernels else [usual.plan]
+        if not usual.trace.has_assumed:
             return plans
     try:
-        return plans + [found[0] for found in [_recorded(op, inputs, card, assumes=False)] if found]
+        last = _recorded(op, inputs, card, assumes=False)
     except CompileError:  # Broadcasts at run time can multiply the work.
-        if plans:
-            return plans
-        raise
+        if not plans:
+            raise
+        last = None
+    return [*plans, last.plan] if last else plans
 
 
-def _recorded(
-    op: Op, inputs: Descriptions, card: Card, assumes: bool
-) -> tuple[Plan, GeneralTrace, Descriptions] | None:
-    """A plan, its trace, and what its guards leave of `inputs`."""
+def _recorded(op: Op, inputs: Descriptions, card: Card, assumes: bool) -> _Recording | None:
     answers: list[bool] = []
     flipped: set[int] = set()
     has_assumed = False
@@ -78,7 +80,7 @@ def _recorded(
                     continue
                 recorder = Recorder(trace, card)
                 write_outputs(recorder, Chooser(card, {}, general=True, rare=not assumes), maps, outputs)
-                return recorder.plan(), trace, inputs
+                return _Recording(recorder.plan(), trace, inputs)
         except InvalidInput:
             last = max(set(range(len(trace.answers))) - flipped, default=None)
             if last is None:

@@ -189,7 +189,11 @@ def _runs_across(reduction: Reduction) -> bool:
 def _in_pieces(reduction: Reduction, longest: int) -> tuple[Size, Reduction]:
     """How many pieces a row has, which is at least one, and their reduction. The last is padded."""
     maps, rows, length = IndexMaps(), reduction.rows, reduction.length
-    piece = longest if prefer(length >= longest) else maximum(minimum(length, longest), 1)
+    piece: Size = longest
+    if not prefer(length >= longest):
+        lanes = next(width for width in (8, 4, 1) if aligned(width, length))
+        wish_for_multiple(length, VECTOR_BYTES // reduction.operand.dtype.itemsize)
+        piece = maximum(minimum(length // lanes, longest // lanes), 1) * lanes
     pieces = maximum(ceiling_divide(length, longest), 1)
     dtype = reduction.operand.dtype
     identity = constant(maps, fold_identity(reduction.function, dtype), dtype)

@@ -212,7 +212,8 @@ class Rewriter:
 
     def _prepare_plans(self, outcome: pipeline.State) -> preparation.Prepared:
         """Gives each of our nodes its general plans, and puts back the nodes of a region that does not compile."""
-        if not self.route.on_cuda or outcome.settings.goal is Goal.NEED:  # The optimiser is yet to see that one.
+        awaits_optimiser = outcome.settings.goal is Goal.NEED and not outcome.settings.optimised
+        if not self.route.on_cuda or awaits_optimiser:
             return preparation.Prepared()
         nodes = [preparation.Node(*each) for each in described_nodes(outcome.model, outcome.facts)]
         plans = preparation.prepare(nodes, self.request.device_id)

@@ -57,7 +57,7 @@ def test_the_plans_of_random_regions_fit_every_valid_call_and_no_other():
 
 @on_kernels
 def test_the_plans_of_random_regions_give_the_twins_results(machine):
-    assert sum(general.check_region(seed, machine) for seed in ([2, 3, 5] if machine == "emulator" else range(40))) > 60
+    assert sum(general.check_region(seed, machine) for seed in ([2, 3] if machine == "emulator" else range(20))) > 40
 
 
 @on_kernels
@@ -205,6 +205,27 @@ def test_typical_sizes_need_not_be_valid_together():
     plans = general_plans(op, [*[None] * HOST_SLOTS, *inputs], H100)
     calls = [call([np.zeros((1, size), np.float32) for size in (past, 1, past + 1)]) for past in (0, 6, 512)]
     assert general.check_calls(op, calls, plans, None) == [0, 0, 0]
+
+
+def test_a_reshape_keeps_its_open_sizes_in_the_usual_plan():
+    """All three lengths are typically 512. Nothing proves that the last two are equal, and the first is neither."""
+    target = Description(dtypes.INT64, (3,), (BATCH, LENGTH, OTHER))
+    inputs = [target, *[None] * (HOST_SLOTS - 1), Description(dtypes.FLOAT32, (BATCH * LENGTH, variable(3, 512)))]
+    op = one_step("Reshape", 1)
+    calls = [call([np.zeros((6, 5), np.float32)], [2, 3, 5])]
+    assert general.check_calls(op, calls, general_plans(op, inputs, H100), None) == [0]
+
+
+@on_kernels
+def test_long_rows_of_free_length_are_cut_into_pieces_of_vectors(machine):
+    def built(shape):
+        return (r := Region()).build(r.ReduceSum(np.ones(shape, np.float32), [1]))
+
+    op = built((1, 1))[0]
+    plans = general_plans(op, [*[None] * HOST_SLOTS, Description(dtypes.FLOAT32, (BATCH, variable(1, 10**5)))], H100)
+    assert "load<4, 16>" in plans[0].kernels[0].source.partition("__global__")[2]
+    calls = [built((2, length))[1:] for length in (0, 4, 8192, 8196, 20000)]
+    assert general.check_calls(op, calls, plans[:1], machine) == [0] * 5
 
 
 @pytest.mark.parametrize("shape", [(4, 9), (3, 8), (4, 8, 1)])

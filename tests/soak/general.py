@@ -79,6 +79,8 @@ def check_region(seed, machine=None):
     if not calls:
         return 0
     check_calls(op, calls, general_plans(op, described(op, calls, proven=seed % 2), H100), machine)
+    # Two calls have much in common by chance, which gives descriptions with constants, multiples and equal sizes.
+    check_calls(op, calls[-2:], general_plans(op, described(op, calls[-2:]), H100), machine)
     return len(calls)
 
 
