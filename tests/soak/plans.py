@@ -92,7 +92,7 @@ def check_damaged_sizes(op, inputs, plan, random):
         assert "gather index" in str(error), f"a plan accepts what the twin refuses: {error}"
     else:
         waits = "WhereIndex" in op.program
-        assert waits or list(machine.outputs.values()) == [(each.dtype, each.shape) for each in expected]
+        assert waits or machine.outputs == {n: (each.dtype, each.shape) for n, each in enumerate(expected)}
 
 
 def _check_replays(op, group):
