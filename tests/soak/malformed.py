@@ -63,7 +63,7 @@ def _check_node(options, op_type, attributes, inputs, output_count):
             if expected is None:
                 assert any(cause in refusal for cause in _ABOUT_DATA), f"only the twin refuses: {refusal}"
             elif "WhereIndex" not in f"{op_type}{attributes}":
-                assert list(machine.outputs.values()) == [(y.dtype, y.shape) for y in expected]
+                assert machine.outputs == {n: (y.dtype, y.shape) for n, y in enumerate(expected)}
 
     types = [y.dtype for y in expected] if expected else [dtypes.FLOAT32] * output_count
     feeds = {f"x{n}": x for n, x in enumerate(inputs) if x is not None}

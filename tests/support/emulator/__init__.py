@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import os
+import re
 import subprocess
 import threading
 from pathlib import Path
@@ -62,6 +63,9 @@ def function(_gpu, kernel, image=None):
 def _function(name, source):
     compiler.cubin(source, 90)
     text = f'#include "shim.h"\n{source}\nextern "C" {{ size_t argument_bytes = sizeof(Arguments); }}\n'
+    # The driver passes the arguments in memory, but a host takes up to two words in registers.
+    if few := re.search(r"i64 words\[[12]\]", source):
+        text = text.replace(few[0], f"{few[0]}, spare[2]").replace("sizeof(Arguments)", "sizeof(Arguments::words)")
     return gpu().load(_built(text, ["-O0", *CHECKED, _driver_path()]).encode(), name)
 
 
