@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ort_ops.custom.checking import check_op
     from ort_ops.custom.definition import custom_op
     from ort_ops.graph.schemas import register_schemas
-    from ort_ops.passes.rules import Rule
+    from ort_ops.passes.users.rules import Rule
     from ort_ops.registration import register
     from ort_ops.rewrite.api import restore, rewrite
     from ort_ops.session import InferenceSession
@@ -45,7 +45,7 @@ _HOMES = {
     **dict.fromkeys(["cast", "one_hot", "split", "tile", "where_index"], "arrays"),
     "GraphBuilder": "builder",
     "InferenceSession": "session",
-    "Rule": "passes.rules",
+    "Rule": "passes.users.rules",
     "check_op": "custom.checking",
     "custom_op": "custom.definition",
     "register": "registration",

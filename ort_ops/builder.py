@@ -16,10 +16,11 @@ from ort_ops.custom.definition import CustomOp
 from ort_ops.custom.signature import Spec
 from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput, OrtOpsError
-from ort_ops.graph import aliases, editing, schemas
+from ort_ops.graph import editing, schemas
 from ort_ops.graph.bodies import Bodies, make_attributes, version_of
-from ort_ops.graph.standard import standard_body
+from ort_ops.graph.standard_bodies import standard_body
 from ort_ops.passes import extensions
+from ort_ops.storage import aliases
 
 _IR_VERSION = 10
 _FIRST_OPSET = 13

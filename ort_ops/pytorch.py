@@ -17,8 +17,8 @@ from ort_ops.custom import tracing
 from ort_ops.custom.definition import CustomOp
 from ort_ops.custom.signature import Spec
 from ort_ops.errors import InvalidInput
-from ort_ops.graph import aliases
 from ort_ops.graph.bodies import make_attributes, version_of
+from ort_ops.storage import aliases
 
 Size = int | ir.Value  # A size that varies is a scalar tensor.
 

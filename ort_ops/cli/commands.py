@@ -15,8 +15,8 @@ import typer
 from ort_ops.cli import bench, check, comparison, doctor, feeds, reports, running, seeding, terminal, user_code
 from ort_ops.cli.bench import charts, timing
 from ort_ops.errors import InvalidInput, InvalidModel, OrtOpsError
-from ort_ops.graph import files
 from ort_ops.rewrite import api
+from ort_ops.storage import files
 
 EXIT_NEGATIVE = 1  # The command worked, and its answer is no.
 EXIT_ERROR = 2

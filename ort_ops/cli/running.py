@@ -15,8 +15,8 @@ from ort_ops import stock_ort
 from ort_ops.cli.feeds import Feeds
 from ort_ops.cuda import driver, libraries
 from ort_ops.errors import OrtOpsError, Unavailable
-from ort_ops.graph import external_data, files
 from ort_ops.registration import register
+from ort_ops.storage import external_data, files
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 

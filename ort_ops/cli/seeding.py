@@ -4,7 +4,7 @@ import zlib
 
 import onnx
 
-from ort_ops.graph import external_data, files
+from ort_ops.storage import external_data, files
 
 _FLOAT_SEEDED = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 

@@ -12,7 +12,7 @@ import onnx
 
 from ort_ops.custom import definition
 from ort_ops.errors import FileError, OrtOpsError
-from ort_ops.graph import external_data, files
+from ort_ops.storage import external_data, files
 
 
 def load(names: Iterable[str] | None) -> None:

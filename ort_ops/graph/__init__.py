@@ -1,1 +1,1 @@
-"""ONNX models as data: files, small edits, function bodies and inlining."""
+"""A model in memory: small edits, patterns, function bodies and inlining."""

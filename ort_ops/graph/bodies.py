@@ -11,6 +11,7 @@ import onnx_ir as ir
 from ort_ops import ops
 from ort_ops.graph import editing
 
+DOMAINS = (ops.DOMAIN, f"{ops.DOMAIN}.ext")
 ORIGIN_KEY = "ort_ops.origin"
 """Node metadata: the names and notes of the nodes in the body. Bodies are shared, so they cannot hold these."""
 

@@ -13,6 +13,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+MAX_NESTING = 30
+"""Of subgraphs and function calls. Protobuf itself gives up at about 32 subgraphs."""
+
 ValueMap = dict[ir.Value, ir.Value | None]
 
 # Up to this many, copying a node's inputs costs no more than the rest of an edit.

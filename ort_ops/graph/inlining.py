@@ -13,8 +13,8 @@ from ort_ops.custom import definition
 from ort_ops.errors import InvalidModel
 from ort_ops.extensions import carriers
 from ort_ops.graph import editing
-from ort_ops.graph.bodies import ORIGIN_KEY
-from ort_ops.graph.files import DOMAINS, MAX_NESTING
+from ort_ops.graph.bodies import DOMAINS, ORIGIN_KEY
+from ort_ops.graph.editing import MAX_NESTING
 
 MAX_INLINED_NODES = 1_000_000
 """Functions that each call the next twice grow without bound, from a file of a few hundred bytes."""

@@ -14,7 +14,7 @@ from ort_ops.indexmap.sizes import pinned
 from ort_ops.ops.base import HostValue
 from ort_ops.plan.description import Description, Descriptions, normalised
 from ort_ops.shapes import Facts
-from ort_ops.shapes.user_operators import attributes_of
+from ort_ops.shapes.custom_nodes import attributes_of
 from ort_ops.symbolic.dims import Dims
 from ort_ops.symbolic.facts import Fact
 

@@ -8,10 +8,11 @@ import onnx
 import onnx_ir as ir
 
 from ort_ops import ops
-from ort_ops.graph import external_data, files, inlining
+from ort_ops.graph import inlining
 from ort_ops.graph.bodies import ORIGIN_KEY
 from ort_ops.ops.fused import Program
 from ort_ops.passes import extensions
+from ort_ops.storage import external_data, files
 
 NOTE = f"The model was in format version 1, and is now in version {ops.DOMAIN_VERSION}."
 

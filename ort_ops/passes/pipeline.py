@@ -10,10 +10,11 @@ import onnx_ir as ir
 
 from ort_ops.graph import editing, inlining
 from ort_ops.graph.bodies import ORIGIN_KEY
-from ort_ops.passes import extensions, fusion, lowering, migration, replacing, rules, user_nodes
-from ort_ops.passes.report import Decision, FusedRegion
-from ort_ops.passes.selection import Goal
-from ort_ops.passes.state import Settings, State
+from ort_ops.passes import extensions, fusion, migration
+from ort_ops.passes.report import Decision
+from ort_ops.passes.single_nodes import lowering, replacing
+from ort_ops.passes.state import Goal, Settings, State
+from ort_ops.passes.users import rules, user_nodes
 
 
 def _rewrite(model: ir.Model, settings: Settings) -> State:
@@ -55,9 +56,8 @@ def _fuse(state: State) -> None:
     # An invalid node fails with a better message on its own.
     invalid = [node for node in labels if getattr(lowering.lower(state.site(node)), "invalid", None)]
     leave = {*state.left_to_ort, *invalid}
-    state.regions = fusion.fuse(model, facts, leave=leave, optimised=optimised, bodies=state.bodies)
-    state.report.regions = [FusedRegion(r.name, r.node_names, r.op_types, r.bytes_saved) for r in state.regions]
-    homes = {name: region.name for region in state.regions for name in region.node_names}
+    state.report.regions = fusion.fuse(model, facts, leave=leave, optimised=optimised, bodies=state.bodies)
+    homes = {name: region.name for region in state.report.regions for name in region.node_names}
     for node, name in labels.items():
         if node.graph is None:
             reason = "merged with its neighbours into a region" if name in homes else "removed as needless"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections.abc import Container, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,12 +14,19 @@ from ort_ops import shapes
 from ort_ops.graph import editing
 from ort_ops.graph.bodies import Bodies
 from ort_ops.passes.report import Decision, Report
-from ort_ops.passes.selection import Goal
 from ort_ops.symbolic.site import Site
 
 if TYPE_CHECKING:
-    from ort_ops.passes.fusion import Region
-    from ort_ops.passes.rules import Rule
+    from ort_ops.passes.users.rules import Rule
+
+
+class Goal(enum.Enum):
+    ALL = enum.auto()
+    """Every node that the domain can express."""
+    SPEED = enum.auto()
+    """What gets faster on CUDA, and what stock ONNX Runtime cannot run."""
+    NEED = enum.auto()
+    """Only what stock ONNX Runtime cannot run."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +52,6 @@ class State:
         self.taken: dict[ir.Node, Decision] = {}
         self.declined: dict[ir.Node, Decision] = {}
         self.user_nodes: list[ir.Node] = []
-        self.regions: list[Region] = []
         # The nodes that ONNX Runtime's own fusions need, each with the reason.
         self.left_to_ort: dict[ir.Node, str] = {}
 

@@ -9,11 +9,12 @@ import onnx
 
 from ort_ops.errors import InvalidInput, InvalidModel
 from ort_ops.extensions import python_ops
-from ort_ops.graph import damage, editing, files, inlining
+from ort_ops.graph import editing, inlining
 from ort_ops.passes import extensions, migration, pipeline
 from ort_ops.passes.report import Report
-from ort_ops.passes.rules import Rule
-from ort_ops.passes.selection import Goal
+from ort_ops.passes.state import Goal
+from ort_ops.passes.users.rules import Rule
+from ort_ops.storage import damage, files
 
 _GOALS = {"profitable": Goal.SPEED, "all": Goal.ALL}
 _TARGETS = ("native", "extensions")

@@ -19,12 +19,12 @@ from typing import Any
 from ort_ops import release
 from ort_ops.cuda import cache, preparation
 from ort_ops.errors import DeviceError, InvalidInput, InvalidModel, OrtOpsError
-from ort_ops.graph import data_files
 from ort_ops.passes.report import Decision, FusedRegion, Report
 from ort_ops.runtime import native
 from ort_ops.session import cache_key, contents, ort_optimiser, session_options, wire
 from ort_ops.session.contents import Content
 from ort_ops.session.request import Loadable, Request, Route
+from ort_ops.storage import data_files
 
 _DEFAULT_LIMIT_BYTES = 16 << 30
 _FOLDER = "models"

@@ -16,19 +16,21 @@ from ort_ops.cuda import preparation
 from ort_ops.custom import definition
 from ort_ops.errors import FileError, InvalidModel, NewerFormat, OrtOpsError
 from ort_ops.extensions import python_ops as extensions_route
-from ort_ops.graph import damage, editing, external_data, files, inlining
+from ort_ops.graph import editing, inlining
 from ort_ops.graph.bodies import ORIGIN_KEY, Bodies
-from ort_ops.graph.standard import standard_body
-from ort_ops.passes import extensions, lowering, migration, pipeline
+from ort_ops.graph.standard_bodies import standard_body
+from ort_ops.passes import extensions, migration, pipeline
 from ort_ops.passes.descriptions import described_nodes
 from ort_ops.passes.report import Report
-from ort_ops.passes.selection import Goal
-from ort_ops.passes.user_nodes import InvalidUserNode
+from ort_ops.passes.single_nodes import lowering
+from ort_ops.passes.state import Goal
+from ort_ops.passes.users.user_nodes import InvalidUserNode
 from ort_ops.rewrite import api
 from ort_ops.runtime import native
 from ort_ops.session import ort_optimiser, session_options
 from ort_ops.session.ort_optimiser import Optimised
 from ort_ops.session.request import Loadable, Request, Route
+from ort_ops.storage import damage, external_data, files
 
 _BUILT_IN_DOMAINS = ("ai.onnx.ml", "ai.onnx.preview", "ai.onnx.training", "com.microsoft", "com.ms.")
 
@@ -218,7 +220,7 @@ class Rewriter:
         nodes = [preparation.Node(*each) for each in described_nodes(outcome.model, outcome.facts)]
         plans = preparation.prepare(nodes, self.request.device_id)
         # Any other node says so when it runs.
-        regions = {region.name for region in outcome.regions}
+        regions = {region.name for region in outcome.report.regions}
         plans.failures = {name: error for name, error in plans.failures.items() if name in regions}
         failed = plans.failures
         for name in failed:

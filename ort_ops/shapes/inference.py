@@ -21,9 +21,9 @@ import onnx_ir as ir
 from ort_ops.errors import OrtOpsError
 from ort_ops.graph.editing import ValueMap, all_graphs, all_nodes, copy_nodes, subgraphs
 from ort_ops.ops.table import entry
-from ort_ops.shapes import placement, user_operators
-from ort_ops.shapes.contents import guessed_contents, output_contents
+from ort_ops.shapes import custom_nodes, placement
 from ort_ops.shapes.element_types import output_types
+from ort_ops.shapes.small_tensors import guessed_contents, output_contents
 from ort_ops.symbolic.dims import Dim, Dims, guess, replaced
 from ort_ops.symbolic.facts import Fact, Facts, tensor_dtype
 from ort_ops.symbolic.site import SIZE_READERS, TYPICAL_SIZE, Site, Unknown, normal_axis
@@ -227,7 +227,7 @@ class _Inference:
 
     def _operator(self, site: Site) -> list[Fact]:
         with contextlib.suppress(OrtOpsError):
-            if found := user_operators.custom_facts(site.node, self.facts):
+            if found := custom_nodes.custom_facts(site.node, self.facts):
                 return found
         if "::" in site.op and (function := self.model.functions.get(site.node.op_identifier())) is not None:
             return self._call(site, function)

@@ -3,7 +3,7 @@ import onnxruntime
 import pytest
 from packaging.version import Version
 
-from ort_ops.ops.fused import HOST_SLOTS
+from ort_ops.ops.fused import HOST_SLOTS, Fused
 from ort_ops.runtime.execute import run_numpy
 from tests.support.fusing import fused, random_feeds, stock_nodes
 from tests.support.kernels import on_kernels, run_kernels, schedules, sources
@@ -45,6 +45,11 @@ COMPUTES = [
 ]
 
 
+def last_op(model):
+    (program,) = model.graph.node[-1].attribute
+    return Fused(program.s.decode())
+
+
 def model_of(opset, call, dtype="float"):
     inputs = f"{dtype}[b,8,h,w] x, {dtype}[8] p, {dtype}[8] q, {dtype}[8] variance"
     return parse(f"g ({inputs}) => (y) {CONSTANTS} {{ n = Neg(x)  y = {call} }}", opset)
@@ -58,9 +63,9 @@ def feeds_for(model, b, h, w):
 
 def only_node(model, feeds):
     """The operator that the whole model becomes, and its inputs."""
-    result, (region,) = fused(model, example_inputs=feeds)
+    result, (_,) = fused(model, example_inputs=feeds)
     assert stock_nodes(result) == []
-    return region.op, [*[None] * HOST_SLOTS, *(feeds[name] for name in result.graph.node[-1].input[HOST_SLOTS:])]
+    return last_op(result), [*[None] * HOST_SLOTS, *(feeds[name] for name in result.graph.node[-1].input[HOST_SLOTS:])]
 
 
 def assert_close(got, wanted, exact):
@@ -99,11 +104,11 @@ def test_a_group_norm_is_one_region_with_its_activation(machine, side, kernels):
         scaled = Mul(back, scale)  y = Relu(scaled)
     }""")
     feeds = random_feeds(model, h=side, w=side)
-    result, (region,) = fused(model, example_inputs=feeds)
+    result, (_,) = fused(model, example_inputs=feeds)
     assert stock_nodes(result) == ["Shape"]
     inputs = [np.array(feeds["x"].shape), *[None] * (HOST_SLOTS - 1), *feeds.values()]
-    assert len(sources(region.op, *inputs)) == kernels
-    assert_close(*run_kernels(machine, region.op, inputs), *run_stock(model, feeds), exact=False)
+    assert len(sources(last_op(result), *inputs)) == kernels
+    assert_close(*run_kernels(machine, last_op(result), inputs), *run_stock(model, feeds), exact=False)
 
 
 @pytest.mark.parametrize(("opset", "call"), [MOVES[3], COMPUTES[0], COMPUTES[6]])

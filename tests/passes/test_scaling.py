@@ -8,10 +8,11 @@ import onnx_ir as ir
 import pytest
 
 import ort_ops
-from ort_ops.graph import editing, files
+from ort_ops.graph import editing
 from ort_ops.passes import pipeline
-from ort_ops.passes.selection import Goal
+from ort_ops.passes.state import Goal
 from ort_ops.session.rewriting import strip_copies
+from ort_ops.storage import files
 from tests.support.graph_shapes import SHAPES
 
 # Past the sizes at which a region is full, and a search gives up.

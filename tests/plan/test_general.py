@@ -12,7 +12,6 @@ from ort_ops import dtypes, ops, shapes
 from ort_ops.cuda import compiler, driver, store
 from ort_ops.cuda.preparation import Prepared
 from ort_ops.cuda.views import cupy
-from ort_ops.graph import files
 from ort_ops.ops.fused import HOST_SLOTS, Program, Step
 from ort_ops.passes.descriptions import described_nodes
 from ort_ops.plan import signature
@@ -22,6 +21,7 @@ from ort_ops.runtime import native
 from ort_ops.runtime.execute import run_cupy, run_numpy
 from ort_ops.runtime.session_plans import SessionPlans
 from ort_ops.schedule.card import H100
+from ort_ops.storage import files
 from tests.soak import general
 from tests.soak.plans import Shapes
 from tests.support import emulator, fusing, models

@@ -6,10 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_ops import dtypes, ops
-from ort_ops.graph import files
 from ort_ops.graph.bodies import Bodies, make_node
-from ort_ops.graph.standard import standard_body
+from ort_ops.graph.standard_bodies import standard_body
 from ort_ops.passes import extensions
+from ort_ops.storage import files
 from tests.support import models
 
 

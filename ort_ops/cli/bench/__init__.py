@@ -12,8 +12,8 @@ import onnxruntime
 from ort_ops.cli import apart, feeds, running, terminal, user_code
 from ort_ops.cli.bench import profiles, timing
 from ort_ops.cuda import background
-from ort_ops.graph import files
 from ort_ops.session import InferenceSession
+from ort_ops.storage import files
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,8 +8,8 @@ from ort_ops.cli import apart, feeds
 from ort_ops.cli.check import trial
 from ort_ops.cli.check.trial import Verdict
 from ort_ops.errors import OrtOpsError
-from ort_ops.graph import external_data, files
 from ort_ops.rewrite.api import RewriteResult
+from ort_ops.storage import external_data, files
 
 SECONDS = 60
 MOST_WEIGHT_BYTES = 1 << 30

@@ -18,7 +18,7 @@ from onnx_ir.passes.common import InlinePass
 
 from ort_ops import shapes
 from ort_ops.cli import comparison, seeding
-from ort_ops.graph import external_data, files
+from ort_ops.storage import external_data, files
 
 T = ir.DataType
 

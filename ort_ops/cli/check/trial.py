@@ -15,7 +15,7 @@ import onnxruntime
 from ort_ops.cli import comparison, feeds, running, seeding, user_code
 from ort_ops.cli.check import probes
 from ort_ops.errors import OrtOpsError
-from ort_ops.graph import external_data, files
+from ort_ops.storage import external_data, files
 
 Outputs = dict[str, Any]
 

@@ -4,31 +4,19 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from ort_ops import ops
 from ort_ops.graph import editing
 from ort_ops.graph.bodies import Bodies, make_node
 from ort_ops.ops.fused import HOST_SLOTS, Fused, Program, Step
-from ort_ops.passes import cost, lowering, selection
+from ort_ops.passes import cost
 from ort_ops.passes.fusion.groups import Group
 from ort_ops.passes.fusion.units import Unit
+from ort_ops.passes.report import FusedRegion
+from ort_ops.passes.single_nodes import lowering, selection
 from ort_ops.shapes import Facts
-
-
-@dataclass(frozen=True)
-class Region:
-    """One Fused node."""
-
-    name: str
-    node_names: tuple[str, ...]
-    op_types: tuple[str, ...]
-    # The memory traffic that one run saves, at the typical sizes.
-    bytes_saved: int
-    op: ops.Op
 
 
 def worthwhile(groups: Sequence[Group], facts: Facts) -> list[Group]:
@@ -62,7 +50,7 @@ def _would_run_on_cpu(group: Group, facts: Facts) -> bool:
 
 def replace(
     graph: ir.Graph, groups: Sequence[Group], facts: Facts, bodies: Bodies, *, name_sizes: bool
-) -> list[Region]:
+) -> list[FusedRegion]:
     """Adds a Fused node for each group, which takes over the readers of its outputs.
 
     The original nodes are left for a sweep, and the graph for a sort. `name_sizes` writes the names of dynamic sizes
@@ -85,7 +73,7 @@ def replace(
         graph.insert_after(members[-1], node)
         outputs += zip(group.written, node.outputs, strict=True)
         labels, op_types = zip(*((editing.label(member), member.op_type) for member in members), strict=True)
-        regions.append(Region(str(node.name), labels, op_types, _bytes_saved(group, facts), op))
+        regions.append(FusedRegion(str(node.name), labels, op_types, _bytes_saved(group, facts)))
     # Only now, since each body is copied from nodes that still read the original values.
     for old, new in outputs:
         _take_over(old, new, facts, name_sizes)

@@ -14,7 +14,8 @@ from ort_ops.errors import InvalidInput
 from ort_ops.ops import table
 from ort_ops.ops.fused import MAX_INLINE_ELEMENTS
 from ort_ops.ops.table import Form, Kind, Step, Trait
-from ort_ops.passes import cost, lowering
+from ort_ops.passes import cost
+from ort_ops.passes.single_nodes import lowering
 from ort_ops.shapes import Facts, placement
 from ort_ops.symbolic.site import CONTRIB, Site
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from ort_ops.graph import editing
 from ort_ops.ops.table import Kind, entry, form_of
 from ort_ops.passes import cost
-from ort_ops.passes.fusion.bindings import Bindings
+from ort_ops.passes.bindings import Bindings
 from ort_ops.passes.simplification.shape_tensors import ShapeTensors
 from ort_ops.shapes import Facts, placement
 from ort_ops.symbolic.dims import product

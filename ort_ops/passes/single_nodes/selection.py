@@ -1,7 +1,6 @@
 """Decides whether a node gains from our kernel with nothing to fuse it with: a one-step region, or one of the five."""
 
 import dataclasses
-import enum
 import functools
 import math
 from collections.abc import Mapping
@@ -13,20 +12,12 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 from ort_ops import stock_ort
 from ort_ops.ops.table import Form, Kind, Trait, entry
 from ort_ops.passes import cost
-from ort_ops.passes.lowering import Lowered
+from ort_ops.passes.single_nodes.lowering import Lowered
+from ort_ops.passes.state import Goal
 from ort_ops.shapes import placement
 from ort_ops.symbolic.site import Site
 
 _Types = tuple[ir.DataType, ...]
-
-
-class Goal(enum.Enum):
-    ALL = enum.auto()
-    """Every node that the domain can express."""
-    SPEED = enum.auto()
-    """What gets faster on CUDA, and what stock ONNX Runtime cannot run."""
-    NEED = enum.auto()
-    """Only what stock ONNX Runtime cannot run."""
 
 
 @dataclasses.dataclass(frozen=True)

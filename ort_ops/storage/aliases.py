@@ -11,11 +11,10 @@ import onnx_ir as ir
 
 from ort_ops import ops
 from ort_ops.extensions import carriers
-from ort_ops.graph import detours, editing
-from ort_ops.graph.bodies import ORIGIN_KEY
+from ort_ops.graph import editing
+from ort_ops.graph.bodies import DOMAINS, ORIGIN_KEY
 from ort_ops.ops import names
-
-DOMAINS = (ops.DOMAIN, f"{ops.DOMAIN}.ext")
+from ort_ops.storage import detours
 
 _NO_BODY = "ort_ops.no_body"
 _CARRIERS = (carriers.PACK, carriers.UNPACK)

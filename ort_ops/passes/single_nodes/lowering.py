@@ -11,9 +11,9 @@ import onnx_ir as ir
 from ort_ops import dtypes, ops
 from ort_ops.errors import InvalidInput
 from ort_ops.graph import patterns
-from ort_ops.graph.damage import given_inputs, schema_fault, schema_of
 from ort_ops.indexmap.algebra import MAX_RANK
 from ort_ops.ops.table import Form, translated
+from ort_ops.storage.damage import given_inputs, schema_fault, schema_of
 from ort_ops.symbolic.site import Site
 
 if TYPE_CHECKING:

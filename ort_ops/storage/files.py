@@ -13,12 +13,11 @@ from google.protobuf.message import DecodeError, EncodeError
 
 from ort_ops import ops
 from ort_ops.errors import FileError, InvalidModel, NewerFormat
-from ort_ops.graph import aliases, editing, external_data
-from ort_ops.graph.aliases import DOMAINS
-from ort_ops.graph.data_files import LFS_POINTER
-
-MAX_NESTING = 30
-"""Of subgraphs and function calls. Protobuf itself gives up at about 32 subgraphs."""
+from ort_ops.graph import editing
+from ort_ops.graph.bodies import DOMAINS
+from ort_ops.graph.editing import MAX_NESTING
+from ort_ops.storage import aliases, external_data
+from ort_ops.storage.data_files import LFS_POINTER
 
 PathLike = str | os.PathLike[str]
 ModelLike = PathLike | bytes | onnx.ModelProto

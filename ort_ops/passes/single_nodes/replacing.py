@@ -3,14 +3,16 @@
 import onnx_ir as ir
 
 from ort_ops import ops, shapes
-from ort_ops.graph import aliases, editing
+from ort_ops.graph import editing
 from ort_ops.graph.bodies import make_node
-from ort_ops.graph.standard import standard_body
-from ort_ops.passes import fences, lowering
-from ort_ops.passes.lowering import Declined, Lowered
-from ort_ops.passes.selection import Goal, Verdict, judge
+from ort_ops.graph.standard_bodies import standard_body
+from ort_ops.passes.extensions import fences
 from ort_ops.passes.simplification.simplify import give_ranges_scalars
-from ort_ops.passes.state import State
+from ort_ops.passes.single_nodes import lowering
+from ort_ops.passes.single_nodes.lowering import Declined, Lowered
+from ort_ops.passes.single_nodes.selection import Verdict, judge
+from ort_ops.passes.state import Goal, State
+from ort_ops.storage import aliases
 
 
 def candidates(model: ir.Model) -> list[ir.Node]:

@@ -7,7 +7,7 @@ import pytest
 
 import ort_ops
 from ort_ops.errors import FileError, InvalidModel
-from ort_ops.graph import files
+from ort_ops.storage import files
 from tests.support import models, stored_weights
 
 

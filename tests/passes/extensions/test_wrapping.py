@@ -9,8 +9,8 @@ import pytest
 import ort_ops
 from ort_ops.errors import InvalidModel
 from ort_ops.extensions.python_ops import register
-from ort_ops.graph import files
 from ort_ops.passes import extensions
+from ort_ops.storage import files
 from tests.support import models
 
 MODEL = """

@@ -5,17 +5,13 @@ node must still come before that output, or write it: within one node, the runti
 """
 
 import functools
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from graphlib import TopologicalSorter
-from itertools import chain
+from collections import defaultdict
+from collections.abc import Iterable
 
 import onnx_ir as ir
 
 from ort_ops.graph import editing
 from ort_ops.ops.table import Kind, entry
-from ort_ops.passes.fusion.groups import Group
-from ort_ops.passes.fusion.units import Unit
 from ort_ops.shapes import Facts
 from ort_ops.symbolic.site import SIZE_READERS, operator
 
@@ -24,61 +20,37 @@ class Bindings:
     """A set of a graph's outputs is an integer, with one bit for each."""
 
     def __init__(self, graph: ir.Graph, facts: Facts) -> None:
-        self._graph, self._facts = graph, facts
-        self._own: dict[ir.Value, int] = defaultdict(int)
+        self.graph, self._facts = graph, facts
+        self.own: dict[ir.Value, int] = defaultdict(int)
         self._by_dtype: dict[ir.DataType | None, int] = defaultdict(int)
         for position, value in enumerate(graph.outputs):
-            self._own[value] |= 1 << position
+            self.own[value] |= 1 << position
             self._by_dtype[facts.dtype(value)] |= 1 << position
         # The outputs that are, or are computed from, each value.
-        self._dependents = self._own.copy()
+        self.dependents = self.own.copy()
         for node in reversed(graph):
-            _spread(self._dependents, _union(self._dependents, node.outputs), editing.values_read(node))
+            spread(self.dependents, union(self.dependents, node.outputs), editing.values_read(node))
         self._in_input: dict[ir.Value, bool] = {}
 
     def needs_copy(self, node: ir.Node) -> bool:
         """Whether a node that only copies is all that keeps an input from being overwritten before it is read."""
-        awaiting = self._awaiting(node)
+        awaiting = self.awaiting(node)
         values = list(node.outputs) if awaiting else []
         while values:
             for reader in values.pop().consumers():
                 if entry(reader).kind is Kind.RESHAPE:
                     values += reader.outputs
-                elif operator(reader) not in SIZE_READERS and awaiting & ~_union(self._dependents, reader.outputs):
+                elif operator(reader) not in SIZE_READERS and awaiting & ~union(self.dependents, reader.outputs):
                     return True
         return False
 
-    def exposed(self, units: Iterable[Unit]) -> set[Unit]:
-        """The units that read an input which an output could overwrite."""
-        return {unit for unit in units if self._awaiting(unit.nodes[0])}
-
-    def too_late(self, groups: Sequence[Group]) -> set[Unit]:
-        """The units that some group computes again, with nothing to make it run before such an output is written."""
-        memberships = Counter(unit for group in groups for unit in group.units)
-        if not (repeated := self.exposed(unit for unit, count in memberships.items() if count > 1)):
-            return set()
-        members = {node for unit in memberships for node in unit.nodes}
-        waiting = self._own.copy()
-        for node in self._graph:
-            if node not in members:
-                _spread(waiting, _union(self._dependents, node.outputs), editing.values_read(node))
-        reads = {group: list(chain(*group.inputs())) for group in groups}
-        writers = {value: group for group in groups for value in group.written}
-        order = TopologicalSorter({group: [writers[v] for v in reads[group] if v in writers] for group in groups})
-        late = set()
-        for group in reversed(list(order.static_order())):
-            later = _union(waiting, group.written)
-            _spread(waiting, later, reads[group])
-            late |= {unit for unit in group.units if unit in repeated and self._awaiting(unit.nodes[0]) & ~later}
-        return late
-
-    def _awaiting(self, node: ir.Node) -> int:
+    def awaiting(self, node: ir.Node) -> int:
         """The outputs that depend on `node`, and that could overwrite what it reads."""
         found = 0
         for value in node.inputs[entry(node).kind is Kind.RESHAPE :]:
             if value is not None and self._lies_in_input(value):
                 found |= self._by_dtype[self._facts.dtype(value)]
-        return found and found & _union(self._dependents, node.outputs)
+        return found and found & union(self.dependents, node.outputs)
 
     def _lies_in_input(self, value: ir.Value) -> bool:
         """A stock reshape gives the memory that it was given."""
@@ -92,10 +64,10 @@ class Bindings:
         return found
 
 
-def _union(outputs: dict[ir.Value, int], values: Iterable[ir.Value]) -> int:
+def union(outputs: dict[ir.Value, int], values: Iterable[ir.Value]) -> int:
     return functools.reduce(int.__or__, (outputs[value] for value in values), 0)
 
 
-def _spread(outputs: dict[ir.Value, int], more: int, values: Iterable[ir.Value]) -> None:
+def spread(outputs: dict[ir.Value, int], more: int, values: Iterable[ir.Value]) -> None:
     for value in values:
         outputs[value] |= more

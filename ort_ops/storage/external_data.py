@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from ort_ops.errors import FileError, InvalidModel
-from ort_ops.graph import data_files
+from ort_ops.storage import data_files
 
 # Inference needs the values of shapes, sections and scalars, so tensors up to these sizes are kept in the model.
 _SMALL_INTEGER_BYTES = 32 << 10

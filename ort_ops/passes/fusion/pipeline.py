@@ -7,22 +7,24 @@ import onnx_ir as ir
 from ort_ops import shapes
 from ort_ops.graph import editing
 from ort_ops.graph.bodies import Bodies
-from ort_ops.passes import lowering
+from ort_ops.passes.bindings import Bindings
 from ort_ops.passes.fusion import regions
-from ort_ops.passes.fusion.bindings import Bindings
 from ort_ops.passes.fusion.grouping import form_groups
 from ort_ops.passes.fusion.groups import Group
+from ort_ops.passes.fusion.late_reads import exposed, late_reads
 from ort_ops.passes.fusion.merging import merge
 from ort_ops.passes.fusion.units import Unit, translate
+from ort_ops.passes.report import FusedRegion
 from ort_ops.passes.simplification.cleanup import Sweeper
 from ort_ops.passes.simplification.matmuls import absorb_transposes
 from ort_ops.passes.simplification.patches import multiply_patches
 from ort_ops.passes.simplification.simplify import simplify
+from ort_ops.passes.single_nodes import lowering
 
 
 def fuse(
     model: ir.Model, facts: shapes.Facts, *, leave: Container[ir.Node], optimised: bool, bodies: Bodies
-) -> list[regions.Region]:
+) -> list[FusedRegion]:
     """Replaces regions of the main graph and its subgraphs by Fused nodes. `facts` is out of date afterwards.
 
     The nodes in `leave` are not touched. `optimised` says that ORT's optimiser has run and will not run again;
@@ -62,10 +64,10 @@ def _groups(graph: ir.Graph, units: list[Unit], facts: shapes.Facts) -> list[Gro
 
     # Only the merged groups show whether an input is read too late. Mending one such read can make another.
     bindings, groups = Bindings(graph, facts), grouped(())
-    if late := bindings.too_late(groups):
+    if late := late_reads(bindings, groups):
         groups = grouped(late)
-        if bindings.too_late(groups):
-            groups = grouped(bindings.exposed(units))
+        if late_reads(bindings, groups):
+            groups = grouped(exposed(bindings, units))
     return groups
 
 

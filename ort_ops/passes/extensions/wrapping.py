@@ -24,7 +24,7 @@ from ort_ops.errors import InvalidModel
 from ort_ops.extensions import carriers, python_ops
 from ort_ops.graph import editing
 from ort_ops.ops.names import registered_count
-from ort_ops.passes import fences
+from ort_ops.passes.extensions import fences
 
 _PACKED = {"data": ir.DataType.UINT8, "layout": ir.DataType.INT64}
 _FIRST_FLOAT8_OPSET = 19

@@ -16,7 +16,7 @@ from ort_ops.errors import InvalidInput, OrtOpsError
 from ort_ops.graph import editing, patterns
 from ort_ops.graph.bodies import make_attributes
 from ort_ops.passes.state import State
-from ort_ops.shapes import user_operators
+from ort_ops.shapes import custom_nodes
 from ort_ops.symbolic.facts import Fact
 
 
@@ -99,7 +99,7 @@ def _attributes(match: patterns.Match, opset: int) -> dict[str, Any] | None:
             return None
         declared = (each.default_value for each in onnx.defs.get_schema(node.op_type, opset).attributes.values())
         defaults = {each.name: ir.serde.deserialize_attribute(each).value for each in declared if each.type}
-        given = defaults | user_operators.attributes_of(node)
+        given = defaults | custom_nodes.attributes_of(node)
         for name in {*given, *term.attributes}:
             wanted = term.attributes.get(name, defaults.get(name))
             pairs.append((float(np.float32(wanted)) if isinstance(wanted, float) else wanted, given.get(name)))
@@ -155,7 +155,7 @@ def _try(state: State, rule: Rule, root: ir.Node, match: patterns.Match, bound: 
         attributes = rule.op.signature.attributes(bound)
         stored = make_attributes({key: attributes[key] for key in rule.attributes})
         node = ir.Node(rule.op.domain, rule.op.op_type, stand_ins, stored, name=name)
-        outputs = user_operators.output_facts(rule.op, node, facts)
+        outputs = custom_nodes.output_facts(rule.op, node, facts)
     except OrtOpsError as error:
         return f"the operator refuses it: {error}"
     if reason := _mismatch(outputs, facts[result]):

@@ -1,0 +1,1 @@
+"""The passes for the operators that users define."""
