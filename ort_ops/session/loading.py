@@ -1,15 +1,12 @@
 """Decides which model and options a session starts on. It imports the rewriter only when there is work for it."""
 
-import contextlib
 import dataclasses
-import importlib
-import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ort_ops.cuda import driver, libraries
 from ort_ops.runtime import native
-from ort_ops.session import ort_optimiser, session_options
+from ort_ops.session import ort_optimiser, preloading, session_options
 from ort_ops.session.ort_optimiser import Failed
 from ort_ops.session.request import Loadable, Request, Route
 from ort_ops.stock_ort import CPU, CUDA
@@ -66,10 +63,9 @@ def prepare(request: Request, route: Route, folder: Callable[[], Path]) -> Loada
     after_optimiser = route.on_cuda and request.select == "profitable" and not request.is_ort_format
     attempt = None
     if after_optimiser and not request.repair:
-        with contextlib.suppress(RuntimeError):  # No thread starts once the main one has ended.
-            threading.Thread(target=importlib.import_module, args=["onnx_ir"]).start()
         # Most models load as they are, and their weights then never pass through Python.
-        attempt = ort_optimiser.optimise(request, request.source, None, folder)
+        with preloading.rewriter():
+            attempt = ort_optimiser.optimise(request, request.source, None, folder)
 
     from ort_ops.session import rewriting
 
