@@ -7,7 +7,7 @@ import os
 import stat
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from pathlib import Path
 
 from ort_ops.cuda import cache, compiler
@@ -115,7 +115,7 @@ class Content:
 
             if threads > 1 and self.size > SMALL_BYTES:
                 # A pool takes no work once the main thread has ended.
-                with contextlib.suppress(RuntimeError), ThreadPoolExecutor(threads) as pool:
+                with contextlib.suppress(RuntimeError), futures.ThreadPoolExecutor(threads) as pool:
                     return _hash(*pool.map(of_chunk, starts))
             return _hash(*map(of_chunk, starts))
 

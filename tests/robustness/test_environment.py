@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 import types
@@ -21,7 +22,8 @@ from tests.support.kernels import sources
 
 
 def test_the_compact_set_reaches_every_schedule():
-    names = {name for call in schedules.calls() for kernel in sources(*call) for name in kernel.split("_")[:-1]}
+    kernels = [kernel.rpartition("_")[0] for call in schedules.calls() for kernel in sources(*call)]
+    names = {name for kernel in kernels for name in re.findall("one_hot|[a-z]+", kernel)}
     assert names == set(schedules.NAMES)
     bodies = "".join(text.partition("__global__")[2] for call in schedules.calls() for text in sources(*call).values())
     variants = ["copy_bands", "splice_bands", "stage_bands", "Gathered", "Shuffled", "copy_spliced", "one_hot_stretch"]

@@ -46,6 +46,7 @@ def python_calls(monkeypatch):
     ids=["Cast", "Tile", "Split", "OneHot", "WhereIndex"],
 )
 def test_new_sizes_are_replayed_without_python(machine, library, python_calls, op, inputs):
+    store.shared.cache_clear()
     session = None
     for size in range(5, 40):
         expected = run_numpy(op, inputs(size))

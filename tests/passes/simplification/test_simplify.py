@@ -95,7 +95,7 @@ def test_nodes_that_do_nothing_are_dropped():
 def test_a_reversing_slice_is_not_taken_for_one_that_does_nothing():
     result, _ = simplified(
         """g (float[3] x) => (y) <NUMBERS, int64[1] far = {-9}> {
-            r = Slice(x, rest, far, zero, rest)  axis = Constant<value_int=0>()  y = CumSum(r, axis)
+            r = Slice(x, rest, far, zero, rest)  y = Hardmax(r)
         }""",
         {},
     )
