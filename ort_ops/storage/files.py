@@ -1,6 +1,7 @@
 """Loads and saves models, leaving external weights on disk."""
 
 import contextlib
+import copy
 import os
 import secrets
 from collections.abc import Callable, Iterator
@@ -117,10 +118,19 @@ def to_ir(proto: onnx.ModelProto, source: Path | None = None) -> ir.Model:
         model.opset_imports.pop(domain, None)
     if source is not None:
         ir.external_data.set_base_dir(model.graph, source.parent)
+    _detach_inner_initializers(model)
     aliases.read(model)
     _sort(model.graph)
     model.meta[_SET_ASIDE] = sparse, stand_ins, described, training
     return model
+
+
+def _detach_inner_initializers(model: ir.Model) -> None:
+    """Passes rename those of subgraphs, and onnx-ir would write the new name into the caller's proto."""
+    for outer in (model.graph, *(function.graph for function in model.functions.values())):
+        for value in (value for graph in editing.all_graphs(outer)[1:] for value in graph.initializers.values()):
+            if isinstance(value.const_value, ir.serde.TensorProtoTensor):
+                value.const_value = ir.serde.TensorProtoTensor(copy.deepcopy(value.const_value.raw))
 
 
 def _sort(graph: ir.Graph) -> None:
