@@ -55,7 +55,7 @@ def _fuse(state: State) -> None:
     labels = {node: editing.label(node) for node in replacing.candidates(model)}
     # An invalid node fails with a better message on its own.
     invalid = [node for node in labels if getattr(lowering.lower(state.site(node)), "invalid", None)]
-    leave = {*state.left_to_ort, *invalid}
+    leave = {*state.left_to_ort, *state.sealed, *invalid}
     state.report.regions = fusion.fuse(model, facts, leave=leave, optimised=optimised, bodies=state.bodies)
     homes = {name: region.name for region in state.report.regions for name in region.node_names}
     for node, name in labels.items():

@@ -54,6 +54,14 @@ class State:
         self.user_nodes: list[ir.Node] = []
         # The nodes that ONNX Runtime's own fusions need, each with the reason.
         self.left_to_ort: dict[ir.Node, str] = {}
+        # The nodes in whose place ONNX Runtime could load none of ours, each with the reason.
+        self.sealed = {
+            node: f"it is inside a {outer.op_type}, which ONNX Runtime expands as a function"
+            for outer in editing.all_nodes(model.graph)
+            if not outer.domain and outer.op_type not in ("If", "Loop", "Scan")
+            for graph in editing.subgraphs(outer)
+            for node in editing.all_nodes(graph)
+        }
 
     def site(self, node: ir.Node) -> Site:
         return Site(node, self.facts, self.opset)

@@ -159,3 +159,43 @@ def test_a_size_past_int64_is_left_to_fail_at_run_time():
     model = ort_ops.rewrite(models.parse(text), select="all").model
     with pytest.raises(Exception, match=r"Tile node .* too large"):
         models.Library("cpu").run(model, {"x": np.ones(4, np.float32)})
+
+
+BRANCHES = """<then_branch = a () => (float[?,?] r) <float w = {3}> { e = Mul(x, w)  r = Neg(e) },
+    else_branch = b () => (float[?,?] q) { q = Abs(x) }>"""
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"{{ c = Constant<value = bool {{1}}>()  y = If(c) {BRANCHES} }}",
+        f"""{{ y = local.F(x, flag) }} <domain: "local", opset_import: ["" : 18]>
+        F (x, c) => (y) {{ t = If(c) {BRANCHES}  d = Cast<to = 11>(t)  y = Cast<to = 1>(d) }}""",
+    ],
+    ids=["a decided If", "an inlined function"],
+)
+def test_the_given_model_keeps_the_names_of_a_subgraphs_initializers(body):
+    text = f"g (float[n,m] x, bool flag) => (float[?,?] y) {body}"
+    model = models.parse(text, imports=', "local" : 1')
+    result = ort_ops.rewrite(model)
+    assert result.report.regions
+    assert model == models.parse(text, imports=', "local" : 1')
+    feeds = {"x": np.float32([[1, 2]]), "flag": np.array(True)}
+    assert models.plain_session(result.model).run(None, feeds)[0].tolist() == [[-3, -6]]
+
+
+@pytest.mark.parametrize("select", ["profitable", "all"])
+def test_the_body_of_a_sequence_map_stays_standard(stock, route, select):
+    model = models.parse(
+        """g (float[n,m] x) => (int32[n,m] y) {
+            rows = SplitToSequence(x)
+            mapped = SequenceMap(rows) <body = b (float[1,m] v) => (double[1,m] r) {
+                a = Abs(v)  e = Neg(a)  r = Cast<to = 11>(e)
+            }>
+            joined = ConcatFromSequence<axis = 0>(mapped)  twice = Add(joined, joined)  y = Cast<to = 6>(twice)
+        }"""
+    )
+    result, feeds = ort_ops.rewrite(model, route, select), {"x": np.float32([[1, -2], [3, 4]])}
+    assert "SequenceMap" in result.report.declined[0].reason
+    assert stock(result.model, feeds)[0].tolist() == [[-2, -4], [-6, -8]]
+    assert models.Library("cpu").run(result.model, feeds)[0].tolist() == [[-2, -4], [-6, -8]]

@@ -23,7 +23,7 @@ def repair(state: State) -> None:
     """Mends what paddle2onnx gets wrong."""
     nodes = candidates(state.model) if state.settings.repair else []
     for node, lowered in [(node, lowering.lower(state.site(node), repair=True)) for node in nodes]:
-        if not isinstance(lowered, Lowered) or not lowered.repaired:
+        if not isinstance(lowered, Lowered) or not lowered.repaired or node in state.sealed:
             continue
         state.take(node, lowered.repaired, repaired=True)
         inputs, name = node.inputs[: len(lowered.inputs)], node.name or state.bodies.names.node(editing.label(node))
@@ -78,6 +78,8 @@ def _borders_on_float16_work(node: ir.Node, facts: shapes.Facts) -> bool:
 def _verdict(state: State, node: ir.Node, lowered: Lowered | Declined) -> Verdict:
     if isinstance(lowered, Declined):
         return Verdict(False, lowered.reason)
+    if node in state.sealed:
+        return Verdict(False, state.sealed[node])
     if state.settings.target == "extensions" and fences.are_impossible(node, state.model, state.facts):
         return Verdict(False, "in a subgraph, the extensions route takes float8 only from opset 21")
     if lowered.invalid:
