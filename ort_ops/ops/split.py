@@ -47,6 +47,8 @@ class Split(Op):
     ) -> list[Tensor]:
         along = checked_axis(self.axis if axis is None else axis.one_int("axis"), len(x.shape))
         given = self.sections if sections is None else sections.ints("sections")
+        if given == () and not self.allow_inferred:  # Stock reads an empty list as none.
+            given = None
         size = x.shape[along]
         parts = []
         start: Size = 0

@@ -107,6 +107,7 @@ def corners():
     cases = [
         (r.Pow(np.array([-1, -1], np.float32), np.array([2**24 + 1, 2**24])), [-1, 1]),
         (r.Mod(dividends, divisors), [-0.0, 0.0, -0.0, 0.0, -np.inf]),
+        (r.Expand(x, [[2, 1]]), [[1, 2], [1, 2]]),
         (r.Pad(x, [-5, 5], np.float32(9)), [9, 9]),
         (r.Pad(empty, [0, 4, 0, 4], mode="reflect"), np.zeros((0, 10))),
         (r.Reshape(empty, [-1, 0], allowzero=1), np.zeros((2, 0))),

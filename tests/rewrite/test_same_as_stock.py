@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 import ort_ops
-from tests.support.models import Library, cases, plain_session, quiet_options, run, tensor
+from tests.support.models import Library, cases, parse, plain_session, quiet_options, run, tensor
 
 LEVELS = onnxruntime.GraphOptimizationLevel
 
@@ -58,3 +58,14 @@ def test_a_file_is_right_with_the_library(case, select, device):
 @each_case
 def test_a_session_is_right(case, providers):
     assert_right(ort_ops.InferenceSession(serialised(case), quiet_options(), providers), case, LEVELS.ORT_ENABLE_ALL)
+
+
+@pytest.mark.parametrize("select", ["profitable", "all"])
+@pytest.mark.parametrize("opset", [13, 18])
+def test_a_split_that_is_fed_no_sections_gives_equal_parts(select, opset, device):
+    text = "g (float[n] x, int64[k] s) => (float[?] y, float[?] z) { a = Neg(x)  y, z = Split(a, s) }"
+    model, feeds = parse(text, opset), {"x": np.float32([1, 2, 3, 4]), "s": np.zeros(0, np.int64)}
+    result = ort_ops.rewrite(model, select=select)
+    assert result.report.taken
+    for session in (plain_session(model), Library(device).session(result.model)):
+        assert [part.tolist() for part in session.run(None, feeds)] == [[-1, -2], [-3, -4]]

@@ -93,7 +93,8 @@ def _expand_shapes(site: Site) -> list[Dims]:
     "Expand", Kind.POINTWISE, 1, shapes=_expand_shapes, traits=Trait.BROADCAST | Trait.SLOW_STOCK, idle_if_alike=always
 )
 def expand(t: Algebra, x: Tensor, shape: HostValue) -> Tensor:
-    return t.broadcast(x, broadcast_shape(x.shape, checked_shape(shape.ints("shape"))))
+    sizes = HostValue(shape.dtype, (len(shape.words),), shape.words).ints("shape")  # Stock takes any rank.
+    return t.broadcast(x, broadcast_shape(x.shape, checked_shape(sizes)))
 
 
 def slice_bounds(site: Site) -> dict[int, tuple[Dim, Dim, int]]:
