@@ -78,7 +78,7 @@ def prepare(request: Request, route: Route, folder: Callable[[], Path]) -> Loada
         if isinstance(attempt, Failed):
             needs_help = not attempt.for_want_of_cuda
         else:
-            needs_help = attempt is None or rewriting.has_lost_nodes(attempt)
+            needs_help = attempt is None or rewriting.has_lost_nodes(attempt, request.source)
         before = None
         if needs_help or attempt is None:
             model, data_folder, before = rewriter.for_optimiser()

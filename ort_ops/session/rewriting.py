@@ -245,10 +245,11 @@ class Rewriter:
         return options
 
 
-def has_lost_nodes(optimised: Optimised) -> bool:
+def has_lost_nodes(optimised: Optimised, source: str | bytes) -> bool:
     """Nodes in the extensions form have become their bodies there, even those of a user's operator."""
-    proto = onnx.ModelProto.FromString(optimised.path.read_bytes())
-    return any(opset.domain == extensions_route.DOMAIN for opset in proto.opset_import)
+    imports = onnx.ModelProto.FromString(optimised.path.read_bytes()).opset_import
+    # The optimiser also imports every domain that any session of the process has registered.
+    return _mentions(source, {extensions_route.DOMAIN} & {opset.domain for opset in imports})
 
 
 def strip_copies(model: ir.Model) -> None:

@@ -16,7 +16,7 @@ import ort_ops
 from ort_ops.cuda import driver, preparation
 from ort_ops.errors import DeviceError, FileError
 from ort_ops.runtime import native
-from ort_ops.session import rewriting, session_options
+from ort_ops.session import ort_optimiser, rewriting, session_options
 from tests.support import models, stored_weights
 
 CUDA = ["CUDAExecutionProvider"]
@@ -183,6 +183,15 @@ def test_a_rules_node_in_extensions_form_runs_as_the_users_operator(providers):
     stored = ort_ops.rewrite(model, "extensions", rules=[ort_ops.Rule(lambda g, x: g.op("Neg", x), marked)]).model
     session = ort_ops.InferenceSession(stored.SerializeToString(), providers=providers)
     assert (session.run(None, {"x": X[0, :2]})[0].tolist(), session.report.notes) == ([7, 7], [])
+
+
+@pytest.mark.parametrize("setting", ["cuda's steps on the cpu"])
+def test_another_session_on_the_extensions_route_costs_no_second_optimisation(source, providers, monkeypatch):
+    models.Library("cpu").session(ort_ops.rewrite(source, "extensions", select="all").model)
+    runs, optimise = [], ort_optimiser.optimise
+    monkeypatch.setattr(ort_optimiser, "optimise", lambda *given: runs.append(1) or optimise(*given))
+    ort_ops.InferenceSession(source, providers=providers)
+    assert len(runs) == 1
 
 
 def test_on_the_cpu_a_fused_node_runs_as_its_body(source, tmp_path):
