@@ -16,9 +16,8 @@ from ort_ops.custom.definition import CustomOp
 from ort_ops.custom.signature import Spec
 from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput, OrtOpsError
-from ort_ops.graph import editing, schemas
-from ort_ops.graph.bodies import Bodies, make_attributes, version_of
-from ort_ops.graph.standard_bodies import standard_body
+from ort_ops.graph import editing, schemas, standard_bodies
+from ort_ops.graph.bodies import make_attributes, version_of
 from ort_ops.passes import extensions
 from ort_ops.storage import aliases
 
@@ -136,7 +135,7 @@ class GraphBuilder:
             value.name = name
             model.graph.outputs.append(value)
         _remove_unused(model.graph)
-        attach_bodies(model)
+        standard_bodies.attach_missing(model)
         if target == "extensions":
             extensions.to_extensions(model)
         aliases.write(model)
@@ -215,18 +214,6 @@ class GraphBuilder:
 
     def _fresh(self, stem: str) -> str:
         return next(name for number in self._numbers if (name := f"/{stem}_{number}") not in self._values)
-
-
-def attach_bodies(model: ir.Model) -> None:
-    """Gives a standard body to each of the five operators' nodes that has none. Their inputs must be typed."""
-    bodies = Bodies(model)
-    for node in model.graph.all_nodes():
-        if node.domain == ops.DOMAIN and node.op_identifier() not in model.functions:
-            attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-            op = ops.build(node.op_type, attributes, len(node.outputs))
-            stand_ins = [value and ir.Value(type=value.type, shape=value.shape) for value in node.inputs]
-            body, results = standard_body(op, stand_ins, model.opset_imports[""])
-            bodies.attach(node, body, stand_ins, results)
 
 
 def _remove_unused(graph: ir.Graph) -> None:

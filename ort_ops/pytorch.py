@@ -12,11 +12,11 @@ from onnxscript import opset18
 from onnxscript.function_libs.torch_lib.ops import core as stock
 
 from ort_ops import dtypes, ops
-from ort_ops.builder import attach_bodies
 from ort_ops.custom import tracing
 from ort_ops.custom.definition import CustomOp
 from ort_ops.custom.signature import Spec
 from ort_ops.errors import InvalidInput
+from ort_ops.graph import standard_bodies
 from ort_ops.graph.bodies import make_attributes, version_of
 from ort_ops.storage import aliases
 
@@ -39,7 +39,7 @@ def export(
     """
     table = translation_table(operators) | (options.pop("custom_translation_table", None) or {})
     program = torch.onnx.export(module, args, dynamo=True, custom_translation_table=table, **options)
-    attach_bodies(program.model)
+    standard_bodies.attach_missing(program.model)
     aliases.write(program.model)
     if path is not None:
         saving = {name: options[name] for name in ("external_data", "keep_initializers_as_inputs") if name in options}

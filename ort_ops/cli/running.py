@@ -16,9 +16,9 @@ from ort_ops.cli.feeds import Feeds
 from ort_ops.cuda import driver, libraries
 from ort_ops.errors import OrtOpsError, Unavailable
 from ort_ops.registration import register
+from ort_ops.session.session_options import DATA_FOLDER
+from ort_ops.stock_ort import CPU, CUDA
 from ort_ops.storage import external_data, files
-
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 _FATAL_ONLY = 4  # ONNX Runtime logs what it then raises, with the model's text as it is.
 _MAX_MESSAGE_CHARACTERS = 600
@@ -75,7 +75,7 @@ def open_session(
     libraries.load()
     options = options or quiet_options()
     if source is not None and (folder := external_data.point_at_real_files(model, source)):
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+        options.add_session_config_entry(DATA_FOLDER, str(folder))
     if with_ops:
         register(options, device)
     with explained(f"ONNX Runtime cannot load {str(source or 'the model')!r}"):

@@ -4,7 +4,7 @@ import zlib
 
 import onnx
 
-from ort_ops.storage import external_data, files
+from ort_ops.storage import protos
 
 _FLOAT_SEEDED = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 
@@ -20,8 +20,8 @@ def give_seeds(model: onnx.ModelProto) -> list[int]:
     ONNX Runtime's own seed would not do: it adds the node's position in the graph.
     """
     seeds = []
-    for node in external_data.graphs_and_nodes(model, files.MAX_NESTING):
-        if isinstance(node, onnx.NodeProto) and is_random(node) and node.output:
+    for node in protos.nodes(model):
+        if is_random(node) and node.output:
             seed = zlib.crc32(repr(node.name or node.output[0]).encode()) % 2**24  # A float32 holds it.
             if not any(attribute.name == "seed" for attribute in node.attribute):
                 value = float(seed) if node.op_type in _FLOAT_SEEDED else seed

@@ -12,7 +12,7 @@ import onnx
 
 from ort_ops.custom import definition
 from ort_ops.errors import FileError, OrtOpsError
-from ort_ops.storage import external_data, files
+from ort_ops.storage import protos
 
 
 def load(names: Iterable[str] | None) -> None:
@@ -34,10 +34,7 @@ def load(names: Iterable[str] | None) -> None:
 
 
 def is_used_by(model: onnx.ModelProto) -> bool:
-    nodes = (
-        each for each in external_data.graphs_and_nodes(model, files.MAX_NESTING) if isinstance(each, onnx.NodeProto)
-    )
-    return any(definition.find(node.domain, node.op_type) for node in nodes)
+    return any(definition.find(node.domain, node.op_type) for node in protos.nodes(model))
 
 
 def _run_file(path: Path) -> None:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from ort_ops import ops
 from ort_ops.graph import editing
+from ort_ops.symbolic.site import attributes_of
 
 DOMAINS = (ops.DOMAIN, f"{ops.DOMAIN}.ext")
 ORIGIN_KEY = "ort_ops.origin"
@@ -27,31 +28,6 @@ class Bodies:
         self.model = model
         self.names = editing.Names(model)
         self._overloads: dict[str | None, str] = {}
-
-    def replace(
-        self,
-        old: Sequence[ir.Node],
-        op: ops.Op,
-        inputs: Sequence[ir.Value | None],
-        outputs: Sequence[ir.Value],
-        *,
-        name: str | None = None,
-        after: ir.Node | None = None,
-        constant: ConstantLookup | None = None,
-    ) -> ir.Node:
-        """Puts one native node in the place of `old`, which become its body, and returns it.
-
-        `old` is in topological order, and `outputs` are those of its values that the node gives; they must be typed.
-        The node gets new Value objects of the same names. It stands behind `after`, by default where `old[-1]` was.
-        """
-        node = make_node(op, inputs, len(outputs), name or old[0].name or self.names.node(editing.label(old[0])))
-        if name is None:
-            node.doc_string = old[0].doc_string
-            node.metadata_props.update(old[0].metadata_props)
-        embedded = self.attach(node, old, inputs, outputs, constant=constant)
-        editing.splice(old, [node], outputs, node.outputs, after)
-        editing.remove_if_unused(embedded)
-        return node
 
     def attach(
         self,
@@ -146,8 +122,13 @@ def version_of(domain: str) -> int:
 def make_node(op: ops.Op, inputs: Sequence[ir.Value | None], output_count: int, name: str) -> ir.Node:
     """The native node for `op`, in no graph yet and without a body."""
     return ir.Node(
-        ops.DOMAIN, type(op).__name__, inputs, make_attributes(op.attributes()), num_outputs=output_count, name=name
+        ops.DOMAIN, op.op_type, inputs, make_attributes(op.attributes()), num_outputs=output_count, name=name
     )
+
+
+def op_of(node: ir.Node) -> ops.Op:
+    """What a native node means. Raises `InvalidInput` if it is malformed."""
+    return ops.build(node.op_type, attributes_of(node), len(node.outputs))
 
 
 def make_attributes(attributes: Mapping[str, Any]) -> list[ir.Attr]:
@@ -173,7 +154,7 @@ def _constant_node(value: ir.Value, lookup: ConstantLookup | None) -> ir.Node:
         if tensor is None:
             raise ValueError(f"The body reads {value.name!r}, which is neither an input of its node nor a constant.")
         array = tensor.numpy()
-    return ir.Node("", "Constant", [], [ir.AttrTensor("value", ir.Tensor(array))], outputs=[ir.Value(name="constant")])
+    return editing.constant_node(ir.Tensor(array), ir.Value(name="constant"))
 
 
 def _make_anonymous(nodes: Sequence[ir.Node]) -> None:

@@ -53,6 +53,12 @@ def all_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
             yield from all_nodes(inner)
 
 
+def model_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    """Those of the main graph and of every function, at any depth."""
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        yield from all_nodes(graph)
+
+
 def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
     """The graph and its subgraphs at any depth, each before those inside it."""
     return [graph, *(each for node in graph for inner in subgraphs(node) for each in all_graphs(inner))]
@@ -60,7 +66,7 @@ def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
 
 def values_read(node: ir.Node) -> Iterator[ir.Value]:
     """A node's inputs, and those of the nodes in its subgraphs."""
-    for each in (node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())):
+    for each in (node, *(inner for graph in subgraphs(node) for inner in all_nodes(graph))):
         yield from (value for value in each.inputs if value is not None)
 
 
@@ -115,6 +121,16 @@ class NodeWriter:
     def constant(self, content: Any, dtype: Any = np.int64) -> ir.Value:
         return self("Constant", value=ir.Tensor(np.array(content, dtype)))
 
+    def name_after(self, node: ir.Node, names: Names) -> None:
+        """Names the nodes, which have one output each, and those outputs."""
+        for made in self.nodes:
+            wish = f"{label(node)}/{made.op_type}"
+            made.name, made.outputs[0].name = names.node(wish), names.value(wish)
+
+
+def constant_node(tensor: ir.TensorProtocol, output: ir.Value, name: str | None = None) -> ir.Node:
+    return ir.Node("", "Constant", [], [ir.AttrTensor("value", tensor)], outputs=[output], name=name)
+
 
 def copy_value(value: ir.Value) -> ir.Value:
     """A value of the same name and description, with no producer and no uses."""
@@ -148,6 +164,17 @@ def copy_nodes(nodes: Iterable[ir.Node], values: ValueMap, attributes: Mapping[s
         values.update(zip(node.outputs, copy.outputs, strict=True))
         copies.append(copy)
     return copies
+
+
+def copy_call(
+    function: ir.Function, inputs: Sequence[ir.Value | None], call: ir.Node
+) -> tuple[list[ir.Node], list[ir.Value | None]]:
+    """Copies of the function's nodes that read `inputs` and the attributes of `call`, and the outputs among them."""
+    values: ValueMap = dict.fromkeys(function.inputs)
+    values.update(zip(function.inputs, inputs, strict=False))
+    defaults = {name: attribute for name, attribute in function.attributes.items() if attribute.value is not None}
+    nodes = copy_nodes(function, values, {**defaults, **call.attributes})
+    return nodes, [values.get(formal) for formal in function.outputs]
 
 
 def _copy_attribute(attribute: ir.Attr, values: ValueMap, given: Mapping[str, ir.Attr]) -> ir.Attr | None:
@@ -255,15 +282,20 @@ def splice(
     assert graph is not None
     graph.insert_after(after or old[-1], new)
     for before, now in zip(old_outputs, new_outputs, strict=True):
-        if before.name:
-            now.name = before.name
-        now.type = before.type or now.type
-        now.shape = now.shape if before.shape is None else before.shape
-        now.doc_string = before.doc_string
-        now.metadata_props.update(before.metadata_props)
-        now.meta.update(before.meta)
-        replace_uses(before, now)
+        take_over(before, now)
     remove(*old)
+
+
+def take_over(old: ir.Value, new: ir.Value) -> None:
+    """Gives `new` the uses of `old`, and its name and description as far as it has them."""
+    if old.name:
+        new.name = old.name
+    new.type = old.type or new.type
+    new.shape = new.shape if old.shape is None else old.shape
+    new.doc_string = old.doc_string
+    new.metadata_props.update(old.metadata_props)
+    new.meta.update(old.meta)
+    replace_uses(old, new)
 
 
 def remove_if_unused(values: Iterable[ir.Value]) -> None:

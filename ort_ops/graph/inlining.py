@@ -1,4 +1,8 @@
-"""Replaces calls of model-local functions by the functions' nodes."""
+"""Replaces calls of model-local functions by the functions' nodes.
+
+onnx-ir's InlinePass cannot: it takes every call of a function or none, gives no node its old name back, and refuses a
+function whose opsets differ from the model's, even where its nodes mean the same.
+"""
 
 import graphlib
 import json
@@ -29,14 +33,11 @@ def _inline_call(model: ir.Model, call: ir.Node, names: editing.Names) -> list[i
     function = model.functions[call.op_identifier()]
     if len(call.inputs) > len(function.inputs) or len(call.outputs) > len(function.outputs):
         raise InvalidModel(f"Node {editing.label(call)!r} has more inputs or outputs than the function that it calls.")
-    values: editing.ValueMap = dict.fromkeys(function.inputs)
-    values.update(zip(function.inputs, call.inputs, strict=False))
-    defaults = {name: attribute for name, attribute in function.attributes.items() if attribute.value is not None}
-    nodes = editing.copy_nodes(function, values, {**defaults, **call.attributes})
-
+    nodes, copied = editing.copy_call(function, call.inputs, call)
     results: dict[ir.Value, None] = {}
-    for formal in function.outputs[: len(call.outputs)]:
-        result = values[formal]
+    for formal, result in zip(function.outputs[: len(call.outputs)], copied, strict=False):
+        if result is None and formal not in function.inputs:
+            raise InvalidModel(f"Nothing in function {function.name!r} defines its output {formal.name!r}.")
         if result is None or formal.producer() is None or result in results:
             nodes.append(ir.Node("", "Identity", [result], name="Identity", outputs=[ir.Value(name="copy")]))
             result = nodes[-1].outputs[0]
@@ -112,8 +113,7 @@ def inline_bodies(model: ir.Model, wanted: Callable[[ir.Node], bool]) -> dict[ir
     """Replaces the `wanted` native nodes by their bodies. The domain's import goes with the last of them."""
     members = _inline_where(model, lambda node: node.domain == ops.DOMAIN and wanted(node))
     drop_unused_functions(model, [key for key in model.functions if key[0] == ops.DOMAIN])
-    graphs = (model.graph, *(function.graph for function in model.functions.values()))
-    if not any(node.domain == ops.DOMAIN for graph in graphs for node in graph.all_nodes()):
+    if not any(node.domain == ops.DOMAIN for node in editing.model_nodes(model)):
         model.opset_imports.pop(ops.DOMAIN, None)
     return members
 
@@ -129,7 +129,7 @@ def _inline_where(model: ir.Model, wanted: Callable[[ir.Node], bool]) -> dict[ir
     Returns the nodes that each function became, those in their subgraphs included.
     """
     sizes = _expanded_sizes(model)
-    if sum(sizes.get(node.op_identifier(), 1) - 1 for node in model.graph.all_nodes()) > MAX_INLINED_NODES:
+    if sum(sizes.get(node.op_identifier(), 1) - 1 for node in editing.all_nodes(model.graph)) > MAX_INLINED_NODES:
         raise TooManyNodes(f"The model's functions expand to more than {MAX_INLINED_NODES:,} nodes. Use fewer calls.")
     names = editing.Names(model)
     members: dict[ir.OperatorIdentifier, list[ir.Node]] = {}
@@ -154,14 +154,18 @@ def with_callers(model: ir.Model, keys: Set[ir.OperatorIdentifier]) -> set[ir.Op
     """`keys`, and the functions that call one of them, directly or not."""
     found = set(keys)
     for function in _callees_first(model):
-        if any(node.op_identifier() in found for node in function.all_nodes()):
+        if any(node.op_identifier() in found for node in editing.all_nodes(function.graph)):
             found.add(function.identifier())
     return found
 
 
 def _callees_first(model: ir.Model) -> list[ir.Function]:
     calls = {
-        key: [node.op_identifier() for node in function.all_nodes() if node.op_identifier() in model.functions]
+        key: [
+            node.op_identifier()
+            for node in editing.all_nodes(function.graph)
+            if node.op_identifier() in model.functions
+        ]
         for key, function in model.functions.items()
     }
     try:
@@ -173,7 +177,9 @@ def _callees_first(model: ir.Model) -> list[ir.Function]:
 def _expanded_sizes(model: ir.Model) -> dict[ir.OperatorIdentifier, int]:
     sizes: dict[ir.OperatorIdentifier, int] = {}
     for function in _callees_first(model):
-        sizes[function.identifier()] = sum(sizes.get(node.op_identifier(), 1) for node in function.all_nodes())
+        sizes[function.identifier()] = sum(
+            sizes.get(node.op_identifier(), 1) for node in editing.all_nodes(function.graph)
+        )
     return sizes
 
 
@@ -182,7 +188,7 @@ def drop_unused_functions(model: ir.Model, candidates: Iterable[ir.OperatorIdent
     unused = set(candidates)
     pending = [model.graph, *(function.graph for key, function in model.functions.items() if key not in unused)]
     while pending:
-        for node in pending.pop().all_nodes():
+        for node in editing.all_nodes(pending.pop()):
             if node.op_identifier() in unused:
                 unused.remove(node.op_identifier())
                 pending.append(model.functions[node.op_identifier()].graph)
@@ -192,7 +198,7 @@ def drop_unused_functions(model: ir.Model, candidates: Iterable[ir.OperatorIdent
 
 def _fits_opsets(model: ir.Model, function: ir.Function) -> bool:
     """Whether the function's nodes mean the same under the model's opsets."""
-    for node in function.all_nodes():
+    for node in editing.all_nodes(function.graph):
         inner = function.opset_imports.get(node.domain)
         outer = model.opset_imports.get(node.domain, inner)
         if inner is None or outer is None or inner == outer or node.op_identifier() in model.functions:

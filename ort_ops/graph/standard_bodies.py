@@ -11,13 +11,27 @@ import onnx_ir as ir
 
 from ort_ops import dtypes, ops
 from ort_ops.errors import InvalidInput
-from ort_ops.graph.editing import NodeWriter
+from ort_ops.graph.bodies import Bodies, op_of
+from ort_ops.graph.editing import NodeWriter, all_nodes
 
 Inputs = Sequence[ir.Value | None]
 
 _FLOAT8S = {ir.DataType(dtypes.ONNX_CODE[dtype]) for dtype in dtypes.FLOAT8S}
 _FIRST_OPSET = {ir.DataType.BFLOAT16: 13} | dict.fromkeys(_FLOAT8S, 19)
 _FIRST_OPSET_WITH_PLAIN_CONSTANTS = 12
+
+
+def attach_missing(model: ir.Model) -> None:
+    """Gives a standard body to each of the five operators' nodes that has none. Their inputs must be typed."""
+    bodies = Bodies(model)
+    for node in all_nodes(model.graph):
+        if node.domain == ops.DOMAIN and node.op_identifier() not in model.functions:
+            attach(bodies, node, [value and ir.Value(type=value.type, shape=value.shape) for value in node.inputs])
+
+
+def attach(bodies: Bodies, node: ir.Node, stand_ins: Inputs) -> None:
+    body, results = standard_body(op_of(node), stand_ins, bodies.model.opset_imports[""])
+    bodies.attach(node, body, stand_ins, results)
 
 
 def standard_body(op: ops.Op, inputs: Inputs, opset: int) -> tuple[list[ir.Node], list[ir.Value]]:
@@ -27,7 +41,7 @@ def standard_body(op: ops.Op, inputs: Inputs, opset: int) -> tuple[list[ir.Node]
     They may refer to the attributes of the node, and so belong in its function.
     """
     writer = _Writer(opset)
-    results = _BODIES[type(op).__name__](writer, op, [*inputs, None, None])
+    results = _BODIES[op.op_type](writer, op, [*inputs, None, None])
     return writer.nodes, results
 
 

@@ -19,7 +19,16 @@ from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor
 from ort_ops.ops.base import HostValue, Ints, Op, build_op, checked_attribute
-from ort_ops.symbolic.site import ShapeRule, Site, Unknown, broadcasting, operator
+from ort_ops.symbolic.site import (
+    NO_ANSWER,
+    ShapeRule,
+    Site,
+    Unknown,
+    attributes_of,
+    broadcasting,
+    given_inputs,
+    operator,
+)
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -181,13 +190,10 @@ def step(
 
 def translated(site: Site) -> Form:
     """The node as a step. Raises `Unknown` if no step has its meaning in every run, or the node's fault."""
-    found, operands = entry(site.node), list(site.node.inputs)
+    found = entry(site.node)
     if found.kind is None:
         raise Unknown
-    while operands and operands[-1] is None:
-        operands.pop()
-    given = {name: each.value for name, each in site.node.attributes.items()}
-    form = Form(site.op, list(operands), given, found.kind, found.cost)
+    form = Form(site.op, list(given_inputs(site.node)), attributes_of(site.node), found.kind, found.cost)
     found.translate(site, form)
     return form
 
@@ -195,7 +201,7 @@ def translated(site: Site) -> Form:
 def form_of(site: Site) -> Form | None:
     try:
         return translated(site)
-    except (Unknown, AttributeError, IndexError, TypeError, ValueError):  # An invalid node is left to fail in ORT.
+    except NO_ANSWER:
         return None
 
 

@@ -10,11 +10,11 @@ import onnx_ir as ir
 from ort_ops import dtypes, ops, shapes
 from ort_ops.errors import InvalidInput
 from ort_ops.graph import editing
+from ort_ops.graph.bodies import op_of
 from ort_ops.indexmap.sizes import pinned
 from ort_ops.ops.base import HostValue
 from ort_ops.plan.description import Description, Descriptions, normalised
 from ort_ops.shapes import Facts
-from ort_ops.shapes.custom_nodes import attributes_of
 from ort_ops.symbolic.dims import Dims
 from ort_ops.symbolic.facts import Fact
 
@@ -30,7 +30,7 @@ def described_nodes(model: ir.Model, facts: Facts) -> list[tuple[str, ops.Op, De
     found = []
     for node in nodes:
         with contextlib.suppress(InvalidInput):
-            op = ops.build(node.op_type, attributes_of(node), len(node.outputs))
+            op = op_of(node)
             if (inputs := _describe_all(op, node.inputs, facts)) is not None:
                 found.append((node.name or "", op, inputs))
     return found

@@ -8,33 +8,33 @@ import onnx
 import onnx_ir as ir
 
 from ort_ops import ops
-from ort_ops.graph import inlining
-from ort_ops.graph.bodies import ORIGIN_KEY
+from ort_ops.graph import editing, inlining
+from ort_ops.graph.bodies import DOMAINS, ORIGIN_KEY
 from ort_ops.ops.fused import Program
 from ort_ops.passes import extensions
-from ort_ops.storage import external_data, files
+from ort_ops.storage import files, protos
 
 NOTE = f"The model was in format version 1, and is now in version {ops.DOMAIN_VERSION}."
 
 
 def is_due(proto: onnx.ModelProto) -> bool:
     """Whether it is of version 1. A file that only rules changed states none, but may hold two bodies of one name."""
-    if old := {opset.domain for opset in proto.opset_import if opset.domain in files.DOMAINS and opset.version == 1}:
+    if old := {opset.domain for opset in proto.opset_import if opset.domain in DOMAINS and opset.version == 1}:
         return bool(old & files.our_domains(proto))
     bodies = {
         (node.domain, node.op_type, node.overload)
-        for node in (external_data.graphs_and_nodes(proto, files.MAX_NESTING) if proto.functions else ())
-        if isinstance(node, onnx.NodeProto) and any(entry.key == ORIGIN_KEY for entry in node.metadata_props)
+        for node in (protos.nodes(proto) if proto.functions else ())
+        if any(entry.key == ORIGIN_KEY for entry in node.metadata_props)
     }
     return len(bodies) > len({body[:2] for body in bodies})
 
 
 def reopen(model: ir.Model) -> set[ir.Node] | None:
     """Puts back the original nodes, and returns those that were taken one for one. None if it is not of version 1."""
-    if all(model.opset_imports.get(domain) != 1 for domain in files.DOMAINS):
+    if all(model.opset_imports.get(domain) != 1 for domain in DOMAINS):
         return None
     extensions.to_native(model)
-    rewritten = {node for node in model.graph.all_nodes() if ORIGIN_KEY in node.metadata_props}
+    rewritten = {node for node in editing.all_nodes(model.graph) if ORIGIN_KEY in node.metadata_props}
     alone = {node.op_identifier() for node in rewritten if node.domain == ops.DOMAIN and not is_region(node)}
     restored = inlining.inline_bodies(model, rewritten.__contains__)
     return {node for key in alone for node in restored.get(key, ())}

@@ -1,5 +1,6 @@
 """`rewrite` and `restore`: from a path or a ModelProto to a new ModelProto."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ import onnx
 from ort_ops.errors import InvalidInput, InvalidModel
 from ort_ops.extensions import python_ops
 from ort_ops.graph import editing, inlining
+from ort_ops.graph.bodies import DOMAINS
 from ort_ops.passes import extensions, migration, pipeline
 from ort_ops.passes.report import Report
 from ort_ops.passes.state import Goal
@@ -83,10 +85,9 @@ def restore(model: files.ModelLike) -> onnx.ModelProto:
         inlining.inline_bodies(restored, lambda node: True)
         inlining.inline_rule_bodies(restored)
         result = files.to_proto(restored)
-    for graph in (restored.graph, *(function.graph for function in restored.functions.values())):
-        for node in graph.all_nodes():
-            if node.domain in files.DOMAINS:
-                raise InvalidModel(f"Node {editing.label(node)!r} has no standard body. Start from the original model.")
+    for node in editing.model_nodes(restored):
+        if node.domain in DOMAINS:
+            raise InvalidModel(f"Node {editing.label(node)!r} has no standard body. Start from the original model.")
     return result
 
 
@@ -107,8 +108,4 @@ def check_input_names(model: onnx.ModelProto, example_inputs: Mapping[str, np.nd
 
 def _own(proto: onnx.ModelProto, given: files.ModelLike) -> onnx.ModelProto:
     """`proto`, as an object that the caller does not hold already."""
-    if proto is not given:
-        return proto
-    copy = onnx.ModelProto()
-    copy.CopyFrom(proto)
-    return copy
+    return copy.deepcopy(proto) if proto is given else proto

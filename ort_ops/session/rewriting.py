@@ -16,9 +16,8 @@ from ort_ops.cuda import preparation
 from ort_ops.custom import definition
 from ort_ops.errors import FileError, InvalidModel, NewerFormat, OrtOpsError
 from ort_ops.extensions import python_ops as extensions_route
-from ort_ops.graph import editing, inlining
-from ort_ops.graph.bodies import ORIGIN_KEY, Bodies
-from ort_ops.graph.standard_bodies import standard_body
+from ort_ops.graph import editing, inlining, standard_bodies
+from ort_ops.graph.bodies import DOMAINS, ORIGIN_KEY, Bodies
 from ort_ops.passes import extensions, migration, pipeline
 from ort_ops.passes.descriptions import described_nodes
 from ort_ops.passes.report import Report
@@ -30,7 +29,7 @@ from ort_ops.runtime import native
 from ort_ops.session import ort_optimiser, session_options
 from ort_ops.session.ort_optimiser import Optimised
 from ort_ops.session.request import Loadable, Request, Route
-from ort_ops.storage import damage, external_data, files
+from ort_ops.storage import damage, external_data, files, protos
 
 _BUILT_IN_DOMAINS = ("ai.onnx.ml", "ai.onnx.preview", "ai.onnx.training", "com.microsoft", "com.ms.")
 
@@ -200,7 +199,7 @@ class Rewriter:
         if self.request.options is None:
             return set()
         names, others = {tensor.name for tensor in proto.graph.initializer}, set()
-        for holder in external_data.graphs_and_nodes(proto, files.MAX_NESTING):
+        for holder in protos.graphs_and_nodes(proto):
             if isinstance(holder, onnx.GraphProto):
                 others |= {tensor.values.name for tensor in holder.sparse_initializer}
                 others |= {tensor.name for tensor in holder.initializer if holder is not proto.graph}
@@ -254,7 +253,7 @@ def has_lost_nodes(optimised: Optimised, source: str | bytes) -> bool:
 
 def strip_copies(model: ir.Model) -> None:
     """Removes the Memcpy nodes. The next session puts in those that the rewritten graph still needs."""
-    for node in list(model.graph.all_nodes()):
+    for node in list(editing.all_nodes(model.graph)):
         if node.domain != "" or node.op_type not in ("MemcpyFromHost", "MemcpyToHost"):
             continue
         graph, (source,), (copy,) = node.graph, node.inputs, node.outputs
@@ -310,37 +309,32 @@ def _make_inputs(graph: onnx.GraphProto, names: Set[str]) -> Callable[[onnx.Mode
 def _write_out_in_standard_nodes(model: ir.Model) -> None:
     """A node's own body will not do if it is the original, which was taken because stock cannot run it."""
     facts, bodies = shapes.infer(model), Bodies(model)
-    for node in model.graph.all_nodes():
+    for node in editing.all_nodes(model.graph):
         if node.domain != ops.DOMAIN or node.op_type == "Fused":
             continue
         types = {value: facts.dtype(value) for value in node.inputs if value}
         if all(types.values()):
-            op = ops.build(
-                node.op_type, {name: each.value for name, each in node.attributes.items()}, len(node.outputs)
-            )
             stand_ins = [
                 value and ir.Value(type=ir.TensorType(ir.DataType(types[value] or 0))) for value in node.inputs
             ]
-            body, results = standard_body(op, stand_ins, model.opset_imports[""])
             node.metadata_props.pop(ORIGIN_KEY, None)
-            bodies.attach(node, body, stand_ins, results)
+            standard_bodies.attach(bodies, node, stand_ins)
     inlining.inline_bodies(model, lambda node: True)
-    for node in model.graph.all_nodes():
+    for node in editing.all_nodes(model.graph):
         if node.domain == ops.DOMAIN:
             raise InvalidModel(f"Node {editing.label(node)!r} has no standard body, which these providers need.")
 
 
 def _has_foreign_nodes(proto: onnx.ModelProto) -> bool:
     """Whether a node may need a custom-op library other than ours."""
-    known = {*files.DOMAINS, *definition.domains()}
+    known = {*DOMAINS, *definition.domains()}
     functions = {(function.domain, function.name) for function in proto.functions}
     return any(
-        isinstance(node, onnx.NodeProto)
-        and not (node.domain in ("", "ai.onnx") and onnx.defs.has(node.op_type))
+        not (node.domain in ("", "ai.onnx") and onnx.defs.has(node.op_type))
         and node.domain not in known
         and not node.domain.startswith(_BUILT_IN_DOMAINS)
         and (node.domain, node.op_type) not in functions
-        for node in external_data.graphs_and_nodes(proto, files.MAX_NESTING)
+        for node in protos.nodes(proto)
     )
 
 

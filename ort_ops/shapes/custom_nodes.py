@@ -11,13 +11,10 @@ from ort_ops import dtypes, ops
 from ort_ops.custom import definition, tracing
 from ort_ops.custom.definition import CustomOp
 from ort_ops.custom.signature import Spec
+from ort_ops.graph.bodies import op_of
 from ort_ops.graph.schemas import output_specs
 from ort_ops.symbolic.facts import Fact, Facts
-from ort_ops.symbolic.site import TYPICAL_SIZE
-
-
-def attributes_of(node: ir.Node) -> dict[str, Any]:
-    return {name: attribute.value for name, attribute in node.attributes.items()}
+from ort_ops.symbolic.site import TYPICAL_SIZE, attributes_of
 
 
 def described_inputs(op: CustomOp, node: ir.Node, facts: Facts) -> list[Any] | None:
@@ -56,7 +53,7 @@ def custom_facts(node: ir.Node, facts: Facts) -> list[Fact]:
         return output_facts(users, node, facts)
     if node.domain != ops.DOMAIN or node.op_type == "Fused" or node.op_type not in ops.OPS or not node.inputs:
         return []
-    op = ops.build(node.op_type, attributes_of(node), len(node.outputs))
+    op = op_of(node)
     if (inputs := _described(op.host_inputs, node, facts)) is None:
         return []
     return _facts_of(((spec.shape, spec.dtype) for spec in output_specs(op, inputs)), node, facts)

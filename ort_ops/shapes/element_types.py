@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 from ort_ops.ops.table import entry
-from ort_ops.symbolic.site import Site, Unknown
+from ort_ops.symbolic.site import NO_ANSWER, Site
 
 _BY_NAME = {f"tensor({dtype.name.lower()})": dtype for dtype in ir.DataType}
 
@@ -19,7 +19,7 @@ def output_types(site: Site, version: int) -> list[ir.DataType | None]:
     """`version` is that of the node's domain. The operator's own rule gives the types that an attribute chooses."""
     found: list[ir.DataType | None] = []
     if rule := entry(site.node).types:
-        with contextlib.suppress(Unknown, AttributeError, IndexError, TypeError, ValueError):
+        with contextlib.suppress(*NO_ANSWER):
             found = [ir.DataType(code or 0) or None for code in rule(site)][: len(site.node.outputs)]
     inputs, outputs = _constraints(
         "" if site.node.domain == "ai.onnx" else site.node.domain, site.node.op_type, version

@@ -19,14 +19,14 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_ops.errors import OrtOpsError
-from ort_ops.graph.editing import ValueMap, all_graphs, all_nodes, copy_nodes, subgraphs
+from ort_ops.graph.editing import all_graphs, all_nodes, copy_call, subgraphs
 from ort_ops.ops.table import entry
 from ort_ops.shapes import custom_nodes, placement
 from ort_ops.shapes.element_types import output_types
 from ort_ops.shapes.small_tensors import guessed_contents, output_contents
 from ort_ops.symbolic.dims import Dim, Dims, guess, replaced
 from ort_ops.symbolic.facts import Fact, Facts, tensor_dtype
-from ort_ops.symbolic.site import SIZE_READERS, TYPICAL_SIZE, Site, Unknown, normal_axis
+from ort_ops.symbolic.site import NO_ANSWER, SIZE_READERS, TYPICAL_SIZE, Site, Unknown, normal_axis
 
 TYPICAL_BATCH = 8
 # The guess for a signal that strided convolutions would otherwise shrink to almost nothing: five seconds of speech.
@@ -41,9 +41,6 @@ _MAX_CALLED_NODES = 200_000
 _MAX_CALL_DEPTH = 16
 # How often a loop's body may refute what was assumed of its states, before nothing is.
 _MAX_REFUTATIONS = 3
-
-# What a rule raises on a node that lacks a fact or is invalid. Reporting an invalid node is left to ORT.
-_NO_ANSWER = (Unknown, ArithmeticError, AttributeError, IndexError, TypeError, ValueError)
 
 
 def infer(model: ir.Model, example_inputs: Mapping[str, np.ndarray] | None = None) -> Facts:
@@ -110,7 +107,7 @@ def _rule_dims(site: Site) -> list[Dims | None]:
     """What the operator's rule says of each output."""
     shapes: list[Dims | None] = [None] * len(site.node.outputs)
     if rule := entry(site.node).shapes:
-        with contextlib.suppress(*_NO_ANSWER):
+        with contextlib.suppress(*NO_ANSWER):
             for position, dims in enumerate(rule(site)[: len(shapes)]):
                 # A chain of Gathers can double the rank at each step, and no file can hold a size of 2**63.
                 if dims is not None and len(dims) <= _MAX_RANK and all(d < 2**63 for d in dims if isinstance(d, int)):
@@ -130,14 +127,14 @@ def _believed(site: Site) -> Site:
 
 def _table_facts(site: Site, version: int) -> list[Fact]:
     outputs = [Fact(*each) for each in zip(output_types(site, version), _rule_dims(site), strict=True)]
-    with contextlib.suppress(*_NO_ANSWER):
+    with contextlib.suppress(*NO_ANSWER):
         arrays = output_contents(site, outputs)
         return [Fact(fact.dtype, fact.dims, array) for fact, array in zip(outputs, arrays, strict=True)]
     if any(fact.dims is None for fact in outputs):
         likely = _rule_dims(_believed(site))
         outputs = [replace(fact, guessed_dims=dims) for fact, dims in zip(outputs, likely, strict=True)]
     if site.op in SIZE_READERS or any(fact.host for fact in site.inputs):
-        with contextlib.suppress(*_NO_ANSWER):
+        with contextlib.suppress(*NO_ANSWER):
             likely = _rule_dims(believed := _believed(site))
             arrays = guessed_contents(believed, [Fact(f.dtype, d) for f, d in zip(outputs, likely, strict=True)])
             return [replace(fact, guessed_contents=array) for fact, array in zip(outputs, arrays, strict=True)]
@@ -218,7 +215,7 @@ class _Inference:
             if site.op == "Constant":
                 self.facts[node.outputs[0]] = _constant_node_fact(node)
                 continue
-            branches = any(True for _ in subgraphs(node))
+            branches = bool(subgraphs(node))
             found = self._control_flow(site) if branches else self._operator(site)
             flags: dict[str, Any] = {"fed": True} if branches else placement.flags(site)
             for position, value in enumerate(node.outputs):
@@ -237,19 +234,17 @@ class _Inference:
         """ORT puts a function's nodes in the place of its call, so a copy of them is inferred there."""
         if self.call_depth == _MAX_CALL_DEPTH or self.called_nodes > _MAX_CALLED_NODES:
             return []
-        values: ValueMap = dict.fromkeys(function.inputs)
-        for position, formal in enumerate(function.inputs):
-            if site.has(position):
-                values[formal] = stand_in = ir.Value(name=formal.name)
-                self.facts[stand_in] = site.inputs[position]
-        defaults = {name: each for name, each in function.attributes.items() if each.value is not None}
-        nodes = copy_nodes(function, values, {**defaults, **site.node.attributes})
+        stand_ins = [value and ir.Value() for value in site.node.inputs]
+        for stand_in, fact in zip(stand_ins, site.inputs, strict=True):
+            if stand_in:
+                self.facts[stand_in] = fact
+        nodes, results = copy_call(function, stand_ins, site.node)
         for value in (value for node in nodes for value in node.outputs):
             value.type = None  # What a function says of its values need not hold for every call.
         self.call_depth += 1
         self._nodes(nodes)
         self.call_depth -= 1
-        return [_form(self.facts[values.get(value)]) for value in function.outputs]
+        return [_form(self.facts[value]) for value in results]
 
     def _control_flow(self, site: Site) -> list[Fact]:
         body, is_scan = site.attribute("body"), site.op == "Scan" and self.opset >= 9

@@ -80,8 +80,7 @@ def _is_built_in(domain: str, name: str) -> bool:
 
 def _nodes(model: ir.Model) -> Iterator[ir.Node]:
     """Those outside the standard domain."""
-    for graph in (model.graph, *(function.graph for function in model.functions.values())):
-        yield from (node for node in editing.all_nodes(graph) if node.domain)
+    return (node for node in editing.model_nodes(model) if node.domain)
 
 
 def _rename_operators(model: ir.Model, number: int | None) -> None:

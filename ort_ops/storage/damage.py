@@ -14,6 +14,7 @@ from google.protobuf.message import Message
 
 from ort_ops.errors import InvalidModel, OrtOpsError
 from ort_ops.graph import editing
+from ort_ops.symbolic.site import given_inputs
 
 _ATTRIBUTE_TYPE: Any = onnx.defs.OpSchema.AttrType
 _REQUIRED = onnx.defs.OpSchema.FormalParameterOption.Single
@@ -73,14 +74,6 @@ def _graph_faults(proto: onnx.ModelProto) -> Iterator[str]:
                 yield "The standard domain is used, but not imported"
             elif onnx.defs.has(node.op_type, opset) and (fault := schema_fault(node, opset)):
                 yield f"{node.op_type} node {editing.label(node)!r} is invalid: {fault}"
-
-
-def given_inputs(node: ir.Node) -> tuple[ir.Value | None, ...]:
-    """Without the absent ones at the end."""
-    inputs = list(node.inputs)
-    while inputs and inputs[-1] is None:
-        inputs.pop()
-    return tuple(inputs)
 
 
 def schema_fault(node: ir.Node, opset: int) -> str | None:

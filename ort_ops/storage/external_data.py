@@ -1,8 +1,9 @@
 """Finds, checks and copies the external data of a model, without holding it in memory."""
 
+import copy
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -10,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from ort_ops.errors import FileError, InvalidModel
-from ort_ops.storage import data_files
+from ort_ops.storage import data_files, protos
 
 # Inference needs the values of shapes, sections and scalars, so tensors up to these sizes are kept in the model.
 _SMALL_INTEGER_BYTES = 32 << 10
@@ -25,27 +26,8 @@ class Extent(NamedTuple):
     length: int
 
 
-def graphs_and_nodes(model: onnx.ModelProto, max_nesting: float) -> Iterator[onnx.GraphProto | onnx.NodeProto]:
-    """Every graph and node, in functions too."""
-
-    def walk(nodes: Iterable[onnx.NodeProto], depth: int) -> Iterator[onnx.GraphProto | onnx.NodeProto]:
-        if depth > max_nesting:
-            raise InvalidModel(f"Subgraphs are nested more than {max_nesting} deep. Flatten them.")
-        for node in nodes:
-            yield node
-            for attribute in node.attribute:
-                for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                    yield graph
-                    yield from walk(graph.node, depth + 1)
-
-    yield model.graph
-    yield from walk(model.graph.node, 0)
-    for function in model.functions:
-        yield from walk(function.node, 0)
-
-
 def external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    for holder in graphs_and_nodes(model, math.inf):
+    for holder in protos.graphs_and_nodes(model):
         if isinstance(holder, onnx.GraphProto):
             sparse = (part for tensor in holder.sparse_initializer for part in (tensor.values, tensor.indices))
             tensors = [*holder.initializer, *sparse]
@@ -99,8 +81,7 @@ def copy_data(
     progress: Callable[[int, int], None] | None,
 ) -> onnx.ModelProto:
     """Streams all external data into `output`, and returns a copy of the model that finds it at `location`."""
-    moved = onnx.ModelProto()
-    moved.CopyFrom(model)
+    moved = copy.deepcopy(model)
     tensors = list(external_tensors(moved))
     extents = list(dict.fromkeys(map(extent_of, tensors)))  # Tied weights share their bytes.
     total_bytes, done_bytes = sum(extent.length for extent in extents), 0

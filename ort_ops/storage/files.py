@@ -17,7 +17,7 @@ from ort_ops.errors import FileError, InvalidModel, NewerFormat
 from ort_ops.graph import editing
 from ort_ops.graph.bodies import DOMAINS
 from ort_ops.graph.editing import MAX_NESTING
-from ort_ops.storage import aliases, external_data
+from ort_ops.storage import aliases, external_data, protos
 from ort_ops.storage.data_files import LFS_POINTER
 
 PathLike = str | os.PathLike[str]
@@ -46,7 +46,7 @@ def read(model: ModelLike, *, with_data: bool = True) -> onnx.ModelProto:
             f"{what} has no graph or no opsets: it is cut off, or not ONNX. Export or download it again."
         )
     check_version(proto)
-    for _ in external_data.graphs_and_nodes(proto, MAX_NESTING):
+    for _ in protos.graphs(proto):  # The walk checks their depth.
         pass
     if with_data and isinstance(model, str | os.PathLike):
         external_data.check_and_load_small(proto, Path(model))
@@ -71,8 +71,7 @@ def our_domains(proto: onnx.ModelProto) -> set[str]:
     """Those that a node uses. The imports do not tell: ORT adds all that it knows, at version 1000, when it saves."""
     if not any(opset.domain in DOMAINS for opset in proto.opset_import):
         return set()
-    holders = external_data.graphs_and_nodes(proto, MAX_NESTING)
-    return {node.domain for node in holders if isinstance(node, onnx.NodeProto)} & set(DOMAINS)
+    return {node.domain for node in protos.nodes(proto)} & set(DOMAINS)
 
 
 def check_version(proto: onnx.ModelProto) -> None:
@@ -100,12 +99,11 @@ def to_ir(proto: onnx.ModelProto, source: Path | None = None) -> ir.Model:
     stand_ins = {tensor.values.name for tensor in sparse} - inputs
     described = {value.name for value in proto.graph.value_info}
     training = list(proto.training_info)
-    for holder in external_data.graphs_and_nodes(proto, MAX_NESTING):
-        if isinstance(holder, onnx.GraphProto) and holder is not proto.graph and holder.sparse_initializer:
-            raise InvalidModel(f"Subgraph {holder.name!r} has sparse initializers. Make them dense to rewrite it.")
+    for graph in protos.graphs(proto):
+        if graph is not proto.graph and graph.sparse_initializer:
+            raise InvalidModel(f"Subgraph {graph.name!r} has sparse initializers. Make them dense to rewrite it.")
     if stand_ins:
-        original, proto = proto, onnx.ModelProto()
-        proto.CopyFrom(original)
+        proto = copy.deepcopy(proto)
         proto.graph.input.extend(
             onnx.helper.make_tensor_value_info(tensor.values.name, tensor.values.data_type, tensor.dims)
             for tensor in sparse

@@ -32,6 +32,10 @@ class Unknown(Exception):
     """A rule needs a fact that is missing."""
 
 
+# What a rule raises on a node that lacks a fact or is invalid. Reporting an invalid node is left to ORT.
+NO_ANSWER = (Unknown, ArithmeticError, AttributeError, IndexError, TypeError, ValueError)
+
+
 def operator(node: ir.Node) -> str:
     """The node's type if it is one of ONNX's or ORT's own, and otherwise a name that no table holds."""
     return node.op_type if node.domain in ("", "ai.onnx", CONTRIB) else f"{node.domain}::{node.op_type}"
@@ -40,6 +44,18 @@ def operator(node: ir.Node) -> str:
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     found = node.attributes.get(name)
     return default if found is None else found.value
+
+
+def attributes_of(node: ir.Node) -> dict[str, Any]:
+    return {name: attribute.value for name, attribute in node.attributes.items()}
+
+
+def given_inputs(node: ir.Node) -> tuple[ir.Value | None, ...]:
+    """Without the absent ones at the end."""
+    inputs = list(node.inputs)
+    while inputs and inputs[-1] is None:
+        inputs.pop()
+    return tuple(inputs)
 
 
 def normal_axis(axis: int, rank: int) -> int:

@@ -6,7 +6,7 @@ import pytest
 
 import ort_ops
 from ort_ops.errors import InvalidModel
-from ort_ops.storage.files import MAX_NESTING
+from ort_ops.graph.editing import MAX_NESTING
 from tests.support import models
 
 HEAD = '<domain: "local", opset_import: ["" : 18, "local" : 1]>'

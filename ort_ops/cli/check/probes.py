@@ -5,9 +5,10 @@ another choice wherever ONNX leaves a result open. Probes come in pairs, of whic
 on the edge of a Floor, a comparison or an ArgMax falls on both sides.
 """
 
+import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ from onnx_ir.passes.common import InlinePass
 
 from ort_ops import shapes
 from ort_ops.cli import comparison, seeding
-from ort_ops.storage import external_data, files
+from ort_ops.graph import editing
+from ort_ops.storage import files, protos
 
 T = ir.DataType
 
@@ -51,7 +53,10 @@ class Prober:
         InlinePass()(model)
         facts = shapes.infer(model)
         values = [
-            value for node in model.graph.all_nodes() for value in (*node.inputs, *node.outputs) if value is not None
+            value
+            for node in editing.all_nodes(model.graph)
+            for value in (*node.inputs, *node.outputs)
+            if value is not None
         ]
         self._dtypes = {value.name: facts.dtype(value) for value in values if value.name}
         self._ranks = {value.name: facts.rank(value) for value in values}
@@ -59,7 +64,7 @@ class Prober:
         graph = self._model.graph
         # Shape arithmetic is often done in floats, and a nudge there would change sizes.
         self._from_sizes = {tensor.name for tensor in graph.initializer} | {""}
-        for node in _nodes(graph.node):
+        for node in protos.with_inner_nodes(graph.node):
             is_determined = not seeding.is_random(node) and not any(each.HasField("g") for each in node.attribute)
             if node.op_type in ("Shape", "Size") or (is_determined and self._from_sizes.issuperset(node.input)):
                 self._from_sizes.update(node.output)
@@ -68,7 +73,7 @@ class Prober:
         """The outputs that cannot be judged, each with the reason."""
         doubted: dict[str, str] = {}
         for top in self._model.graph.node:
-            for node in _nodes([top]):
+            for node in protos.with_inner_nodes([top]):
                 inherited = (doubted[name] for name in node.input if name in doubted)
                 if reason := self._doubt(node, same_draws) or next(inherited, None):
                     doubted |= dict.fromkeys(filter(None, top.output), reason)
@@ -93,10 +98,9 @@ class Prober:
         return None
 
     def _probe(self, pair: int, sign: int) -> onnx.ModelProto:
-        probe = onnx.ModelProto()
-        probe.CopyFrom(self._model)
+        probe = copy.deepcopy(self._model)
         writer = _Writer(pair, sign)
-        graphs = [each for each in external_data.graphs_and_nodes(probe, np.inf) if isinstance(each, onnx.GraphProto)]
+        graphs = list(protos.graphs(probe))
         for graph in reversed(graphs):  # Inner ones first: replacing a graph's nodes copies their subgraphs.
             writer.nodes = []
             for node in graph.node:
@@ -202,11 +206,3 @@ def explain(expected: Any, got: Any, probed: Sequence[Any]) -> bool:
 def _alike(a: Any, b: Any) -> bool:
     both_arrays = isinstance(a, np.ndarray) and isinstance(b, np.ndarray)
     return both_arrays and (a.dtype, a.shape) == (b.dtype, b.shape) and a.dtype.kind != "O"
-
-
-def _nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """With those of their subgraphs."""
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            yield from _nodes(attribute.g.node)

@@ -28,7 +28,7 @@ def are_impossible(node: ir.Node, model: ir.Model, facts: shapes.Facts) -> bool:
 
 
 def add(model: ir.Model, runs_on_cpu: Callable[[ir.Node], bool], names: editing.Names) -> None:
-    for graph in list(model.graph.subgraphs()):
+    for graph in editing.all_graphs(model.graph)[1:]:
         fenced: dict[ir.Value, ir.Value] = {}
         for node in filter(runs_on_cpu, list(graph)):
             for position, value in enumerate(node.inputs):
@@ -47,7 +47,7 @@ def add(model: ir.Model, runs_on_cpu: Callable[[ir.Node], bool], names: editing.
 
 
 def remove(model: ir.Model) -> None:
-    for graph in list(model.graph.subgraphs()):
+    for graph in editing.all_graphs(model.graph)[1:]:
         for node in graph:
             if _MARK not in node.metadata_props or node.op_type != "Reshape":
                 continue

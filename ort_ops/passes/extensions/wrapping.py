@@ -25,6 +25,7 @@ from ort_ops.extensions import carriers, python_ops
 from ort_ops.graph import editing
 from ort_ops.ops.names import registered_count
 from ort_ops.passes.extensions import fences
+from ort_ops.symbolic.site import attributes_of
 
 _PACKED = {"data": ir.DataType.UINT8, "layout": ir.DataType.INT64}
 _FIRST_FLOAT8_OPSET = 19
@@ -32,7 +33,7 @@ _FIRST_FLOAT8_OPSET = 19
 
 def to_extensions(model: ir.Model) -> None:
     """Replace every native node of the main graph and its subgraphs. Each must have typed outputs and a body."""
-    native = [node for node in model.graph.all_nodes() if node.domain == ops.DOMAIN or _is_users(node)]
+    native = [node for node in editing.all_nodes(model.graph) if node.domain == ops.DOMAIN or _is_users(node)]
     if not native:
         return
     names = editing.Names(model)
@@ -45,7 +46,10 @@ def to_extensions(model: ir.Model) -> None:
         _wrap(node, model, names)
     for identifier in sorted(moved & model.functions.keys()):
         body = model.functions.pop(identifier)
-        taken = {value.name for value in (*body.inputs, *(out for node in body.all_nodes() for out in node.outputs))}
+        taken = {
+            value.name
+            for value in (*body.inputs, *(out for node in editing.all_nodes(body.graph) for out in node.outputs))
+        }
         for position, role in enumerate(_PACKED):
             name = f"packed_{role}"
             while name in taken:
@@ -59,7 +63,7 @@ def to_extensions(model: ir.Model) -> None:
 
 def to_native(model: ir.Model) -> None:
     """Undo `to_extensions`. A model with no extensions node is left as it is."""
-    unpacks = [node for node in model.graph.all_nodes() if _is(node, carriers.UNPACK)]
+    unpacks = [node for node in editing.all_nodes(model.graph) if _is(node, carriers.UNPACK)]
     if not unpacks:
         return
     for unpack in unpacks:
@@ -75,8 +79,7 @@ def to_native(model: ir.Model) -> None:
                 body.inputs.pop(0)
             _rename(model, body, *_unpacked_identifier(overload))
     model.opset_imports[ops.DOMAIN] = model.opset_imports.pop(python_ops.DOMAIN, ops.DOMAIN_VERSION)
-    graphs = [model.graph, *(function.graph for function in model.functions.values())]
-    if not any(node.domain == carriers.DOMAIN for graph in graphs for node in graph.all_nodes()):
+    if not any(node.domain == carriers.DOMAIN for node in editing.model_nodes(model)):
         model.opset_imports.pop(carriers.DOMAIN, None)
 
 
@@ -104,10 +107,6 @@ def _vector(name: str, dtype: ir.DataType) -> ir.Value:
     return ir.Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape([None]))
 
 
-def _constant(array: np.ndarray, output: ir.Value, name: str | None = None) -> ir.Node:
-    return ir.Node("", "Constant", [], [ir.AttrTensor("value", ir.tensor(array))], outputs=[output], name=name)
-
-
 def _wrap(node: ir.Node, model: ir.Model, names: editing.Names) -> None:
     """Put the first three nodes in front of `node`, which itself becomes the last, and so keeps its outputs."""
     assert node.graph is not None
@@ -116,14 +115,13 @@ def _wrap(node: ir.Node, model: ir.Model, names: editing.Names) -> None:
     def packed(part: str) -> list[ir.Value]:
         return [_vector(names.value(f"{stem}/{part}_{role}"), dtype) for role, dtype in _PACKED.items()]
 
-    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-    op_type = node.op_type
+    op_type, attributes = node.op_type, attributes_of(node)
     if node.domain != ops.DOMAIN:
         op_type = through_extensions.OP_TYPE
         attributes = {"operator": f"{node.domain}::{node.op_type}", "attributes": attributes}
     absent = [position for position, value in enumerate(node.inputs) if value is None]
-    call = _constant(
-        python_ops.encode_call(node.name or "", attributes, len(node.outputs), absent),
+    call = editing.constant_node(
+        ir.tensor(python_ops.encode_call(node.name or "", attributes, len(node.outputs), absent)),
         _vector(names.value(f"{stem}/call_json"), ir.DataType.UINT8),
         names.node(f"{stem}/call"),
     )
@@ -182,7 +180,10 @@ def _producer(node: ir.Node | None, position: int) -> ir.Node | None:
 def _add_empty_body(model: ir.Model, node: ir.Node) -> None:
     if node.op_identifier() in model.functions:
         return
-    nodes = [_constant(np.empty(0, dtype.numpy()), ir.Value(name=role), role) for role, dtype in _PACKED.items()]
+    nodes = [
+        editing.constant_node(ir.tensor(np.empty(0, dtype.numpy())), ir.Value(name=role), role)
+        for role, dtype in _PACKED.items()
+    ]
     inputs = [ir.Value(name=f"input_{position}") for position in range(len(node.inputs))]
     # ONNX Runtime lets an input that a function never reads have any type but float8.
     readers = [

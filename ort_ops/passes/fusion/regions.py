@@ -117,11 +117,7 @@ def _bytes_saved(group: Group, facts: Facts) -> int:
 
 
 def _take_over(old: ir.Value, new: ir.Value, facts: Facts, name_sizes: bool) -> None:
-    spare = new.name
-    new.name, new.doc_string = old.name, old.doc_string
-    new.metadata_props.update(old.metadata_props)
-    new.meta.update(old.meta)
-    new.type = old.type or ir.TensorType(facts.dtype(old) or ir.DataType.UNDEFINED)
-    new.shape = facts.declaration(old, named=name_sizes)
-    editing.replace_uses(old, new)
-    old.name = spare
+    spare, shape = new.name, facts.declaration(old, named=name_sizes)
+    new.type = ir.TensorType(facts.dtype(old) or ir.DataType.UNDEFINED)
+    editing.take_over(old, new)
+    old.name, new.shape = spare, shape

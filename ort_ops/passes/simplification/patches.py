@@ -30,9 +30,8 @@ def multiply_patches(model: ir.Model, facts: Facts, names: editing.Names) -> boo
         writer = _Writer()
         x, weight, bias = (*node.inputs, None)[:3]
         result = (_convolution if node.op_type == "Conv" else _transposed_convolution)(writer, x, weight, bias, sizes)
+        writer.name_after(node, names)
         for made in writer.nodes:
-            wish = f"{editing.label(node)}/{made.op_type}"
-            made.name, made.outputs[0].name = names.node(wish), names.value(wish)
             made.domain = CONTRIB if made.op_type == "FusedMatMul" else ""
         editing.splice([node], writer.nodes, node.outputs, [result])
         model.opset_imports.setdefault(CONTRIB, 1)

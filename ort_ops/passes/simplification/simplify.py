@@ -15,7 +15,7 @@ from ort_ops.passes.bindings import Bindings
 from ort_ops.passes.simplification.shape_tensors import ShapeTensors
 from ort_ops.shapes import Facts, placement
 from ort_ops.symbolic.dims import product
-from ort_ops.symbolic.site import MEMCPY, SIZE_READERS, Site, Unknown, attribute, operator
+from ort_ops.symbolic.site import MEMCPY, NO_ANSWER, SIZE_READERS, Site, attribute, operator
 
 
 def simplify(model: ir.Model, facts: Facts, leave: Container[ir.Node], names: editing.Names) -> None:
@@ -32,9 +32,7 @@ def give_ranges_scalars(model: ir.Model, facts: Facts, names: editing.Names) -> 
         for position, value in enumerate(node.inputs):
             if facts[value].dims == (1,):
                 editing.set_input(node, position, write("Reshape", value, []))
-        for made in write.nodes:
-            wish = f"{editing.label(node)}/{made.op_type}"
-            made.name, made.outputs[0].name = names.node(wish), names.value(wish)
+        write.name_after(node, names)
         if node.graph is not None and write.nodes:
             node.graph.insert_before(node, write.nodes)
 
@@ -116,8 +114,8 @@ class _Simplifier:
             inner.name = self.names.node(inner.name or inner.op_type)
         holders = {value: ir.Value(name=value.name) for value in constants}
         for value, held in holders.items():
-            nodes.insert(0, ir.Node("", "Constant", [], [ir.AttrTensor("value", value.const_value)], outputs=[held]))
-            nodes[0].name = self.names.node(str(value.name))
+            assert value.const_value is not None
+            nodes.insert(0, editing.constant_node(value.const_value, held, self.names.node(str(value.name))))
             self.facts[held] = self.facts[value]
             editing.replace_uses(value, held)
         outputs, copies = [], []
@@ -162,7 +160,7 @@ class _Simplifier:
     def _is_idle(self, node: ir.Node) -> bool:
         try:
             return entry(node).idle_if_alike(Site(node, self.facts, self.opset))
-        except (Unknown, ValueError):
+        except NO_ANSWER:
             return False
 
     def _fix_reshape_target(self, node: ir.Node, tensors: ShapeTensors) -> None:

@@ -13,8 +13,8 @@ from ort_ops.errors import InvalidInput
 from ort_ops.graph import patterns
 from ort_ops.indexmap.algebra import MAX_RANK
 from ort_ops.ops.table import Form, translated
-from ort_ops.storage.damage import given_inputs, schema_fault, schema_of
-from ort_ops.symbolic.site import Site
+from ort_ops.storage.damage import schema_fault, schema_of
+from ort_ops.symbolic.site import Site, given_inputs
 
 if TYPE_CHECKING:
     from ort_ops.shapes import Facts

@@ -3,9 +3,8 @@
 import onnx_ir as ir
 
 from ort_ops import ops, shapes
-from ort_ops.graph import editing
+from ort_ops.graph import editing, standard_bodies
 from ort_ops.graph.bodies import make_node
-from ort_ops.graph.standard_bodies import standard_body
 from ort_ops.passes.extensions import fences
 from ort_ops.passes.simplification.simplify import give_ranges_scalars
 from ort_ops.passes.single_nodes import lowering
@@ -26,15 +25,11 @@ def repair(state: State) -> None:
         if not isinstance(lowered, Lowered) or not lowered.repaired or node in state.sealed:
             continue
         state.take(node, lowered.repaired, repaired=True)
-        inputs, name = node.inputs[: len(lowered.inputs)], node.name or state.bodies.names.node(editing.label(node))
-        new = make_node(lowered.op, inputs, len(node.outputs), name)
-        new.doc_string = node.doc_string
-        new.metadata_props.update(node.metadata_props)
+        new = _successor(state, node, lowered.op, len(lowered.inputs))
         for value in new.outputs:
             value.type = ir.TensorType(lowered.output_dtype)
-        stand_ins = [ir.Value(type=ir.TensorType(lowered.output_dtype)), *(ir.Value() for _ in inputs[1:])]
-        body, results = standard_body(lowered.op, stand_ins, state.opset)
-        state.bodies.attach(new, body, stand_ins, results)
+        stand_ins = [ir.Value(type=ir.TensorType(lowered.output_dtype)), *(ir.Value() for _ in new.inputs[1:])]
+        standard_bodies.attach(state.bodies, new, stand_ins)
         editing.splice([node], [new], node.outputs, new.outputs)
     if state.taken:
         state.facts = shapes.infer(state.model, state.settings.example_inputs)
@@ -57,13 +52,24 @@ def replace_single_nodes(state: State) -> None:
         give_ranges_scalars(state.model, state.facts, state.bodies.names)
     # Only now, since there are no facts of the values that a new node makes.
     for node, lowered, transpose in chosen:
-        old, op = ([node, transpose], ops.build("WhereIndex", {}, 1)) if transpose else ([node], lowered.op)
+        old, op = ([node, transpose], ops.WhereIndex()) if transpose else ([node], lowered.op)
         for value in old[-1].outputs:  # ONNX Runtime's inference stops at a custom node.
             if value.type is None and (dtype := state.facts.dtype(value)):
                 value.type = ir.TensorType(dtype)
             value.shape = state.facts.shape(value) if value.shape is None else state.facts.declaration(value)
-        # The values in `lowered.inputs` may have been replaced since.
-        state.bodies.replace(old, op, node.inputs[: len(lowered.inputs)], old[-1].outputs)
+        new = _successor(state, node, op, len(lowered.inputs))
+        embedded = state.bodies.attach(new, old, new.inputs, old[-1].outputs)
+        editing.splice(old, [new], old[-1].outputs, new.outputs)
+        editing.remove_if_unused(embedded)
+
+
+def _successor(state: State, node: ir.Node, op: ops.Op, input_count: int) -> ir.Node:
+    """A native node with the name, the notes and the first inputs of `node`, which may have changed since `lower`."""
+    name = node.name or state.bodies.names.node(editing.label(node))
+    new = make_node(op, node.inputs[:input_count], len(node.outputs), name)
+    new.doc_string = node.doc_string
+    new.metadata_props.update(node.metadata_props)
+    return new
 
 
 def _borders_on_float16_work(node: ir.Node, facts: shapes.Facts) -> bool:

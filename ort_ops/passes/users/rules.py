@@ -18,6 +18,7 @@ from ort_ops.graph.bodies import make_attributes
 from ort_ops.passes.state import State
 from ort_ops.shapes import custom_nodes
 from ort_ops.symbolic.facts import Fact
+from ort_ops.symbolic.site import attributes_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +100,7 @@ def _attributes(match: patterns.Match, opset: int) -> dict[str, Any] | None:
             return None
         declared = (each.default_value for each in onnx.defs.get_schema(node.op_type, opset).attributes.values())
         defaults = {each.name: ir.serde.deserialize_attribute(each).value for each in declared if each.type}
-        given = defaults | custom_nodes.attributes_of(node)
+        given = defaults | attributes_of(node)
         for name in {*given, *term.attributes}:
             wanted = term.attributes.get(name, defaults.get(name))
             pairs.append((float(np.float32(wanted)) if isinstance(wanted, float) else wanted, given.get(name)))

@@ -8,6 +8,7 @@ from ort_ops.errors import InvalidInput, InvalidModel, OrtOpsError
 from ort_ops.graph import editing
 from ort_ops.passes.state import State
 from ort_ops.shapes import Facts, custom_nodes
+from ort_ops.symbolic.site import attributes_of
 
 
 class InvalidUserNode(InvalidModel):
@@ -29,7 +30,7 @@ def describe(state: State) -> None:
 
 
 def _describe(op: CustomOp, node: ir.Node, facts: Facts) -> None:
-    op.signature.attributes(custom_nodes.attributes_of(node))
+    op.signature.attributes(attributes_of(node))
     op.signature.padded(node.inputs)
     inputs = custom_nodes.described_inputs(op, node, facts)
     try:
