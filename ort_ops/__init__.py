@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ort_ops.registration import register
     from ort_ops.rewrite.api import restore, rewrite
     from ort_ops.session import InferenceSession
+    from ort_ops.session.patching import patch
 
 __all__ = [
     "GraphBuilder",
@@ -32,6 +33,7 @@ __all__ = [
     "check_op",
     "custom_op",
     "one_hot",
+    "patch",
     "register",
     "register_schemas",
     "restore",
@@ -48,6 +50,7 @@ _HOMES = {
     "Rule": "passes.users.rules",
     "check_op": "custom.checking",
     "custom_op": "custom.definition",
+    "patch": "session.patching",
     "register": "registration",
     "register_schemas": "graph.schemas",
     "restore": "rewrite.api",

@@ -2,9 +2,9 @@
 
 import onnxruntime
 from onnxruntime.capi import _pybind_state
-from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as StockSession
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as OrtSession
 
-__all__ = ["CPU", "CUDA", "ERRORS", "StockSession", "probe"]
+__all__ = ["CPU", "CUDA", "ERRORS", "OrtSession", "StockSession", "probe"]
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
@@ -14,6 +14,10 @@ ERRORS: tuple[type[Exception], ...] = (
     UnicodeDecodeError,  # A message quotes a name that is not UTF-8.
 )
 """They have no base of their own. Catch them around a call of ONNX Runtime, and around nothing else."""
+
+
+class StockSession(OrtSession):
+    """The sessions that this package opens for itself. `patch` leaves them alone."""
 
 
 def probe(model: bytes, *, optimise: bool = True) -> StockSession:

@@ -16,8 +16,8 @@ def output_of(script):
     return done.stdout.split()
 
 
-def test_the_session_class_needs_little_but_onnx_runtime():
-    loaded = output_of("import sys, ort_ops; ort_ops.InferenceSession, ort_ops.errors.FileError; print(*sys.modules)")
+def test_the_session_class_and_patch_need_little_but_onnx_runtime():
+    loaded = output_of("import sys, ort_ops; ort_ops.patch(), ort_ops.errors.FileError; print(*sys.modules)")
     assert not HEAVY & {name.partition(".")[0] for name in loaded}
     assert len([name for name in loaded if name.startswith("ort_ops")]) < 15
 
