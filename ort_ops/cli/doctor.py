@@ -12,7 +12,7 @@ import onnx
 from packaging.requirements import Requirement
 
 from ort_ops.cli import running
-from ort_ops.cuda import driver
+from ort_ops.cuda import driver, views
 from ort_ops.errors import OrtOpsError
 from ort_ops.rewrite import api
 from ort_ops.runtime import native
@@ -41,9 +41,11 @@ def examine() -> list[Finding]:
     no_bridge = native.why_unavailable()
     findings.append(Finding("warning", "bridge", no_bridge) if no_bridge else Finding("ok", "bridge", "built"))
     cuda = list(_cuda())
-    devices = ["cpu", "cuda"] if all(finding.level == "ok" for finding in cuda) else ["cpu"]
     routes = ["extensions"] if no_bridge else ["native", "extensions"]
-    return [*findings, *cuda, *(_trial(route, device) for device in devices for route in routes)]
+    trials = [_trial(route, "cpu") for route in routes]
+    if all(finding.level in ("ok", "warning") for finding in cuda):
+        trials += [_trial(route, "cuda") for route in routes if route == "native" or not views.why_unusable()]
+    return [*findings, *cuda, *trials]
 
 
 def _version(package: str) -> str | None:
@@ -108,7 +110,8 @@ def _cuda() -> Iterator[Finding]:
         yield Finding("ok", "CuPy", cupy) if cupy else Finding("absent", "CuPy", "not installed; only a GPU needs it")
         return
     yield Finding("ok", "GPU", f"{count} found")
-    yield Finding("ok", "CuPy", cupy) if cupy else Finding("problem", "CuPy", "not installed", _CUDA_EXTRA)
+    lack = "not installed; your own operators and the extensions route need it on a GPU"
+    yield Finding("ok", "CuPy", cupy) if cupy else Finding("warning", "CuPy", lack, _CUDA_EXTRA)
     if reason:
         yield Finding("problem", "CUDA", reason)
     try:

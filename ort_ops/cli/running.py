@@ -77,7 +77,7 @@ def open_session(
     if source is not None and (folder := external_data.point_at_real_files(model, source)):
         options.add_session_config_entry(DATA_FOLDER, str(folder))
     if with_ops:
-        register(options, device)
+        register(options, None if device == "cuda" else device)  # Without CuPy, the native nodes still run there.
     with explained(f"ONNX Runtime cannot load {str(source or 'the model')!r}"):
         session = stock_ort.StockSession(
             files.serialize(model), options, providers(device, use_tf32=use_tf32), enable_fallback=False

@@ -57,10 +57,11 @@ def why_unusable() -> str | None:
         _library()
     except Unavailable as error:
         return str(error)
-    for package in ("cupy", "cuda", "cuda.pathfinder"):
-        if importlib.util.find_spec(package) is None:
-            return f"the package {package} is missing. {_INSTALL}"
-    return None
+    return why_missing("cuda") or why_missing("cuda.pathfinder")
+
+
+def why_missing(package: str) -> str | None:
+    return None if importlib.util.find_spec(package) else f"the package {package} is missing. {_INSTALL}"
 
 
 class Function:

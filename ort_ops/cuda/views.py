@@ -3,8 +3,13 @@
 import functools
 from typing import Any
 
-from ort_ops.cuda.driver import why_unusable
+from ort_ops.cuda import driver
 from ort_ops.errors import Unavailable
+
+
+def why_unusable() -> str | None:
+    """Why there can be no arrays on a GPU, with the remedy. The native nodes need none."""
+    return driver.why_unusable() or driver.why_missing("cupy")
 
 
 @functools.cache

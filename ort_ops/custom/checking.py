@@ -1,13 +1,13 @@
 """`check_op`: tests a user's operator on one example."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ort_ops import dtypes
-from ort_ops.cuda import driver
-from ort_ops.cuda.views import cupy
+from ort_ops.cuda import driver, views
 from ort_ops.custom.definition import CustomOp
 from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput, OrtOpsError
@@ -61,13 +61,13 @@ def check_op(
     """
     if not isinstance(op, CustomOp) or not isinstance(inputs, list | tuple):
         raise InvalidInput("check_op takes a function that custom_op decorated, and a list of its inputs.")
-    devices = ["cpu", *["cuda"] * (driver.why_unusable() is None)] if devices is None else list(devices)
+    devices = _usable_devices() if devices is None else list(devices)
     if not devices or not set(devices) <= {"cpu", "cuda"}:
         raise InvalidInput(f"devices is {devices}. Give a list of 'cpu' and 'cuda'.")
     arrays = [None if each is None else np.asarray(each.get() if hasattr(each, "get") else each) for each in inputs]
     reference, source = None if expected is None else [np.asarray(each) for each in expected], "expected"
     for device in devices:
-        xp = cupy() if device == "cuda" else np
+        xp = views.cupy() if device == "cuda" else np
         try:
             first, second = (_run(op, xp, arrays, dict(attributes or {}), pattern) for pattern in _PATTERNS)
             _check_written(first, second)
@@ -79,6 +79,12 @@ def check_op(
         if reference is None:
             reference, source = first, f"its value on {device}"
     return devices
+
+
+def _usable_devices() -> list[str]:
+    if (reason := views.why_unusable()) and not driver.why_unusable():
+        warnings.warn(f"check_op leaves out the GPU, because {reason}", RuntimeWarning, stacklevel=3)
+    return ["cpu"] if reason else ["cpu", "cuda"]
 
 
 def _run(op: CustomOp, xp: Any, inputs: list[Any], attributes: dict[str, Any], pattern: int) -> list[np.ndarray]:

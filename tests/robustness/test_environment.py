@@ -13,11 +13,12 @@ import onnxruntime
 import pytest
 
 import ort_ops
-from ort_ops import ops
+from ort_ops import ops, stock_ort
 from ort_ops.cuda import compiler, driver, nvrtc, views
 from ort_ops.errors import CompileError, Unavailable
 from ort_ops.runtime.execute import run_through_gpu
 from tests.soak import architectures, schedules
+from tests.support import emulated, user_ops
 from tests.support.kernels import sources
 
 
@@ -94,6 +95,28 @@ def test_a_missing_piece_is_named_with_its_remedy(load, missing, message, uncach
         run_through_gpu(ops.Cast(1), [np.zeros(1)])
     with pytest.raises(Unavailable, match=message):
         ort_ops.register(onnxruntime.SessionOptions(), "cuda")
+
+
+def test_only_what_holds_arrays_on_the_gpu_asks_for_cupy(uncached, monkeypatch):
+    monkeypatch.setattr(driver, "_library", lambda: None)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "cupy" else name)
+    assert driver.why_unusable() is None
+    with pytest.warns(RuntimeWarning, match="leaves out the GPU, because the package cupy is missing"):
+        assert ort_ops.check_op(user_ops.shift, [user_ops.X]) == ["cpu"]
+    with pytest.raises(Unavailable, match="cupy is missing"):
+        ort_ops.check_op(user_ops.shift, [user_ops.X], devices=["cuda"])
+
+
+def test_without_cupy_our_kernels_run_and_a_users_operator_names_it(uncached, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.setattr("ort_ops.custom.node.cupy", views.cupy)
+    graph = "g (float[2,3] x) => (float[2,3] y) {{ a = {}(x) y = Neg(a) }}"
+    with emulated.providers_of("emulator") as providers:
+        (y,) = emulated.session_of(graph.format("Abs"), providers).run(None, {"x": user_ops.X})
+        np.testing.assert_array_equal(y, -user_ops.X)
+        model = user_ops.model_of(graph.format("test.Shift")).SerializeToString()
+        with pytest.raises(stock_ort.ERRORS, match=r"cupy is missing\. Install the cuda extra"):
+            ort_ops.InferenceSession(model, providers=providers).run(None, {"x": user_ops.X})
 
 
 def test_a_cupy_that_cannot_be_imported_is_named(uncached, monkeypatch):

@@ -216,11 +216,11 @@ def test_a_region_that_does_not_compile_is_put_back(source, providers, monkeypat
 
 
 def test_it_warns_when_our_kernels_cannot_use_cuda(source, monkeypatch):
-    monkeypatch.setattr(driver, "why_unusable", lambda: "CuPy is missing. Install it.")
+    monkeypatch.setattr(driver, "why_unusable", lambda: "NVRTC is missing. Install it.")
     with pytest.warns(RuntimeWarning) as heard:
         session = ort_ops.InferenceSession(source, models.quiet_options(), [*CUDA, *models.CPU])
     messages = " ".join(str(warning.message) for warning in heard)
-    assert "CuPy is missing" in messages
+    assert "NVRTC is missing" in messages
     assert ("runs on the CPU" in messages) == (session.get_providers() == models.CPU)
     models.assert_same(session.run(None, {"x": X}), expected())
 
