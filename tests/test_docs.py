@@ -25,6 +25,8 @@ _NEED_A_GPU = ("bench", "doctor")
 
 def examples():
     for page in PAGES:
+        if page.name == "libraries.md":  # tests/session/test_libraries.py has the models for it.
+            continue
         common = []
         for section in re.split(r"^## ", page.read_text(), flags=re.MULTILINE):
             blocks = _BLOCK.findall(section)
