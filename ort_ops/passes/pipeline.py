@@ -35,7 +35,10 @@ def _rewrite(model: ir.Model, settings: Settings) -> State:
 
 
 def _settle_goal(state: State) -> None:
-    """Gives up on speed where none can be gained."""
+    """Gives up on speed where none can be gained, or where it could freeze a feed."""
+    if state.settings.captured and state.facts.host_reads_feed:
+        state.goal = Goal.NEED
+        state.report.notes.append("The host reads an input that a CUDA graph would freeze, so the model stays stock.")
     if state.goal is not Goal.SPEED:
         return
     is_fresh = state.settings.optimised or state.reopened is not None

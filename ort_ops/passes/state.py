@@ -38,6 +38,8 @@ class Settings:
     optimised: bool = False
     """ONNX Runtime's optimiser has run, and will not run again."""
     user_rules: Sequence[Rule] = ()
+    captured: bool = False
+    """A CUDA graph is to be captured, which ONNX Runtime may refuse for the copies between host and device."""
 
 
 class State:

@@ -60,6 +60,7 @@ class Rewriter:
             "extensions" if route.target == "extensions" else "native",
             request.repair,
             request.example_inputs,
+            captured=any(given.get("enable_cuda_graph") in ("1", "True", "true") for _, given in request.providers),
         )
 
     def as_it_is(self, refusal: OrtOpsError) -> Loadable:
@@ -89,9 +90,9 @@ class Rewriter:
     def after_optimiser(self, optimised: Optimised, before: Report | None) -> Loadable:
         with _refusing():
             proto = files.read(optimised.path.read_bytes())
-        settings = dataclasses.replace(self.settings, repair=False, optimised=True)
-        if self._would_freeze_feed(proto, optimised.path):
-            settings = dataclasses.replace(settings, goal=Goal.NEED)
+        # Without a copy to lose, stock captures the model too.
+        captured = self.settings.captured and any(node.op_type.startswith("Memcpy") for node in proto.graph.node)
+        settings = dataclasses.replace(self.settings, repair=False, optimised=True, captured=captured)
         rewritten = self._rewrite(proto, optimised.path, settings, set(), strip_copies)
         rewritten.report.taken[:0] = before.taken if before else []
 
@@ -106,13 +107,6 @@ class Rewriter:
                 files.save(rewritten.portable(), options.optimized_model_filepath, optimised.path, data_name=data_name)
                 options.optimized_model_filepath = ""
             return _loadable(files.serialize(rewritten.proto), options, rewritten, tied=True)
-
-    def _would_freeze_feed(self, optimised: onnx.ModelProto, path: Path) -> bool:
-        """Whether the host reads a feed, in a model that stock refuses to capture for copies that fusion may remove."""
-        captures = any(given.get("enable_cuda_graph") in ("1", "True", "true") for _, given in self.request.providers)
-        if not captures or not any(node.op_type.startswith("Memcpy") for node in optimised.graph.node):
-            return False
-        return shapes.infer(files.to_ir(optimised, path)).host_reads_feed
 
     def directly(self) -> Loadable:
         """Rewrites the model as `ort_ops.rewrite` does, and leaves the optimiser to the session itself."""
@@ -245,10 +239,11 @@ class Rewriter:
 
 
 def has_lost_nodes(optimised: Optimised, source: str | bytes) -> bool:
-    """Nodes in the extensions form have become their bodies there, even those of a user's operator."""
-    imports = onnx.ModelProto.FromString(optimised.path.read_bytes()).opset_import
+    """The optimiser drops the bodies that version 1 is migrated from, and inlines those of the extensions form."""
+    proto = onnx.ModelProto.FromString(optimised.path.read_bytes())
     # The optimiser also imports every domain that any session of the process has registered.
-    return _mentions(source, {extensions_route.DOMAIN} & {opset.domain for opset in imports})
+    imported = {extensions_route.DOMAIN} & {opset.domain for opset in proto.opset_import}
+    return migration.is_due(proto) or _mentions(source, imported)
 
 
 def strip_copies(model: ir.Model) -> None:

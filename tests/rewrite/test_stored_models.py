@@ -6,7 +6,7 @@ import pytest
 
 import ort_ops
 from ort_ops.errors import NewerFormat
-from tests.support import models
+from tests.support import emulated, models
 
 FOLDER = models.DATA / "stored"
 X = np.array([[0, 2, 0], [1, 0, 2]], np.float32)
@@ -81,6 +81,13 @@ def test_a_migration_mends_a_node_that_differed_from_its_body(route):
     migrated = ort_ops.rewrite(FOLDER / f"one_hot_opset_9.{route}.v1.onnx").model
     assert models.ours(migrated) == ["OneHot"]
     assert models.Library("cpu").run(migrated, {"x": np.array([-1, 1])})[0].tolist() == [[0, 0, 1], [0, 1, 0]]
+
+
+@pytest.mark.parametrize("machine", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_cuda_session_migrates_a_version_1_file(route, machine):
+    with emulated.providers_of(machine) as providers:
+        session = ort_ops.InferenceSession(FOLDER / f"one_hot_opset_9.{route}.v1.onnx", providers=providers)
+        assert session.run(None, {"x": np.array([-1, 1])})[0].tolist() == [[0, 0, 1], [0, 1, 0]]
 
 
 def test_a_stored_file_with_detours_runs_and_restores(stock):

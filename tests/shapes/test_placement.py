@@ -1,11 +1,14 @@
 """A rewrite never lets a captured CUDA graph freeze a feed, where stock would see it change or refuse the model."""
 
+import functools
+
 import onnx_ir as ir
 import onnxruntime
 import pytest
 
 import ort_ops
 from ort_ops import shapes
+from tests.support import emulated
 from tests.support.fusing import fused, read_on_host, stock_nodes
 from tests.support.models import ours, parse, quiet_options
 
@@ -69,6 +72,18 @@ def test_what_a_feed_decides_reaches_a_region_through_a_copy(name):
     assert "Fused" in ours(result)
 
 
+@pytest.mark.parametrize("name", [name for name in BODIES if name.endswith("on the CPU")])
+def test_a_session_that_captures_leaves_a_fed_size_to_stock_whatever_it_selects(name):
+    def taken(capture):
+        with emulated.providers_of("emulator") as providers:
+            given = [{"enable_cuda_graph": capture}]
+            content = model_of(name).SerializeToString()
+            return ort_ops.InferenceSession(content, quiet_options(), providers, given, select="all").report.taken
+
+    assert taken("0")
+    assert not taken("1")
+
+
 def captured(model, make, options):
     """The session, or None if ORT refuses to capture the model."""
     providers = [("CUDAExecutionProvider", {"enable_cuda_graph": 1})]
@@ -81,13 +96,13 @@ def captured(model, make, options):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", BODIES)
-@pytest.mark.parametrize("way", ["session", "file"])
+@pytest.mark.parametrize("way", ["profitable", "all", "file"])
 def test_capture_is_refused_as_in_stock(name, way):
     model, options = model_of(name), quiet_options()
     if way == "file":
         ort_ops.register(options)
         session = captured(ort_ops.rewrite(model).model, onnxruntime.InferenceSession, options)
     else:
-        session = captured(model, ort_ops.InferenceSession, options)
+        session = captured(model, functools.partial(ort_ops.InferenceSession, select=way), options)
     assert captured(model, onnxruntime.InferenceSession, quiet_options()) is None
     assert session is None
