@@ -18,11 +18,10 @@ from ort_ops.custom.signature import Spec
 from ort_ops.errors import InvalidInput
 from ort_ops.graph import standard_bodies
 from ort_ops.graph.bodies import make_attributes, version_of
+from ort_ops.graph.schemas import TENSOR_TYPES
 from ort_ops.storage import aliases
 
 Size = int | ir.Value  # A size that varies is a scalar tensor.
-
-_TENSORS = [f"tensor({ir.DataType(code).name.lower()})" for code in dtypes.BY_ONNX_CODE]
 
 
 def export(
@@ -86,7 +85,7 @@ def _node(domain: str, op_type: str, inputs: Sequence[Any], attributes: Mapping[
         version_of(domain),
         inputs=[OpSchema.FormalParameter(name, name, param_option=optional) for name in names[0]],
         outputs=[OpSchema.FormalParameter(name, name) for name in names[1]],
-        type_constraints=[(name, _TENSORS, "") for name in (*names[0], *names[1])],
+        type_constraints=[(name, TENSOR_TYPES, "") for name in (*names[0], *names[1])],
         attributes=[OpSchema.Attribute(each.name, getattr(OpSchema.AttrType, each.type.name), "") for each in typed],
     )
     op = onnxscript.values.Op(onnxscript.values.Opset(domain, version_of(domain)), op_type, schema)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from onnx.defs import OpSchema
 
 from ort_ops import dtypes, ops
@@ -15,12 +16,12 @@ from ort_ops.custom import through_extensions
 from ort_ops.custom.signature import Spec
 from ort_ops.errors import InvalidInput
 from ort_ops.extensions import python_ops
-from ort_ops.indexmap.algebra import checked_axis
 from ort_ops.ops.fused import HOST_SLOTS
 from ort_ops.runtime import execute
+from ort_ops.symbolic.facts import Fact, Facts
+from ort_ops.symbolic.site import NO_ANSWER, Site
 
-Shape = tuple[int | str | None, ...]
-
+TENSOR_TYPES = [f"tensor({ir.DataType(code).name.lower()})" for code in dtypes.BY_ONNX_CODE]
 _INPUT_NAMES = {
     "Cast": ["x"],
     "Tile": ["x", "repeats"],
@@ -35,69 +36,40 @@ _Option = OpSchema.FormalParameterOption
 _lock = threading.Lock()
 
 
-def output_specs(op: Any, inputs: Sequence[Any]) -> list[Spec]:
+def output_specs(op: ops.Op, inputs: Sequence[Any]) -> list[Spec]:
     """The outputs of one of the five operators. A size may be a name or None, and a shape None.
 
     An input is a `Spec`, None, or an array if its value is known.
     Raises `InvalidInput` for operands that no run could accept.
     """
-    x, rest = inputs[0], [*inputs[1:], None, None]
+    x, *rest = inputs
     if x is None:
         raise InvalidInput("its first input is missing.")
-    hidden = [isinstance(each, Spec) for each in rest]
-    if isinstance(op, ops.Split):
-        return [Spec(shape, x.dtype) for shape in _split_shapes(op, x, rest, hidden)]
-    if x.shape and not hidden[0]:
+    if x.shape and not isinstance(op, ops.Split) and not any(isinstance(each, Spec) for each in rest[:1]):
         # An empty input costs nothing, and meets the operator's own checks of dtypes and operands.
-        execute.numpy_views(op, [np.zeros((0,) * len(x.shape), x.dtype), *inputs[1:2]])
-    rank = None if x.shape is None else len(x.shape)
-    if isinstance(op, ops.Cast):
-        return [Spec(x.shape, dtypes.from_onnx(op.to))]
-    if isinstance(op, ops.WhereIndex):
-        coordinates = Spec((rank, op.size) if op.transposed else (op.size, rank), dtypes.INT64)
-        return [coordinates, Spec((), dtypes.INT64)][: op.output_count]
-    operand = _operand(rest[0], op.repeats if isinstance(op, ops.Tile) else (op.depth,))
-    if isinstance(op, ops.Tile):
-        return [Spec(None if rank is None or operand is None else _tiled(x.shape, operand), x.dtype)]
-    shape: Any = None
-    if rank is not None:
-        axis = checked_axis(op.axis, rank + 1)
-        shape = (*x.shape[:axis], operand[0] if operand else None, *x.shape[axis:])
-    return [Spec(shape, dtypes.from_onnx(op.dtype))]
+        execute.numpy_views(op, [np.zeros((0,) * len(x.shape), x.dtype), *rest[:1]])
+    site, dtype = _site_of(op, inputs), op.output_dtype(x.dtype)
+    names = dict(zip(site.inputs[0].dims or (), x.shape or (), strict=True))
+    try:
+        shapes = op.output_shapes(site)
+    except InvalidInput:
+        raise
+    except NO_ANSWER:
+        return [Spec(None, dtype)] * op.output_count
+    return [Spec(tuple(dim if isinstance(dim, int) else names.get(dim) for dim in dims), dtype) for dims in shapes]
 
 
-def _operand(given: Spec | np.ndarray | None, attribute: Any) -> Shape | None:
-    """The entries of a list that is an input or else an attribute. None if even its length is not known."""
-    if given is None:
-        return attribute
-    if isinstance(given, np.ndarray):
-        return tuple(int(entry) for entry in given.ravel())
-    known = given.shape is not None and all(isinstance(size, int) for size in given.shape)
-    return (None,) * given.size if known and given.size <= ops.base.MAX_HOST_ELEMENTS else None
-
-
-def _tiled(shape: Shape, repeats: Shape) -> Shape:
-    rank = max(len(shape), len(repeats))
-    pairs = zip(((1,) * rank + shape)[len(shape) :], ((1,) * rank + repeats)[len(repeats) :], strict=True)
-    return tuple(
-        size * count if isinstance(size, int) and isinstance(count, int) else size if count == 1 else None
-        for size, count in pairs
-    )
-
-
-def _split_shapes(op: ops.Split, x: Any, rest: Sequence[Any], hidden: Sequence[bool]) -> list[Any]:
-    if x.shape is None or hidden[1]:
-        return [x.shape and (None,) * len(x.shape)] * op.count
-    axis = checked_axis(op.axis if rest[1] is None else int(rest[1].item()), len(x.shape))
-    if isinstance(x.shape[axis], int) and not hidden[0]:
-        empty = np.zeros([size if n == axis else 0 for n, size in enumerate((*x.shape, 0))], x.dtype)
-        parts = execute.numpy_views(dataclasses.replace(op, axis=axis), [empty, rest[0]])
-        sizes: Sequence[Any] = [part.shape[axis] for part in parts]
-    else:
-        sizes = [None if size == -1 else size for size in _operand(rest[0], op.sections) or [None] * op.count]
-        if len(sizes) != op.count:
-            raise InvalidInput(f"there are {len(sizes)} sections, but {op.count} outputs.")
-    return [(*x.shape[:axis], size, *x.shape[axis + 1 :]) for size in sizes]
+def _site_of(op: ops.Op, inputs: Sequence[Any]) -> Site:
+    facts = Facts(ir.Graph([], [], nodes=[]), {})
+    values = [None if each is None else ir.Value() for each in inputs]
+    for value, each in zip(values, inputs, strict=True):
+        if value is None:
+            continue
+        dims = each.shape and tuple(n if isinstance(n, int) else facts.symbols.fresh(1, key=n) for n in each.shape)
+        # A rule follows the entries of int32 and int64 lists only, and the operators take any integers.
+        code = dtypes.ONNX_CODE[dtypes.INT64 if each.dtype in dtypes.INTEGERS else each.dtype]
+        facts[value] = Fact(ir.DataType(code), dims, each if isinstance(each, np.ndarray) else None)
+    return Site(ir.Node(ops.DOMAIN, op.op_type, values, num_outputs=op.output_count), facts, ops.DOMAIN_VERSION)
 
 
 def type_proto(spec: Spec) -> onnx.TypeProto:
@@ -122,7 +94,6 @@ def _native_schema(kind: type[ops.Op]) -> OpSchema:
     names, is_fused = _INPUT_NAMES[kind.__name__], kind is ops.Fused
     options = [_Option.Optional] * HOST_SLOTS + [_Option.Variadic] if is_fused else [_Option.Single]
     options += [_Option.Optional] * (len(names) - len(options))
-    tensors = [f"tensor({onnx.TensorProto.DataType.Name(code).lower()})" for code in dtypes.BY_ONNX_CODE]
     required = {field.name for field in dataclasses.fields(kind) if field.default is dataclasses.MISSING}
     schema = OpSchema(
         kind.__name__,
@@ -134,7 +105,7 @@ def _native_schema(kind: type[ops.Op]) -> OpSchema:
             for name, option in zip(names, options, strict=True)
         ],
         outputs=[OpSchema.FormalParameter("y", "y", param_option=_Option.Variadic, is_homogeneous=False)],
-        type_constraints=[(name, tensors, "") for name in (*names, "y")],
+        type_constraints=[(name, TENSOR_TYPES, "") for name in (*names, "y")],
         attributes=[
             OpSchema.Attribute(name, _attribute_type(annotation), "", required=name in required)
             for name, annotation in kind.attribute_types().items()

@@ -15,6 +15,8 @@ from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, checked_shape
 from ort_ops.indexmap.sizes import Shape, Size, pinned
+from ort_ops.symbolic.dims import Dims
+from ort_ops.symbolic.site import Site, Unknown
 
 Ints = tuple[int, ...]
 
@@ -107,6 +109,14 @@ class Op:
             raise InvalidInput(f"it takes 1 to {self.max_inputs} inputs, of which the first is required.")
         checked_shape(inputs[0].shape)
         return self.apply(t, *inputs)
+
+    def output_dtype(self, x: DType) -> DType:
+        """Of every output, for a first input of type `x`."""
+        return x
+
+    def output_shapes(self, site: Site) -> Sequence[Dims]:
+        """As a shape rule of the table gives them. It may raise `InvalidInput` for operands that no run accepts."""
+        raise Unknown
 
     def apply(self, *arguments: Any, **keywords: Any) -> list[Tensor]:
         """`run` for one operator, with the algebra and then each input as a parameter of its own."""

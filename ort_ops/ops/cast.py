@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 from ort_ops import dtypes
+from ort_ops.dtypes import DType
 from ort_ops.indexmap.algebra import Algebra, Tensor
 from ort_ops.ops.base import Op
 from ort_ops.ops.table import Form, Kind, Trait, always, define, input_dtype, meaning_of
+from ort_ops.symbolic.dims import Dims
 from ort_ops.symbolic.site import Site
 
 
@@ -22,6 +24,12 @@ class Cast(Op):
 
     def apply(self, t: Algebra, x: Tensor) -> list[Tensor]:
         return [t.cast(x, dtypes.from_onnx(self.to), self.saturate)]
+
+    def output_dtype(self, x: DType) -> DType:
+        return dtypes.from_onnx(self.to)
+
+    def output_shapes(self, site: Site) -> list[Dims]:
+        return [site.dims()]
 
 
 def _translate(site: Site, form: Form) -> None:

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from ort_ops import dtypes
+from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, checked_axis, checked_shape
 from ort_ops.indexmap.sizes import Size, product
 from ort_ops.ops.base import HostValue, Op, constant
 from ort_ops.ops.table import Form, Kind, Trait, define, has_types, input_dtype, meaning_of
-from ort_ops.symbolic.dims import Dims
-from ort_ops.symbolic.site import Site, Unknown, normal_axis
+from ort_ops.symbolic.dims import Dim, Dims
+from ort_ops.symbolic.site import Site, Unknown
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,15 @@ class OneHot(Op):
             t.require_below(indices, size)
         return [t.one_hot(indices, size, axis, off, on)]
 
+    def output_dtype(self, x: DType) -> DType:
+        return dtypes.from_onnx(self.dtype)
+
+    def output_shapes(self, site: Site) -> list[Dims]:
+        dims = site.dims()
+        axis = checked_axis(self.axis, len(dims) + 1)
+        depth = _given_depth(site) if site.has(1) or self.depth is None else self.depth
+        return [(*dims[:axis], site.size(depth), *dims[axis:])]
+
     def _checked_depth(self, given: HostValue | None) -> Size:
         if given is not None and self.cast_indices and given.dtype in dtypes.FLOATS:
             number = given.array().astype(np.float64)
@@ -71,14 +81,13 @@ class OneHot(Op):
         return [t.reshape(t.slice(t.reshape(values, (2,)), 0, position, 1), ()) for position in (0, 1)]
 
 
-def _shapes(site: Site) -> list[Dims]:
-    dims, constant = site.dims(), site.inputs[1].constant
-    axis = normal_axis(site.attribute("axis", -1), len(dims) + 1)
+def _given_depth(site: Site) -> Dim:
     try:
+        constant = site.inputs[1].constant
         (depth,) = site.required(1) if constant is None else [int(constant.item())]
     except Unknown:
-        depth = site.some_size()
-    return [(*dims[:axis], site.size(depth), *dims[axis:])]
+        return site.some_size()
+    return depth
 
 
 def _translate(site: Site, form: Form) -> None:
@@ -97,7 +106,7 @@ define(
     Kind.GATHER,
     6,
     meaning=meaning_of(OneHot),
-    shapes=_shapes,
+    shapes=lambda site: OneHot(axis=site.attribute("axis", -1)).output_shapes(site),
     translate=_translate,
     host_inputs=(1, 2),
     traits=Trait.SLOW_STOCK,

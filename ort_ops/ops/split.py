@@ -1,6 +1,6 @@
 """Split: cuts a tensor into consecutive parts along one axis."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,8 +9,8 @@ from ort_ops.indexmap.algebra import Algebra, Tensor, checked_axis
 from ort_ops.indexmap.sizes import Shape, Size, ceiling_divide, choose, total
 from ort_ops.ops.base import MAX_OUTPUTS, HostValue, Ints, Op
 from ort_ops.ops.table import Form, Kind, Trait, define, meaning_of
-from ort_ops.symbolic.dims import Dims, exact_quotient, replaced
-from ort_ops.symbolic.site import Site, Unknown, or_same_rank
+from ort_ops.symbolic.dims import Dim, Dims, exact_quotient, non_negative, replaced
+from ort_ops.symbolic.site import Site, Unknown, or_same_rank, same_rank
 
 
 @dataclass(frozen=True)
@@ -49,13 +49,35 @@ class Split(Op):
         given = self.sections if sections is None else sections.ints("sections")
         if given == () and not self.allow_inferred:  # Stock reads an empty list as none.
             given = None
-        size = x.shape[along]
         parts = []
         start: Size = 0
-        for length in self._equal_parts(along, size) if given is None else self._sections(given, along, size):
+        for length in self._lengths(given, along, x.shape[along]):
             parts.append(t.slice(x, along, start, length))
             start = start + length
         return parts
+
+    def output_shapes(self, site: Site) -> Sequence[Dims]:
+        dims = site.dims()
+        try:
+            (axis,) = site.numbers(2) or [self.axis]
+        except Unknown:
+            return same_rank(site)
+        axis = checked_axis(axis, len(dims))
+        given: Any = _given_sections(site, self.count) if site.has(1) else self.sections
+        size: Any = dims[axis]
+        lengths: Sequence[Any]
+        if all(isinstance(each, int) for each in (size, *(given or ()))):
+            lengths = self._lengths(given, axis, size)
+        elif given is None:
+            lengths = _equal_dims(site, size, self.count, self.uneven)
+        elif len(given) == self.count:
+            lengths = [length if non_negative(length) else site.some_size(size) for length in given]
+        else:
+            raise InvalidInput(f"there are {len(given)} sections, but {self.count} outputs.")
+        return [replaced(dims, axis, site.size(length)) for length in lengths]
+
+    def _lengths(self, sections: Shape | None, axis: int, size: Size) -> Shape:
+        return self._equal_parts(axis, size) if sections is None else self._sections(sections, axis, size)
 
     def _equal_parts(self, axis: int, size: Size) -> Shape:
         if not self.uneven and size % self.count:
@@ -95,6 +117,22 @@ class Split(Op):
         return tuple(choose(length < 0, size - known, length) for length in sections)
 
 
+def _given_sections(site: Site, count: int) -> Sequence[Any]:
+    if (constant := site.inputs[1].constant) is not None:
+        return HostValue.of(constant).ints("sections")
+    try:
+        return site.required(1)
+    except Unknown:
+        return [site.some_size() for _ in range(count)]
+
+
+def _equal_dims(site: Site, size: Dim, count: int, uneven: bool) -> list[Dim]:
+    if not uneven or exact_quotient(size, count) is not None:
+        return [site.symbols.divide(size, count)] * count
+    part = site.symbols.divide(size + (count - 1), count)
+    return [*[part] * (count - 1), size - part * (count - 1)]
+
+
 @or_same_rank
 def _shapes(site: Site) -> list[Dims]:
     dims, axis, count = site.dims(), site.axis(), len(site.node.outputs)
@@ -102,12 +140,7 @@ def _shapes(site: Site) -> list[Dims]:
     if not sections:
         if site.attribute("num_outputs", count) != count:
             raise Unknown
-        part = exact_quotient(size, count)
-        if part is None and "num_outputs" in site.node.attributes:
-            part = site.symbols.divide(size + (count - 1), count)
-            sections = [*[part] * (count - 1), size - part * (count - 1)]
-        else:
-            sections = [site.symbols.divide(size, count)] * count
+        sections = _equal_dims(site, size, count, uneven="num_outputs" in site.node.attributes)
     excess = sum(sections) - size
     if len(sections) != count or (isinstance(excess, int) and excess):
         raise Unknown

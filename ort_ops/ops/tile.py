@@ -1,6 +1,8 @@
 """Tile: repeats a whole tensor along each axis."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ort_ops import dtypes
 from ort_ops.errors import InvalidInput
@@ -9,7 +11,7 @@ from ort_ops.indexmap.sizes import Shape, is_empty
 from ort_ops.ops.base import HostValue, Ints, Op, zeros
 from ort_ops.ops.table import REALS, Form, Kind, Trait, always, define, input_dtype, meaning_of
 from ort_ops.symbolic.dims import Dims
-from ort_ops.symbolic.site import Site, or_same_rank
+from ort_ops.symbolic.site import Site, Unknown, or_same_rank
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,14 @@ class Tile(Op):
         repeated = t.broadcast(single, tuple(extent for pair in pairs for extent in pair))
         return [t.reshape(repeated, shape)]
 
+    def output_shapes(self, site: Site) -> list[Dims]:
+        dims, counts = site.dims(), site.required(1) if site.has(1) else self.repeats
+        if counts is None:
+            raise Unknown
+        rank = len(dims) if self.exact_rank else max(len(dims), len(counts))
+        pairs = zip(_padded(dims, rank), counts if self.exact_rank else _padded(counts, rank), strict=True)
+        return [tuple(dim * site.size(count) for dim, count in pairs)]
+
     def _checked_repeats(self, rank: int, given: HostValue | None) -> Shape:
         counts = self.repeats if given is None else given.ints("repeats")
         if counts is None:
@@ -51,13 +61,8 @@ class Tile(Op):
         return counts
 
 
-def _padded(sizes: Shape, rank: int) -> Shape:
+def _padded(sizes: Sequence[Any], rank: int) -> tuple[Any, ...]:
     return (1,) * (rank - len(sizes)) + tuple(sizes)
-
-
-@or_same_rank
-def _shapes(site: Site) -> list[Dims]:
-    return [tuple(dim * site.size(count) for dim, count in zip(site.dims(), site.required(1), strict=True))]
 
 
 def _translate(site: Site, form: Form) -> None:
@@ -69,7 +74,7 @@ define(
     Kind.MOVEMENT,
     2,
     meaning=meaning_of(Tile),
-    shapes=_shapes,
+    shapes=or_same_rank(Tile(exact_rank=True).output_shapes),
     translate=_translate,
     traits=Trait.BROADCAST | Trait.SLOW_STOCK,
     idle_if_alike=always,

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from ort_ops import dtypes
+from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, checked_shape
 from ort_ops.ops.base import Op
@@ -40,12 +41,20 @@ class WhereIndex(Op):
             checked_shape((self.size, len(x.shape)))
         return t.where_index(t.cast(x, dtypes.BOOL), self.transposed, self.size, self.fill)
 
+    def output_dtype(self, x: DType) -> DType:
+        return dtypes.INT64
+
+    def output_shapes(self, site: Site) -> list[Dims]:
+        fact = site.inputs[0]
+        rank = site.some_size(len(fact.guess or ())) if fact.dims is None else len(fact.dims)
+        count = site.some_size(math.prod(fact.guess or ()) // _TYPICAL_SPARSITY) if self.size is None else self.size
+        coordinates = (rank, count) if self.transposed else (count, rank)
+        return [coordinates] if self.size is None else [coordinates, ()]
+
 
 def _non_zero_shapes(site: Site) -> list[Dims]:
-    fact = site.inputs[0]
-    # For a scalar, ORT and the specification disagree on the first size.
-    rank = len(fact.dims or ()) or site.some_size(len(fact.guess or ()))
-    return [(rank, site.some_size(math.prod(fact.guess or ()) // _TYPICAL_SPARSITY))]
+    ((rank, count),) = WhereIndex(transposed=True).output_shapes(site)
+    return [(rank or site.some_size(0), count)]  # For a scalar, ORT and the specification disagree on the first size.
 
 
 def _translate(site: Site, form: Form) -> None:

@@ -18,15 +18,18 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ort_ops import dtypes, ops
+from ort_ops.custom import definition
 from ort_ops.errors import OrtOpsError
+from ort_ops.graph.bodies import op_of
 from ort_ops.graph.editing import all_graphs, all_nodes, copy_call, subgraphs
 from ort_ops.ops.table import entry
-from ort_ops.shapes import custom_nodes, placement
+from ort_ops.shapes import placement, user_operators
 from ort_ops.shapes.element_types import output_types
 from ort_ops.shapes.small_tensors import guessed_contents, output_contents
 from ort_ops.symbolic.dims import Dim, Dims, guess, replaced
 from ort_ops.symbolic.facts import Fact, Facts, tensor_dtype
-from ort_ops.symbolic.site import NO_ANSWER, SIZE_READERS, TYPICAL_SIZE, Site, Unknown, normal_axis
+from ort_ops.symbolic.site import NO_ANSWER, SIZE_READERS, TYPICAL_SIZE, ShapeRule, Site, Unknown, normal_axis
 
 TYPICAL_BATCH = 8
 # The guess for a signal that strided convolutions would otherwise shrink to almost nothing: five seconds of speech.
@@ -103,10 +106,10 @@ def _constant_node_fact(node: ir.Node) -> Fact:
     return Fact(tensor_dtype(node.outputs[0]), fixed=True)
 
 
-def _rule_dims(site: Site) -> list[Dims | None]:
+def _rule_dims(site: Site, own_rule: ShapeRule | None = None) -> list[Dims | None]:
     """What the operator's rule says of each output."""
     shapes: list[Dims | None] = [None] * len(site.node.outputs)
-    if rule := entry(site.node).shapes:
+    if rule := own_rule or entry(site.node).shapes:
         with contextlib.suppress(*NO_ANSWER):
             for position, dims in enumerate(rule(site)[: len(shapes)]):
                 # A chain of Gathers can double the rank at each step, and no file can hold a size of 2**63.
@@ -123,6 +126,11 @@ def _believed(site: Site) -> Site:
         for fact in site.inputs
     ]
     return believed
+
+
+def _own_facts(op: ops.Op, site: Site) -> list[Fact]:
+    dtype = ir.DataType(dtypes.ONNX_CODE[op.output_dtype(dtypes.from_onnx(site.inputs[0].dtype or 0))])
+    return [Fact(dtype, dims) for dims in _rule_dims(site, op.output_shapes)]
 
 
 def _table_facts(site: Site, version: int) -> list[Fact]:
@@ -224,8 +232,12 @@ class _Inference:
 
     def _operator(self, site: Site) -> list[Fact]:
         with contextlib.suppress(OrtOpsError):
-            if found := custom_nodes.custom_facts(site.node, self.facts):
+            node = site.node
+            users = definition.find(node.domain, node.op_type)
+            if users and (found := user_operators.output_facts(users, node, self.facts)):
                 return found
+            if node.domain == ops.DOMAIN and node.op_type != "Fused" and site.has(0) and site.inputs[0].dtype:
+                return _own_facts(op_of(node), site)
         if "::" in site.op and (function := self.model.functions.get(site.node.op_identifier())) is not None:
             return self._call(site, function)
         return _table_facts(site, self.model.opset_imports.get(site.node.domain, self.opset))

@@ -16,7 +16,7 @@ from ort_ops.errors import InvalidInput, OrtOpsError
 from ort_ops.graph import editing, patterns
 from ort_ops.graph.bodies import make_attributes
 from ort_ops.passes.state import State
-from ort_ops.shapes import custom_nodes
+from ort_ops.shapes import user_operators
 from ort_ops.symbolic.facts import Fact
 from ort_ops.symbolic.site import attributes_of
 
@@ -158,7 +158,7 @@ def _try(state: State, rule: Rule, root: ir.Node, match: patterns.Match, bound: 
         attributes = rule.op.signature.attributes(bound)
         stored = make_attributes({key: attributes[key] for key in rule.attributes})
         node = ir.Node(rule.op.domain, rule.op.op_type, stand_ins, stored, name=name)
-        outputs = custom_nodes.output_facts(rule.op, node, facts)
+        outputs = user_operators.output_facts(rule.op, node, facts)
     except OrtOpsError as error:
         return f"the operator refuses it: {error}"
     if reason := _mismatch(outputs, facts[result]):

@@ -7,7 +7,7 @@ from ort_ops.custom.definition import CustomOp
 from ort_ops.errors import InvalidInput, InvalidModel, OrtOpsError
 from ort_ops.graph import editing
 from ort_ops.passes.state import State
-from ort_ops.shapes import Facts, custom_nodes
+from ort_ops.shapes import Facts, user_operators
 from ort_ops.symbolic.site import attributes_of
 
 
@@ -32,9 +32,9 @@ def describe(state: State) -> None:
 def _describe(op: CustomOp, node: ir.Node, facts: Facts) -> None:
     op.signature.attributes(attributes_of(node))
     op.signature.padded(node.inputs)
-    inputs = custom_nodes.described_inputs(op, node, facts)
+    inputs = user_operators.described_inputs(op, node, facts)
     try:
-        outputs = custom_nodes.output_facts(op, node, facts)
+        outputs = user_operators.output_facts(op, node, facts)
     except OrtOpsError as error:
         if inputs is not None and tracing.is_exact(op.signature, inputs):
             raise
