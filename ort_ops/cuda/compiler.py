@@ -12,7 +12,8 @@ from ort_ops.cuda.driver import Function, Gpu
 from ort_ops.plan.program import KernelSource
 
 # Subnormals survive, and a product is rounded before it is added, as it is between two stock kernels.
-_OPTIONS = ("--std=c++17", "--ftz=false", "--fmad=false")
+# NVRTC parses one program at a time, whatever the threads. `--minimal` leaves out unused built-ins, a fifth of it.
+_OPTIONS = ("--std=c++17", "--ftz=false", "--fmad=false", "--minimal")
 
 _log = logging.getLogger("ort_ops")
 _lock = threading.Lock()
