@@ -1,9 +1,11 @@
 """Makes `torch.onnx.export` write our nodes, and a user's. Needs torch and onnxscript, which are optional."""
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import onnxscript
 import torch
@@ -22,6 +24,8 @@ from ort_ops.graph.schemas import TENSOR_TYPES
 from ort_ops.storage import aliases
 
 Size = int | ir.Value  # A size that varies is a scalar tensor.
+
+_NUMBERS = {"int": ir.DataType.INT64, "float": ir.DataType.FLOAT, "bool": ir.DataType.BOOL}
 
 
 def export(
@@ -50,7 +54,7 @@ def translation_table(operators: Mapping[Any, CustomOp] | None = None) -> dict[A
     """A `custom_translation_table` for one_hot, nonzero, repeat, tile, split, chunk and casts.
 
     `operators` maps `torch.library` operators to functions that `custom_op` decorated. Tensor arguments become the
-    node's inputs, in order, and the others its attributes, by name.
+    node's inputs, in order. Any other becomes the attribute or the input of its name.
     """
     aten = torch.ops.aten
     table: dict[Any, Callable[..., Any]] = {
@@ -151,19 +155,37 @@ def _type_as(x: Any, other: Any) -> Any:
 
 def _translation(schema: Any, op: CustomOp) -> Callable[..., Any]:
     tensors = [argument.name for argument in schema.arguments if "Tensor" in str(argument.type)]
+    names = op.signature.input_names
+    # Numbers, and lists of them, that the operator takes as inputs.
+    numbers = {
+        each.name: _NUMBERS[kind[0]]
+        for each in schema.arguments
+        if each.name in names and (kind := re.search("|".join(_NUMBERS), str(each.type)))
+    }
     try:
-        op.signature.check_attribute_names([each.name for each in schema.arguments if each.name not in tensors])
+        op.signature.check_attribute_names(
+            [each.name for each in schema.arguments if each.name not in {*tensors, *numbers}]
+        )
     except InvalidInput as error:
-        raise InvalidInput(f"{schema.name} does not fit {op.name}: {error}") from None
+        raise InvalidInput(f"{schema.name} does not fit {op.name}: {error} Its inputs are {names}.") from None
 
     def translate(*positional: Any, **keywords: Any) -> Any:
         given = {each.name: each.default_value for each in schema.arguments if each.has_default_value()}
         given |= dict(zip((each.name for each in schema.arguments), positional, strict=False)) | keywords
         groups = [given.pop(name) for name in tensors]
-        inputs = [value for group in groups for value in (group if isinstance(group, list) else [group])]
+        inputs = [value for group in groups for value in _listed(group)]
+        specs: list[Any] = [_spec(value) for value in inputs]
+        for position, name in enumerate(names):
+            if name in numbers:
+                tensor, spec = _from_numbers(given.pop(name), numbers[name], position in op.signature.host_inputs)
+                absent = [None] * (position - len(inputs))
+                inputs[position:position], specs[position:position] = [*absent, tensor], [*absent, spec]
         try:
+            for name, value in given.items():
+                if any(isinstance(each, ir.Value) for each in _listed(value)):
+                    raise InvalidInput(f"{name!r} varies, so it cannot be an attribute. Make it one of host_inputs.")
             attributes = op.signature.attributes(given)
-            count = len(tracing.static_outputs(op.signature, [_spec(value) for value in inputs], attributes))
+            count = len(tracing.static_outputs(op.signature, specs, attributes))
         except InvalidInput as error:
             raise InvalidInput(f"{op.name}: {error}") from None
         stored = {name: attributes[name] for name, value in given.items() if value is not None}
@@ -171,6 +193,22 @@ def _translation(schema: Any, op: CustomOp) -> Callable[..., Any]:
         return [outputs] if count == 1 and str(schema.returns[0].type).startswith("List") else outputs
 
     return translate
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _from_numbers(value: Any, dtype: ir.DataType, on_host: bool) -> tuple[Any, Spec | np.ndarray | None]:
+    """The tensor for a number or a list, in which ints may be computed, and what `outputs=` can know of it."""
+    if value is None:
+        return None, None
+    spec = Spec((len(value),) if isinstance(value, list | tuple) else (), dtype.numpy())
+    if not any(isinstance(each, ir.Value) for each in _listed(value)):
+        array = np.array(value, spec.dtype)
+        return opset18.Constant(value=ir.tensor(array)), array if on_host else spec
+    _, joined = _sizes(_listed(value))
+    return joined if spec.shape else opset18.Squeeze(joined), spec
 
 
 def _spec(value: Any) -> Spec | None:

@@ -97,6 +97,44 @@ def test_an_export_runs_without_the_library(stock):
         models.assert_same(stock(model, feeds), [each.numpy() for each in Five()(*tensors(feeds))])
 
 
+@torch.library.custom_op("ort_ops_tests::cycle", mutates_args=())
+def torch_cycle(shape: list[int], x: torch.Tensor, gain: float, start: int | None = None) -> torch.Tensor:
+    return torch.from_numpy(np.resize(x.numpy().ravel()[start:], shape)) * gain
+
+
+torch_cycle.register_fake(lambda shape, x, gain, start=None: x.new_empty(shape))
+
+
+def cycled(x, gain, shape, bias=None, start=None):
+    return [(tuple(shape), x.dtype)]
+
+
+@ort_ops.custom_op("test::Cycle", outputs=cycled, host_inputs=["shape", "start"])
+def cycle(x, gain, shape, bias, start, out):
+    assert bias is None and gain.shape == () and (start is None or (start.shape, start.dtype) == ((), np.int64))
+    out[...] = np.resize(x.ravel()[None if start is None else int(start) :], out.shape) * gain
+
+
+class Cycles(torch.nn.Module):
+    def forward(self, x, ids):
+        rows = x.shape[0]
+        computed = torch_cycle([rows * 2, 5], x, 1.5, rows - 1)
+        return computed + 1, torch_cycle([2, 3], x, 2, 1), torch_cycle([rows], x, 0.5), ids + 1
+
+
+def test_numbers_become_the_inputs_of_their_names_and_may_be_computed(providers):
+    program = pytorch.export(Cycles().eval(), tensors(inputs(4)), operators={torch_cycle: cycle}, dynamic_shapes=ROWS)
+    onnx.checker.check_model(program.model_proto, full_check=True)
+    check(ort_ops.InferenceSession(program.model_proto.SerializeToString(), providers=providers), Cycles())
+
+
+def test_a_computed_attribute_is_refused_with_the_remedy():
+    fixed = ort_ops.custom_op("test::Fixed", outputs=lambda x, *, shape, gain, start=0: [(shape, x.dtype)])
+    operators = {torch_cycle: fixed(lambda x, out: None)}
+    with pytest.raises(torch.onnx.OnnxExporterError, match=r"'(shape|start)' varies.* Make it one of host_inputs"):
+        pytorch.export(Cycles().eval(), tensors(inputs(4)), operators=operators, dynamic_shapes=ROWS)
+
+
 def test_operators_that_do_not_fit_are_refused():
     other = ort_ops.custom_op("test::Other", outputs=lambda x: [(x.shape, x.dtype)])(lambda x, out: None)
     with pytest.raises(InvalidInput, match="mix does not fit test::Other: it has no attribute 'weights'"):
