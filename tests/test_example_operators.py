@@ -1,5 +1,6 @@
 """The example operators match their references."""
 
+import importlib
 import os
 import runpy
 import subprocess
@@ -15,6 +16,22 @@ MODELS = Path(__file__).parents[1] / "models"
 def test_the_example_matches_its_reference(name, device, capsys):
     runpy.run_path(str(MODELS / f"custom_{name}.py"))["main"](device)
     assert f"matches its reference on {device}" in capsys.readouterr().out
+
+
+def test_the_pytorch_example_matches_its_reference(device, capsys):
+    torch = pytest.importorskip("torch")
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    test_the_example_matches_its_reference("torch", device, capsys)
+
+
+@pytest.mark.gpu
+def test_the_triton_example_matches_its_reference(monkeypatch, capsys):
+    pytest.importorskip("torch")
+    pytest.importorskip("triton")
+    monkeypatch.syspath_prepend(MODELS)
+    importlib.import_module("custom_triton").main()  # Triton reads a kernel's source and globals from its module.
+    assert "matches its reference on cuda" in capsys.readouterr().out
 
 
 def test_batch_inference_on_a_local_ray_cluster(tmp_path):
