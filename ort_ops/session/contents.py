@@ -1,6 +1,7 @@
 """Identifies a model's files, or its bytes, by what they hold, and reads a large file for that only once."""
 
 import contextlib
+import ctypes
 import hashlib
 import mmap
 import os
@@ -21,6 +22,9 @@ _SAMPLES, _SAMPLE_BYTES = 64, 4096
 _SECOND_NS = 10**9
 # A write in the same tick of the clock as the last one, or one still under way, leaves a file's times as they are.
 _SETTLED_NS = 2 * _SECOND_NS
+# Any write changes a file's times on these, by `f_type`: ext4, XFS, Btrfs, F2FS, NFS and overlayfs. On tmpfs a write
+# through a mapping may not, and FUSE, SMB and FAT can report times that the writer chose.
+_TIMED_FILE_SYSTEMS = (0xEF53, 0x58465342, 0x9123683E, 0xF2F52010, 0x6969, 0x794C7630)
 
 
 class Content:
@@ -32,7 +36,11 @@ class Content:
         self._identity = self._identity_now()
         self.size = self._identity[0]
         # Whole seconds mark a coarse clock, or a read-only image, where another file may have the same identity.
-        self._has_identity = self.size > SMALL_BYTES and self._identity[-1] % _SECOND_NS != 0
+        self._has_identity = (
+            self.size > SMALL_BYTES
+            and self._identity[-1] % _SECOND_NS != 0
+            and _file_system(source) in _TIMED_FILE_SYSTEMS
+        )
         self._is_settled = isinstance(source, bytes) or (
             self._has_identity and now_ns - self._identity[-1] > _SETTLED_NS
         )
@@ -47,14 +55,15 @@ class Content:
         if self._digest is None and self._has_identity and (known := cache.read(self._note_name())):
             self._digest = known.decode()
         if self._digest is None:
+            is_watched = self._is_watched()
             self._digest = self._read_digest(threads or compiler.parallel_compiles())
-            if self._is_settled and self.looks_unchanged():
+            if is_watched and self.looks_unchanged():
                 self._note_digest()
         return self._digest
 
     def pin(self) -> None:
         """Makes sure that `is_unchanged` will see any later change."""
-        if not self._is_settled:
+        if not self._is_watched():
             self.digest()
 
     def looks_unchanged(self) -> bool:
@@ -95,6 +104,19 @@ class Content:
             return self.source
         return self.source.read_bytes() if self.size <= SMALL_BYTES else mapped(self.source)
 
+    def _is_watched(self) -> bool:
+        """Whether any write from here on changes the identity.
+
+        One through a mapping does only if its page is clean, so the pages are written out.
+        """
+        if self._is_settled and isinstance(self.source, Path):
+            try:
+                with self.source.open("rb", buffering=0) as file:
+                    os.fdatasync(file)
+            except OSError:
+                self._is_settled = False
+        return self._is_settled
+
     def _identity_now(self) -> tuple[int, ...]:
         """The size comes first, and last the time of the last change, which no one can set."""
         if isinstance(self.source, bytes):
@@ -130,6 +152,12 @@ class Content:
 def mapped(path: Path) -> mmap.mmap:
     with path.open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _file_system(path: Path | bytes) -> int:
+    status = (ctypes.c_ulong * 32)()  # A `struct statfs` fits, and starts with the type.
+    ctypes.CDLL(None).statfs(os.fsencode(path), status)
+    return status[0]
 
 
 def _hash(*pieces: bytes | memoryview) -> str:

@@ -5,9 +5,12 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -157,9 +160,33 @@ def test_weights_that_change_during_a_load_leave_nothing_stale(tmp_path, hits, f
     assert hits.y()[777] == 777
 
 
+@only_steps
+@pytest.mark.parametrize("file_size", ["large"], indirect=True)
+@pytest.mark.parametrize("place", [None, "/dev/shm"], ids=["disk", "tmpfs"])
+@pytest.mark.parametrize("moment", ["between loads", "after the rewrite"])
+def test_a_weight_that_is_changed_through_an_open_mapping_is_seen(hits, file_size, monkeypatch, place, moment):
+    with tempfile.TemporaryDirectory(dir=place) as folder:
+        path, real = write(Path(folder)), load_cache.Slot.write
+        u = np.memmap(Path(folder, "m.data"), np.float32)
+        u[777] = 1  # Its page is dirty now, and Linux takes no note of another write.
+
+        def change():
+            time.sleep(0.02)  # A tick of the file system's clock, since nothing waits for the file to settle here.
+            u[777] = 5
+
+        if moment == "after the rewrite":
+            monkeypatch.setattr(load_cache.Slot, "write", lambda *given: (change(), real(*given)))
+            hits(path)
+        else:
+            assert (hits(path), hits(path)) == (False, True)
+            change()
+        assert (hits(path), hits.y()[777]) == (False, 782)
+
+
 def test_a_file_is_known_by_its_identity_only_once_it_has_settled(tmp_path, monkeypatch):
     monkeypatch.setenv("ORT_OPS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(contents, "SMALL_BYTES", 1000)
+    monkeypatch.setattr(contents, "_file_system", lambda path: contents._TIMED_FILE_SYSTEMS[0])
     path, reads, read = tmp_path / "file", [], contents.Content._read_digest
     path.write_bytes(W.tobytes())
     monkeypatch.setattr(contents.Content, "_read_digest", lambda *given: reads.append(1) or read(*given))
