@@ -19,6 +19,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
+from ort_ops import release
 from ort_ops.cuda import bundle, store
 from ort_ops.cuda.bundle import Bundle
 from ort_ops.cuda.contests import Contest
@@ -48,7 +49,8 @@ def build(jobs: Sequence[Job], with_rivals: bool = False) -> Iterator[tuple[int,
     """The number and the plans of each job, as they come. One that fails is left out, and loses only speed."""
     for gpu in dict.fromkeys(job.plans.gpu for job in jobs):
         numbers = [number for number, job in enumerate(jobs) if job.plans.gpu is gpu]
-        order = [gpu.card, with_rivals, [(bundle.describe(jobs[n].plans.op), jobs[n].words) for n in numbers]]
+        described = [(bundle.describe(jobs[n].plans.op), jobs[n].words) for n in numbers]
+        order = [release.stamp(), gpu.card, with_rivals, described]
         try:
             for line in _answers(json.dumps(order)):
                 groups, images, notes = Bundle.decode(line)
@@ -65,14 +67,18 @@ def build(jobs: Sequence[Job], with_rivals: bool = False) -> Iterator[tuple[int,
 def _answers(order: str) -> Iterator[bytes]:
     if getattr(sys, "frozen", False):
         raise CompileError("a frozen application has no interpreter to start.")
-    with subprocess.Popen(
-        [sys.executable, "-P", "-m", "ort_ops.cuda.worker"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
-        start_new_session=True,  # Ctrl-C is for the caller to handle.
-    ) as worker:
+    # The last entry serves a package that was found in a working folder which has changed since.
+    path = os.pathsep.join(map(os.path.abspath, [*sys.path, os.path.join(release.stamp()[0], "../..")]))
+    with _lock:  # A fork waits for it, or its child would hold the worker's end of the pipes open.
+        worker = subprocess.Popen(
+            [sys.executable, "-P", "-m", "ort_ops.cuda.worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
+            start_new_session=True,  # Ctrl-C is for the caller to handle.
+        )
+    with worker:
         assert worker.stdin is not None and worker.stdout is not None
         _workers.add(worker)
         complaint = b""
@@ -106,7 +112,8 @@ class _Service:
         listening.register(self._ear, select.POLLIN)
         while not _exiting:
             listening.poll()
-            time.sleep(_GATHER_S)
+            if not self.waiters:  # A capture waits at each of its nodes.
+                time.sleep(_GATHER_S)
             numbers = [number for (number,) in _NUMBER.iter_unpack(os.read(self._ear, 4096 * _NUMBER.size))]
             try:
                 self._answer([asker for number in numbers if (asker := self.askers.get(number))])
@@ -166,12 +173,13 @@ def _stop() -> None:
 
 def _forget_in_child() -> None:
     """The thread and the workers are the parent's. What the parent's nodes ask for from here on goes unheard."""
-    global _lock, _service
+    global _service
+    _lock.release()
     if _service is not None:
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), _service.bell, inheritable=False)
-    _lock, _service = threading.Lock(), None
+    _service = None
     _workers.clear()
 
 
-os.register_at_fork(after_in_child=_forget_in_child)
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_forget_in_child)

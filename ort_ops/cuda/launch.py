@@ -28,7 +28,7 @@ class StreamRun:
 
     def run(self, plans: Plans, words: Sequence[int]) -> None:
         try:
-            for loaded in (*plans.specialised, *plans.general):
+            for loaded in plans.in_order():
                 if self.replay(loaded, words):
                     break
             else:

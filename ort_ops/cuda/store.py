@@ -37,7 +37,12 @@ class Plans:
         self.op, self.gpu, self.general = op, gpu, tuple(general)
         self.specialised: tuple[Loaded, ...] = ()
         """Newest first."""
+        self.general_first = False
+        """Then a call's plan, and so its rounding, does not depend on the calls before it."""
         self._lock = threading.Lock()
+
+    def in_order(self) -> tuple[Loaded, ...]:
+        return self.general + self.specialised if self.general_first else self.specialised + self.general
 
     def add(self, loaded: Loaded) -> bool:
         """Puts a specialised plan first, and says whether it is new."""

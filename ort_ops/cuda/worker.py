@@ -1,16 +1,17 @@
 """The process that records and compiles specialised plans, so that this work takes no session's GIL.
 
-It reads one line of JSON, the card and the jobs, and writes a `Bundle` a line as each job is done. It needs no GPU.
+It reads the jobs as one line of JSON, and writes a `Bundle` a line as each is done. It needs no GPU.
 """
 
 import json
+import logging
 import os
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
-from ort_ops import ops
+from ort_ops import ops, release
 from ort_ops.cuda import compiler, contests
 from ort_ops.cuda.bundle import Bundle
 from ort_ops.errors import OrtOpsError
@@ -21,7 +22,10 @@ _NICENESS = 10
 
 def main() -> None:
     os.nice(_NICENESS)
-    card, with_rivals, jobs = json.loads(sys.stdin.readline())
+    logging.disable()  # A warning could land in the middle of an answer.
+    stamp, card, with_rivals, jobs = json.loads(sys.stdin.readline())
+    if not release.has_stamp(*stamp):
+        sys.exit("ort_ops was changed or moved after the session's process imported it. Start that again.")
     with ThreadPoolExecutor(max(compiler.parallel_compiles() // 2, 1)) as pool:
         started = [pool.submit(_build, number, Card(*card), with_rivals, *job) for number, job in enumerate(jobs)]
         for done in as_completed(started):

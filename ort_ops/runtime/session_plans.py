@@ -53,19 +53,22 @@ class SessionPlans:
             self._shelves[key] = Shelf(plans or Plans(op, gpu), self._specialises)
         return self._shelves[key]
 
-    def warm(self, runs: Sequence[Callable[[], object]]) -> None:
-        """Gives each node a specialised plan for its sizes in each run. A second run times its rivals, if any."""
+    def warm(self, runs: Sequence[Callable[[], object]], is_parallel: bool = False) -> None:
+        """Gives each node a specialised plan for its sizes in each run. A second run times its rivals, if any.
+
+        Other threads' requests are not held up, unless the session `is_parallel`: it runs nodes on threads of its own.
+        """
         seen: dict[_Sizes, None] = {}
         undecided: dict[_Sizes, Contest[Loaded]] = {}
         warming = threading.current_thread()
 
         def decide(shelf: Shelf, call: Call) -> None:
-            # Another thread's request must not pay for it.
             if threading.current_thread() is warming and (contest := undecided.pop((shelf, call.sizes()), None)):
                 shelf.plans.add(contests.decide(contest, call.words, OrtRun(shelf.plans.gpu, call)))
+                shelf.stock()
 
         with self._warming:
-            self._watch(runs, lambda shelf, call: seen.setdefault((shelf, call.sizes())))
+            self._watch(runs, lambda shelf, call: seen.setdefault((shelf, call.sizes())), is_parallel)
             wanted = list(seen) if self._specialises else []
             for number, contest in background.build([Job(shelf.plans, words) for shelf, words in wanted], True):
                 wanted[number][0].plans.add(contest.plans[0])
@@ -75,10 +78,12 @@ class SessionPlans:
             if undecided:
                 self._watch(runs, decide)
 
-    def _watch(self, runs: Sequence[Callable[[], object]], watcher: Callable[[Shelf, Call], None]) -> None:
+    def _watch(
+        self, runs: Sequence[Callable[[], object]], watcher: Callable[[Shelf, Call], None], every_thread: bool = False
+    ) -> None:
         try:
             for shelf in self._shelves.values():
-                shelf.watch(watcher)
+                shelf.watch(watcher, every_thread)
             for run in runs:
                 run()
         finally:

@@ -7,9 +7,12 @@ import weakref
 from collections.abc import Callable
 
 from ort_ops.cuda import background
-from ort_ops.cuda.store import Loaded, Plans
+from ort_ops.cuda.store import MAX_SPECIALISED, Loaded, Plans
 from ort_ops.runtime.bridge.calls import Call
 from ort_ops.runtime.bridge.library import library
+
+_NO_THREAD, _EVERY_THREAD = 0, 1  # As in shelf.c.
+_MOST_REPEATS = 4  # Threads may ask for the same plan at once. Any more often, and it fits nothing in the bridge.
 
 
 class Shelf:
@@ -17,28 +20,32 @@ class Shelf:
 
     def __init__(self, plans: Plans, specialises: bool) -> None:
         self.plans, self.specialises = plans, specialises
+        plans.general_first = not specialises
         self.watcher: Callable[[Shelf, Call], None] | None = None
         self._lock = threading.Lock()
-        self._stocked: list[Loaded] = []
+        self._stocked: tuple[Loaded, ...] = ()
+        self._repeats = 0
         self.address = library().bridge_shelf(*(background.enrol(self) if specialises and plans.general else (-1, 0)))
         if not self.address:
             raise MemoryError
         weakref.finalize(self, library().bridge_free_shelf, self.address).atexit = False
         self.stock()
 
-    def watch(self, watcher: "Callable[[Shelf, Call], None] | None") -> None:
-        """While there is a watcher, the bridge leaves every call to Python, which shows it to the watcher."""
+    def watch(self, watcher: "Callable[[Shelf, Call], None] | None", every_thread: bool = False) -> None:
+        """While there is a watcher, the bridge leaves this thread's calls to Python, which shows them to it."""
         self.watcher = watcher
-        self.stock()
+        thread = _EVERY_THREAD if every_thread else threading.get_ident()
+        library().bridge_divert(self.address, thread if watcher else _NO_THREAD)
 
     def stock(self) -> None:
         """Brings the bridge up to date with the plans."""
         with self._lock:
-            special, general = ([], []) if self.watcher else (self.plans.specialised, self.plans.general)
-            if [*special, *general] != self._stocked:
-                words = b"".join(each.encoded for each in (*special, *general))
-                if library().bridge_stock(self.address, words, len(words), len(special), len(general)):
-                    self._stocked = [*special, *general]
+            if (plans := self.plans.in_order()) != self._stocked:
+                words = b"".join(each.encoded for each in plans)
+                general = self.plans.general
+                specialised = plans.index(general[0]) if general else len(plans)
+                if library().bridge_stock(self.address, words, len(words), len(plans), specialised):
+                    self._stocked = plans
 
     def request(self) -> background.Job:
         length = ctypes.c_size_t()
@@ -48,9 +55,8 @@ class Shelf:
         )
 
     def grant(self, loaded: Loaded) -> None:
-        """A request that is never granted stays open, so a node whose kernel does not compile asks only once."""
-        # A plan that was there already does not fit what the GPU answers, and asking again would bring it again.
-        is_new = self.plans.add(loaded)
+        """A request that stays open is the last: its kernel did not compile, its plan is no help, or there is no room."""
+        self._repeats = 0 if self.plans.add(loaded) else self._repeats + 1
         self.stock()
-        if is_new or loaded.plan.never_waits:
+        if self._repeats < _MOST_REPEATS and len(self.plans.specialised) < MAX_SPECIALISED:
             library().bridge_close_request(self.address)

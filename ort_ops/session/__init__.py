@@ -70,7 +70,8 @@ class InferenceSession(stock_ort.StockSession):
         """Runs each of the feeds, and returns once its sizes have their specialised and tuned kernels."""
         options = onnxruntime.RunOptions()
         options.add_run_config_entry("gpu_graph_id", "-1")  # A CUDA graph must not capture these buffers.
-        self._plans.warm([functools.partial(self.run, None, dict(each), options) for each in feeds])
+        is_parallel = self.get_session_options().execution_mode == onnxruntime.ExecutionMode.ORT_PARALLEL
+        self._plans.warm([functools.partial(self.run, None, dict(each), options) for each in feeds], is_parallel)
 
     def _open(self, given_providers: Any, given_options: Any) -> None:
         available = onnxruntime.get_available_providers()

@@ -8,11 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 
-from ort_ops.cuda import background, cache, compiler, contests, preparation
+from ort_ops import release
+from ort_ops.cuda import background, cache, compiler, contests, preparation, store
 from ort_ops.cuda.driver import Gpu
-from ort_ops.runtime import native
+from ort_ops.indexmap.sizes import Code, Instruction
+from ort_ops.plan import program
+from ort_ops.runtime import native, shelf
 from tests.support import emulated, models
 from tests.support.kernels import on_kernels
 
@@ -36,8 +40,8 @@ def run(session, rows, columns, weights=None):
 
 
 def plans_of(session):
-    (shelf,) = session._plans._shelves.values()
-    return shelf.plans
+    (only,) = session._plans._shelves.values()
+    return only.plans
 
 
 @pytest.fixture
@@ -88,10 +92,84 @@ def test_specialising_can_be_turned_off(providers, workers):
     assert (plans_of(session).specialised, workers) == ((), [])
 
 
-@pytest.mark.parametrize("program", ["/bin/false", "/no/such/python"])
-def test_a_compiler_that_fails_costs_only_speed(providers, workers, monkeypatch, caplog, program):
+def marked(plans, *numbers):
+    """Plans that fit every call, and launch nothing. The shape of the output tells which one ran."""
+    for number in numbers:
+        steps = [Instruction(Code.CONSTANT, number, ()), Instruction(Code.OUTPUT, 0, (0, 0))]
+        plans.add(store.Loaded(program.Plan(steps, (), {0: np.dtype(np.float32)}), ()))
+
+
+def mark_of(session):
+    return len(session.run(None, {"x": np.ones((50, 4), np.float32), "w": np.ones(4, np.float32)})[0])
+
+
+@pytest.mark.parametrize("in_python", [False, True])
+def test_without_specialising_a_recorded_plan_takes_no_call_from_the_general_ones(providers, in_python):
+    session = emulated.session_of(TEXT, providers, specialise=False)
+    (only,) = session._plans._shelves.values()
+    marked(only.plans, 1)
+    only.stock()
+    only.watch((lambda *_: None) if in_python else None)
+    assert mark_of(session) == 50
+
+
+def test_the_newest_plan_takes_over_from_one_that_still_fits(providers):
     session = emulated.session_of(TEXT, providers)
-    monkeypatch.setattr(sys, "executable", program)
+    (only,) = session._plans._shelves.values()
+    marked(only.plans, 1)
+    only.plans.add(store.Loaded(program._NEVER_FITS, ()))
+    only.stock()
+    before = mark_of(session)
+    marked(only.plans, 2, 3)
+    only.stock()
+    assert (before, mark_of(session)) == (1, 3)
+
+
+@pytest.mark.parametrize("all_new", [False, True])
+def test_a_node_stops_asking_for_plans_that_do_not_help(providers, monkeypatch, all_new):
+    granted = []
+
+    def build(jobs):
+        for number in range(len(jobs)):
+            steps = [*program._NEVER_FITS.instructions, Instruction(Code.CONSTANT, len(granted) * all_new, ())]
+            granted.append(store.Loaded(program.Plan(steps, (), {}), ()))
+            yield number, contests.Contest("", [{}], granted[-1:])
+
+    session = emulated.session_of(TEXT, providers)
+    monkeypatch.setattr(background, "build", build)
+    monkeypatch.setattr(background, "_GATHER_S", 0)
+    for _ in range(store.MAX_SPECIALISED + 5):
+        run(session, 1, 4)
+        background.wait()
+    assert len(granted) == (store.MAX_SPECIALISED if all_new else 1 + shelf._MOST_REPEATS)
+
+
+@pytest.mark.parametrize("mode", ["ORT_SEQUENTIAL", "ORT_PARALLEL"])
+def test_warming_leaves_other_threads_to_the_bridge(providers, python_calls, monkeypatch, mode):
+    options = models.quiet_options()
+    options.execution_mode = getattr(onnxruntime.ExecutionMode, mode)
+    session = emulated.session_of(TEXT, providers, sess_options=options)
+    feeds, real = run(session, 5, 64), session.run
+
+    def beside_a_request(*given):
+        with ThreadPoolExecutor() as pool:
+            pool.submit(real, None, {**feeds, "x": feeds["x"][:2]}).result()
+        return real(*given)
+
+    monkeypatch.setattr(session, "run", beside_a_request)
+    session.warm(feeds)
+    assert plans_of(session).specialised
+    assert len(python_calls) == (1 if mode == "ORT_SEQUENTIAL" else 2)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [(sys, "executable", "/bin/false"), (sys, "executable", "/no/such/python"), (release, "_IMPORTED_NS", 1)],
+    ids=["fails", "missing", "upgraded meanwhile"],
+)
+def test_a_compiler_that_fails_costs_only_speed(providers, workers, monkeypatch, caplog, owner, name, value):
+    session = emulated.session_of(TEXT, providers)
+    monkeypatch.setattr(owner, name, value)
     for _ in range(3):
         run(session, 5, 64), run(session, 5, 64)
         background.wait()
@@ -148,6 +226,15 @@ def test_a_captured_graph_gets_the_specialised_plan(providers, monkeypatch):
     monkeypatch.setattr(Gpu, "is_capturing", lambda gpu, stream: True)
     session._plans._watch([lambda: session.run(None, feeds)], lambda shelf, call: None)
     assert len(plans.specialised) == 1
+
+
+def test_waiting_for_no_request_takes_no_pause(providers, monkeypatch):
+    emulated.session_of(TEXT, providers)
+    background.wait()
+    pauses = []
+    monkeypatch.setattr(background.time, "sleep", pauses.append)
+    background.wait()
+    assert pauses == []
 
 
 def test_plans_are_restored_without_recording_or_compiling(providers, monkeypatch):

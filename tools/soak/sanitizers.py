@@ -18,7 +18,7 @@ _GPU_TESTS = {"memcheck": ["tests"], "racecheck": ["tests/codegen", "tests/ops",
 # Under ASan, a C++ allocation that fails ends the process, so tests that ask ONNX Runtime for too much are left out.
 _FIT = "not (huge and cpu) and not (a_fault_names_the_node and large)"
 _BRIDGE_TESTS = [
-    "tests/runtime/test_native.py",
+    "tests/runtime",
     "tests/custom",
     "tests/robustness/test_limits.py",
     "tests/robustness/test_malformed_nodes.py",

@@ -11,7 +11,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-enum { MAX_HOST_ELEMENTS = 4096, THREADS = 256, RECENT_SIZES = 16 };
+enum { MAX_HOST_ELEMENTS = 4096, THREADS = 256, RECENT_SIZES = 64 };
 enum { MAILBOXES = 1024, MAILBOX_BYTES = 64 };
 
 // indexmap/sizes.py has the same list.
@@ -47,8 +47,8 @@ typedef struct Node {
   Gpu* gpu;        // Null where Python computes on the host.
   OrtAllocator* allocator;
   Shelf* shelf;  // Null where every call is Python's.
-  atomic_size_t last_fit, general_runs;
-  _Atomic uint64_t recent[RECENT_SIZES];  // Hashes of the sizes that a general plan has served.
+  atomic_size_t general_runs;
+  _Atomic uint64_t recent[RECENT_SIZES], last_specialised;  // Hints of shelf.c: for known sizes, and for new ones.
   struct Node* next_destroyed;
   size_t output_count;
   uint8_t output_types[];

@@ -17,6 +17,7 @@ _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "shelf": (c_void_p, [c_int, c_int64]),
     "free_shelf": (None, [c_void_p]),
     "stock": (c_bool, [c_void_p, c_char_p, c_size_t, c_size_t, c_size_t]),
+    "divert": (None, [c_void_p, c_size_t]),
     "request": (c_void_p, [c_void_p, c_void_p]),
     "close_request": (None, [c_void_p]),
     "attribute": (c_int64, [c_void_p, c_char_p, c_int, c_void_p, c_size_t]),

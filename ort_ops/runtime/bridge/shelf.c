@@ -8,11 +8,16 @@
 
 // Sizes that never recur, as those of a growing cache, still share a specialised plan. So one run in this many asks.
 enum { RUNS_A_REQUEST = 32 };
+// A hint says which plan to try first. From its low bits up: the plan's number, the shelf's edition, a hash of sizes.
+enum { NUMBER_BITS = 8, HASH_SHIFT = 24 };
+enum { NO_THREAD, EVERY_THREAD };
 
 struct Shelf {
-  pthread_rwlock_t lock;  // Guards the next three. No thread waits for the GIL while it holds this.
-  const Plan** plans;     // The specialised ones, then the general ones. Their words follow in the same block.
+  pthread_rwlock_t lock;  // Guards the next four. No thread waits for the GIL while it holds this.
+  const Plan** plans;     // In the order to try, the specialised ones first. Their words follow in the same block.
   size_t specialised, count;
+  uint16_t edition;           // Counts the changes to the plans.
+  atomic_uintptr_t diverted;  // The thread whose calls are left to Python.
   int bell;  // Where `number` is written to ask for a plan, or -1.
   int64_t number;
   atomic_flag asking;
@@ -44,8 +49,7 @@ EXPORT void bridge_free_shelf(Shelf* shelf) {
 }
 
 // Replaces the plans by those that `words` holds one after another. Returns whether there was memory for them.
-EXPORT bool bridge_stock(Shelf* shelf, const int64_t* words, size_t size_bytes, size_t specialised, size_t general) {
-  const size_t count = specialised + general;
+EXPORT bool bridge_stock(Shelf* shelf, const int64_t* words, size_t size_bytes, size_t count, size_t specialised) {
   const Plan** plans = malloc(count * sizeof(Plan*) + size_bytes + 1);
   if (!plans) return false;
   const Plan* plan = memcpy(plans + count, words, size_bytes);
@@ -55,9 +59,12 @@ EXPORT bool bridge_stock(Shelf* shelf, const int64_t* words, size_t size_bytes, 
   shelf->plans = plans;
   shelf->specialised = specialised;
   shelf->count = count;
+  ++shelf->edition;
   pthread_rwlock_unlock(&shelf->lock);
   return true;
 }
+
+EXPORT void bridge_divert(Shelf* shelf, uintptr_t thread) { atomic_store(&shelf->diverted, thread); }
 
 EXPORT const int64_t* bridge_request(const Shelf* shelf, size_t* length) {
   *length = shelf->request_length;
@@ -66,17 +73,14 @@ EXPORT const int64_t* bridge_request(const Shelf* shelf, size_t* length) {
 
 EXPORT void bridge_close_request(Shelf* shelf) { atomic_flag_clear(&shelf->asking); }
 
-// Whether the node has lately run a general plan on these sizes, or has run many since it last asked.
-static bool deserves_plan(const Call* call) {
-  Node* node = call->node;
+static uint64_t hash_of_sizes(const Call* call) {
   uint64_t hash = 0;
   const Extent *input = call->inputs, *end = input + call->input_count;
   for (size_t place = 0; place < call->length; ++place) {
     if (input < end && input->place == place) ++input;
     else hash = (hash ^ hash >> 32 ^ call->words[place]) * 0x9e3779b97f4a7c15;
   }
-  const bool recurs = atomic_exchange_explicit(&node->recent[(hash >> 32) % RECENT_SIZES], hash, memory_order_relaxed) == hash;
-  return atomic_fetch_add_explicit(&node->general_runs, 1, memory_order_relaxed) % RUNS_A_REQUEST == RUNS_A_REQUEST - 1 || recurs;
+  return hash >> HASH_SHIFT;
 }
 
 static void ask(Shelf* shelf, const Call* call) {
@@ -89,22 +93,38 @@ static void ask(Shelf* shelf, const Call* call) {
   if (!request || write(shelf->bell, &shelf->number, sizeof shelf->number) < 0) bridge_close_request(shelf);
 }
 
+// Returns the number of the plan that ran the call, or the count of plans. One that does not fit costs some 150 ns.
+static size_t first_fit(const Shelf* shelf, size_t hinted, Call* call, int* slot) {
+  if (hinted < shelf->count && replay(shelf->plans[hinted], call, slot)) return hinted;
+  size_t number = 0;
+  while (number < shelf->count && (number == hinted || !replay(shelf->plans[number], call, slot))) ++number;
+  return number;
+}
+
 bool replay_any(Call* call) {
   Node* node = call->node;
   Shelf* shelf = node->shelf;
   int slot = -1, capturing = 0;
+  const uintptr_t diverted = atomic_load_explicit(&shelf->diverted, memory_order_relaxed);
+  if (diverted != NO_THREAD && (diverted == EVERY_THREAD || diverted == (uintptr_t)pthread_self())) return false;
   // A capture is left to Python, which keeps the graph's kernels loaded and refuses a node that must wait.
   if (node->gpu->is_capturing(call->stream, &capturing) || capturing) return false;
+  const uint64_t hash = hash_of_sizes(call);
+  _Atomic uint64_t* recent = &node->recent[hash % RECENT_SIZES];
+  uint64_t hint = atomic_load_explicit(recent, memory_order_relaxed);
+  const bool recurs = hint >> HASH_SHIFT == hash;
+  if (!recurs) hint = atomic_load_explicit(&node->last_specialised, memory_order_relaxed);
+
   pthread_rwlock_rdlock(&shelf->lock);
-  const size_t last = atomic_load_explicit(&node->last_fit, memory_order_relaxed), specialised = shelf->specialised;
-  size_t fit = last;
-  bool done = last < specialised && replay(shelf->plans[last], call, &slot);
-  for (size_t number = 0; number < shelf->count && !done; ++number) {
-    done = (number != last || last >= specialised) && replay(shelf->plans[fit = number], call, &slot);
-  }
+  const size_t fit = first_fit(shelf, (uint16_t)(hint >> NUMBER_BITS) == shelf->edition ? (uint8_t)hint : SIZE_MAX, call, &slot);
+  const bool done = fit < shelf->count, is_specialised = fit < shelf->specialised;
+  hint = hash << HASH_SHIFT | shelf->edition << NUMBER_BITS | fit;
   pthread_rwlock_unlock(&shelf->lock);
+
   close_mailbox(call, slot, done);
-  if (done && fit != last && fit < specialised) atomic_store_explicit(&node->last_fit, fit, memory_order_relaxed);
-  if (done && fit >= specialised && shelf->bell >= 0 && deserves_plan(call)) ask(shelf, call);
-  return done;
+  if (!done) return false;
+  atomic_store_explicit(recent, hint, memory_order_relaxed);
+  if (is_specialised) atomic_store_explicit(&node->last_specialised, hint, memory_order_relaxed);
+  else if (shelf->bell >= 0 && (recurs || ++node->general_runs % RUNS_A_REQUEST == 0)) ask(shelf, call);
+  return true;
 }
