@@ -22,13 +22,17 @@ from ort_ops.symbolic.facts import Fact
 def described_nodes(model: ir.Model, facts: Facts) -> list[tuple[str, ops.Op, Descriptions]]:
     """The name, the operator and the inputs of each native node of a rewritten model. `facts` is refreshed.
 
+    A node finds its plans by its name, so one that has none of its own is given one.
     Nodes of like inputs get equal descriptions. One that is malformed, or whose inputs cannot be told, is left out.
     """
     nodes = [node for node in editing.all_nodes(model.graph) if node.domain == ops.DOMAIN]
     if nodes:
         shapes.refresh(model, facts)
-    found = []
+    found, names, seen = [], editing.Names(model), {""}
     for node in nodes:
+        if (node.name or "") in seen:
+            node.name = names.node(editing.label(node))
+        seen.add(node.name or "")
         with contextlib.suppress(InvalidInput):
             op = op_of(node)
             if (inputs := _describe_all(op, node.inputs, facts)) is not None:

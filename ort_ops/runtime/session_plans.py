@@ -47,7 +47,7 @@ class SessionPlans:
 
     def shelf_for(self, name: str, op: Op, gpu: Gpu) -> Shelf:
         plans = self._prepared.plans.get(name)
-        if plans is not None and (plans.op, plans.gpu) != (op, gpu):  # A name may recur in another subgraph.
+        if plans is not None and (plans.op, plans.gpu) != (op, gpu):
             plans = None
         if (key := plans or op) not in self._shelves:
             self._shelves[key] = Shelf(plans or Plans(op, gpu), self._specialises)

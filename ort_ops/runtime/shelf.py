@@ -55,7 +55,7 @@ class Shelf:
         )
 
     def grant(self, loaded: Loaded) -> None:
-        """A request that stays open is the last: its kernel did not compile, its plan is no help, or there is no room."""
+        """A request that stays open is the last: a kernel did not compile, plans are no help, or there is no room."""
         self._repeats = 0 if self.plans.add(loaded) else self._repeats + 1
         self.stock()
         if self._repeats < _MOST_REPEATS and len(self.plans.specialised) < MAX_SPECIALISED:

@@ -11,7 +11,8 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from ort_ops import release
+import ort_ops
+from ort_ops import ops, release
 from ort_ops.cuda import background, cache, compiler, contests, preparation, store
 from ort_ops.cuda.driver import Gpu
 from ort_ops.indexmap.sizes import Code, Instruction
@@ -19,6 +20,7 @@ from ort_ops.plan import program
 from ort_ops.runtime import native, shelf
 from tests.support import emulated, models
 from tests.support.kernels import on_kernels
+from tests.support.nodes import Call, feeds_of, model_of
 
 pytestmark = on_kernels
 
@@ -65,6 +67,16 @@ def test_no_size_needs_python_or_a_compiler(providers, python_calls, workers):
         run(session, *sizes)
     background.wait()
     assert (python_calls, workers, compiler.compile_count()) == ([], [], compiles)
+
+
+def test_nodes_that_have_no_names_get_their_plans_too(providers, python_calls):
+    calls = [Call(ops.Cast(6), [np.ones(shape, np.float32)], [np.int32]) for shape in [(3,), (3, 2)]]
+    model = model_of(calls)
+    for node in model.graph.node:
+        node.name = ""
+    outputs = ort_ops.InferenceSession(model.SerializeToString(), providers=providers).run(None, feeds_of(calls))
+    models.assert_same(outputs, [call.inputs[0].astype(np.int32) for call in calls])
+    assert python_calls == []
 
 
 def test_a_size_that_recurs_gets_a_plan_once(providers, python_calls, workers):
