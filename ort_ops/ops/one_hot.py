@@ -1,5 +1,6 @@
 """OneHot: marks each index's position along a new axis."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,7 @@ from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, checked_axis, checked_shape
 from ort_ops.indexmap.sizes import Size, product
-from ort_ops.ops.base import HostValue, Op, constant
+from ort_ops.ops.base import HostValue, Ints, Op, constant
 from ort_ops.ops.table import Form, Kind, Trait, define, has_types, input_dtype, meaning_of
 from ort_ops.symbolic.dims import Dim, Dims
 from ort_ops.symbolic.site import Site, Unknown
@@ -90,6 +91,13 @@ def _given_depth(site: Site) -> Dim:
     return depth
 
 
+def _contents(site: Site, shapes: Sequence[Ints]) -> list[np.ndarray]:
+    indices = site.constant(0)
+    if site.attribute("axis", -1) != -1 or indices.dtype.kind != "i" or (indices < 0).any():
+        raise Unknown
+    return [site.contents(2)[(indices[..., None] == np.arange(shapes[0][-1])).astype(np.int64)]]
+
+
 def _translate(site: Site, form: Form) -> None:
     # Stock wraps a negative index even before opset 11, where ONNX does not.
     flags = dict.fromkeys(["allow_out_of_range", "wrap_negative", "cast_indices"], 1)
@@ -107,6 +115,7 @@ define(
     6,
     meaning=meaning_of(OneHot),
     shapes=lambda site: OneHot(axis=site.attribute("axis", -1)).output_shapes(site),
+    contents=_contents,
     translate=_translate,
     host_inputs=(1, 2),
     traits=Trait.SLOW_STOCK,

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, checked_axis
 from ort_ops.indexmap.sizes import Shape, Size, ceiling_divide, choose, total
@@ -65,9 +67,8 @@ class Split(Op):
         axis = checked_axis(axis, len(dims))
         given: Any = _given_sections(site, self.count) if site.has(1) else self.sections
         size: Any = dims[axis]
-        lengths: Sequence[Any]
         if all(isinstance(each, int) for each in (size, *(given or ()))):
-            lengths = self._lengths(given, axis, size)
+            lengths: Any = self._lengths(given, axis, size)
         elif given is None:
             lengths = _equal_dims(site, size, self.count, self.uneven)
         elif len(given) == self.count:
@@ -147,6 +148,11 @@ def _shapes(site: Site) -> list[Dims]:
     return [replaced(dims, axis, site.size(section)) for section in sections]
 
 
+def _contents(site: Site, shapes: Sequence[Ints]) -> list[np.ndarray]:
+    stops = np.cumsum([shape[site.axis()] for shape in shapes])
+    return np.split(site.contents(0), stops[:-1], site.axis())
+
+
 def _translate(site: Site, form: Form) -> None:
     parts, given = site.attribute("num_outputs"), site.inputs[1].constant if site.has(1) else None
     if site.opset >= 18 and (parts is None) != site.has(1):
@@ -166,6 +172,7 @@ define(
     1,
     meaning=meaning_of(Split),
     shapes=_shapes,
+    contents=_contents,
     translate=_translate,
     traits=Trait.VIEW | Trait.SLOW_STOCK,
 )

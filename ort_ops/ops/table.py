@@ -60,6 +60,9 @@ class Trait(Flag):
     SEES_OVERFLOW = auto()  # It is there to see a float16 overflow, so even the CPU must not compute in float32.
     CONTRIB = auto()  # ORT's own domain has an operator of this name, and the step has its meaning.
     UNLISTED = auto()  # ORT runs it in ONNX's domain, at opsets where ONNX has no such operator.
+    READS_SIZES = auto()  # It reads the shape of its input, and no element.
+    MEMCPY = auto()  # ORT puts it between the host and the device.
+    NEVER_FOLDED = auto()  # ORT runs it every time, even on constants.
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,8 @@ class Operator:
     shapes: ShapeRule | None = None
     # Their ONNX element types, where the type constraints of the schema do not settle them.
     types: Callable[[Site], Sequence[int | None]] | None = None
+    # The elements of small outputs of these shapes, which may be symbolic. Shape arithmetic is followed by it.
+    contents: Callable[[Site, Sequence[Ints]], Sequence[np.ndarray]] | None = None
     # The inputs that stock's CUDA kernel reads on the host. By default, those that the step does.
     host_inputs: Ints = ()
     # Whether a node does nothing, given that its output has the type and shape of its first input.
@@ -141,6 +146,14 @@ _Function = TypeVar("_Function", bound=Callable[..., Tensor])
 def entry(node: ir.Node) -> Operator:
     """The entry of a node's operator; an empty one if the table has none."""
     return OPERATORS.get(operator(node), _UNKNOWN)
+
+
+def has_trait(node: ir.Node, trait: Trait) -> bool:
+    return trait in entry(node).traits
+
+
+def reads_sizes(node: ir.Node) -> bool:
+    return has_trait(node, Trait.READS_SIZES)
 
 
 def define(names: str, kind: Kind | None = None, cost: int = 0, **fields: Any) -> None:

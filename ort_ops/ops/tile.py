@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ort_ops import dtypes
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, checked_shape
@@ -75,6 +77,7 @@ define(
     2,
     meaning=meaning_of(Tile),
     shapes=or_same_rank(Tile(exact_rank=True).output_shapes),
+    contents=lambda site, shapes: [np.tile(site.contents(0), site.constant(1))],
     translate=_translate,
     traits=Trait.BROADCAST | Trait.SLOW_STOCK,
     idle_if_alike=always,

@@ -11,9 +11,8 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from ort_ops.graph import editing
-from ort_ops.ops.table import Kind, entry
+from ort_ops.ops.table import Kind, entry, reads_sizes
 from ort_ops.shapes import Facts
-from ort_ops.symbolic.site import SIZE_READERS, operator
 
 
 class Bindings:
@@ -40,7 +39,7 @@ class Bindings:
             for reader in values.pop().consumers():
                 if entry(reader).kind is Kind.RESHAPE:
                     values += reader.outputs
-                elif operator(reader) not in SIZE_READERS and awaiting & ~union(self.dependents, reader.outputs):
+                elif not reads_sizes(reader) and awaiting & ~union(self.dependents, reader.outputs):
                     return True
         return False
 

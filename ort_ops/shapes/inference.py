@@ -23,13 +23,13 @@ from ort_ops.custom import definition
 from ort_ops.errors import OrtOpsError
 from ort_ops.graph.bodies import op_of
 from ort_ops.graph.editing import all_graphs, all_nodes, copy_call, subgraphs
-from ort_ops.ops.table import entry
+from ort_ops.ops.table import entry, reads_sizes
 from ort_ops.shapes import placement, user_operators
 from ort_ops.shapes.element_types import output_types
 from ort_ops.shapes.small_tensors import guessed_contents, output_contents
 from ort_ops.symbolic.dims import Dim, Dims, guess, replaced
 from ort_ops.symbolic.facts import Fact, Facts, tensor_dtype
-from ort_ops.symbolic.site import NO_ANSWER, SIZE_READERS, TYPICAL_SIZE, ShapeRule, Site, Unknown, normal_axis
+from ort_ops.symbolic.site import NO_ANSWER, TYPICAL_SIZE, ShapeRule, Site, Unknown, normal_axis
 
 TYPICAL_BATCH = 8
 # The guess for a signal that strided convolutions would otherwise shrink to almost nothing: five seconds of speech.
@@ -141,7 +141,7 @@ def _table_facts(site: Site, version: int) -> list[Fact]:
     if any(fact.dims is None for fact in outputs):
         likely = _rule_dims(_believed(site))
         outputs = [replace(fact, guessed_dims=dims) for fact, dims in zip(outputs, likely, strict=True)]
-    if site.op in SIZE_READERS or any(fact.host for fact in site.inputs):
+    if reads_sizes(site.node) or any(fact.host for fact in site.inputs):
         with contextlib.suppress(*NO_ANSWER):
             likely = _rule_dims(believed := _believed(site))
             arrays = guessed_contents(believed, [Fact(f.dtype, d) for f, d in zip(outputs, likely, strict=True)])

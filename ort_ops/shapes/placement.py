@@ -10,35 +10,34 @@ from typing import Any
 import onnx_ir as ir
 
 from ort_ops.graph import editing
-from ort_ops.ops.table import entry
+from ort_ops.ops.table import Trait, entry, has_trait, reads_sizes
 from ort_ops.symbolic.facts import Facts
-from ort_ops.symbolic.site import SIZE_READERS, Site
+from ort_ops.symbolic.site import Site
 
 # ORT keeps a node on the CPU only if its constant inputs have at most this many elements, and none has these types.
 _MAX_HOST_CONSTANT = 100
 _DEVICE_DTYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-_NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "Dropout", "DequantizeLinear")
 
 
 def flags(site: Site) -> dict[str, Any]:
     """Those fields of `Fact` for the node's outputs."""
     fixed = _is_fixed(site)
-    fed = site.op not in SIZE_READERS and any(fact.fed for fact in site.inputs)
+    fed = not reads_sizes(site.node) and any(fact.fed for fact in site.inputs)
     return {"fixed": fixed, "host": not fixed and _is_on_host(site), "fed": fed}
 
 
 def _is_fixed(site: Site) -> bool:
-    if site.op in SIZE_READERS:
+    if reads_sizes(site.node):
         dims = site.inputs[0].dims
         return dims is not None and all(isinstance(dim, int) for dim in dims)
     given = [fact for position, fact in enumerate(site.inputs) if site.has(position)]
-    is_foldable = not site.node.domain and not site.op.startswith(_NEVER_FOLDED)
+    is_foldable = not site.node.domain and not has_trait(site.node, Trait.NEVER_FOLDED)
     return bool(given) and is_foldable and all(fact.fixed for fact in given)
 
 
 def _is_on_host(site: Site) -> bool:
     """ORT's rule for moving a node of a CUDA session to the CPU."""
-    if site.op in (*SIZE_READERS, "MemcpyToHost"):
+    if reads_sizes(site.node) or site.op == "MemcpyToHost":
         return True
     if site.op == "MemcpyFromHost" or "::" in site.op or not any(fact.host for fact in site.inputs):
         return False

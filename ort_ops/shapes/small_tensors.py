@@ -12,12 +12,10 @@ import onnx
 import onnx_ir as ir
 
 from ort_ops import stock_ort
-from ort_ops.ops.standard.movement import permutation, slice_bounds, slice_range
-from ort_ops.ops.standard.others import shape_part
-from ort_ops.ops.table import Kind, entry
-from ort_ops.symbolic.dims import Dim, Symbols, exact_quotient, non_negative, product
+from ort_ops.ops.table import Kind, Trait, entry, reads_sizes
+from ort_ops.symbolic.dims import Dim, Symbols, exact_quotient, non_negative
 from ort_ops.symbolic.facts import Fact
-from ort_ops.symbolic.site import MAX_TRACKED, MEMCPY, SIZE_READERS, Site, Unknown
+from ort_ops.symbolic.site import MAX_TRACKED, Site, Unknown
 
 _EXACT = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 _FOLDED = (*_EXACT, ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16)
@@ -33,16 +31,18 @@ def output_contents(site: Site, outputs: list[Fact]) -> list[np.ndarray]:
         shapes.append(shape)
     dtype = outputs[0].dtype
     assert dtype is not None
-    if site.op not in SIZE_READERS and all(fact.contents is None for fact in site.inputs):
+    if not reads_sizes(site.node) and all(fact.contents is None for fact in site.inputs):
         raise Unknown
-    if site.op == "Split":
-        stops = np.cumsum([shape[site.axis()] for shape in shapes])
-        arrays = np.split(site.contents(0), stops[:-1], site.axis())
-    elif site.op == "CastLike" or (entry(site.node).kind is Kind.POINTWISE and site.op != "Expand"):
+    found = entry(site.node)
+    if found.contents is not None:
+        arrays = found.contents(site, shapes)
+    elif found.kind is Kind.RESHAPE or Trait.MEMCPY in found.traits:
+        arrays = [site.contents(0)]
+    elif found.kind is Kind.POINTWISE or site.op == "CastLike":
         exact = dtype in _EXACT and all(fact.dtype in _EXACT for fact in site.inputs)
         arrays = [_integer_arithmetic(site, dtype) if exact else _fold_with_ort(site)]
     else:
-        arrays = [_moved(site, shapes[0])]
+        raise Unknown
     return [_settled(site.symbols, array, dtype).reshape(shape) for array, shape in zip(arrays, shapes, strict=True)]
 
 
@@ -65,60 +65,6 @@ def _settled(symbols: Symbols, array: np.ndarray, dtype: ir.DataType) -> np.ndar
     if all(isinstance(item, int) for item in items):
         return np.array(items, dtype=dtype.numpy())
     return np.array(items, dtype=object)
-
-
-def _constant(site: Site, position: int) -> np.ndarray:
-    constant = site.inputs[position].constant
-    if constant is None:
-        raise Unknown
-    return constant
-
-
-def _moved(site: Site, shape: tuple[int, ...]) -> np.ndarray:
-    if entry(site.node).kind is Kind.RESHAPE or site.op in MEMCPY:
-        return site.contents(0)
-    match site.op:
-        case "Shape":
-            return np.array(shape_part(site), dtype=object)
-        case "Size":
-            return np.array(product(site.dims()), dtype=object)
-        case "Gather":
-            return np.take(site.contents(0), _constant(site, 1), site.axis())
-        case "Concat":
-            return np.concatenate([site.contents(i) for i in range(len(site.inputs))], site.axis())
-        case "Transpose":
-            return site.contents(0).transpose(permutation(site))
-        case "Expand":
-            return np.broadcast_to(site.contents(0), shape)
-        case "Tile":
-            return np.tile(site.contents(0), _constant(site, 1))
-        case "ConstantOfShape":
-            value = site.attribute("value")
-            return np.full(shape, 0 if value is None else value.numpy().reshape(()))
-        case "Range":
-            (start,), (delta,) = site.required(0), site.required(2)
-            return _wrapped(site, [start + i * delta for i in range(shape[0])])
-        case "Slice":
-            array = site.contents(0)
-            for axis, (start, end, step) in slice_bounds(site).items():
-                if not (isinstance(start, int) and isinstance(end, int)):
-                    raise Unknown
-                array = np.take(array, np.array(slice_range(array.shape[axis], start, end, step), np.int64), axis)
-            return array
-        case "ReduceProd" if math.prod(shape) == 1:
-            exact: Dim = 1
-            for factor in site.required(0):
-                exact = site.symbols.bounded(exact * factor)
-            # CUDA multiplies in float32, and a product that overflows may saturate.
-            if isinstance(exact, int) and abs(exact) > 2**24:
-                raise Unknown
-            return _wrapped(site, [exact])
-        case "OneHot" if site.attribute("axis", -1) == -1:
-            indices = _constant(site, 0)
-            if indices.dtype.kind != "i" or (indices < 0).any():
-                raise Unknown
-            return site.contents(2)[(indices[..., None] == np.arange(shape[-1])).astype(np.int64)]
-    raise Unknown
 
 
 def _less(a: Dim, b: Dim) -> bool:
@@ -171,20 +117,14 @@ def _integer_arithmetic(site: Site, dtype: ir.DataType) -> np.ndarray:
     operands = np.broadcast_arrays(*(site.contents(i) for i in range(len(site.inputs))))
     rows = zip(*(operand.ravel().tolist() for operand in operands), strict=True)
     items = [functions[site.op](*row) for row in rows]
-    return np.array(items, dtype=object) if dtype == ir.DataType.BOOL else _wrapped(site, items, dtype)
-
-
-def _wrapped(site: Site, items: list[Dim], dtype: ir.DataType | None = None) -> np.ndarray:
-    """Exact results as `dtype` holds them, by default the first input's."""
-    bits = 32 if (dtype or site.inputs[0].dtype) == ir.DataType.INT32 else 64
-    return np.array([site.symbols.wrapped(item, bits) for item in items], dtype=object)
+    return np.array(items, dtype=object) if dtype == ir.DataType.BOOL else site.wrapped(items, dtype)
 
 
 def _fold_with_ort(site: Site) -> np.ndarray:
     """Floating-point constants are left to ORT's CPU kernels, whose last bits NumPy does not always match."""
     if site.node.domain or any(fact.dtype not in _FOLDED for fact in site.inputs):
         raise Unknown
-    tensors = [onnx.numpy_helper.from_array(_constant(site, i), f"x{i}") for i in range(len(site.inputs))]
+    tensors = [onnx.numpy_helper.from_array(site.constant(i), f"x{i}") for i in range(len(site.inputs))]
     node = onnx.helper.make_node(site.op, [tensor.name for tensor in tensors], ["y"])
     node.attribute.extend(ir.serde.serialize_attribute(found) for found in site.node.attributes.values())
     graph = onnx.helper.make_graph([node], "fold", [], [onnx.ValueInfoProto(name="y")], tensors)

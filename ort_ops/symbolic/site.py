@@ -21,11 +21,9 @@ TYPICAL_SIZE = 512
 # The most elements of a computed tensor whose contents are tracked. ORT's own limit for the CPU is 100.
 MAX_TRACKED = 64
 
-_INDEX_TYPES = (dtypes.ONNX_CODE[dtypes.INT64], dtypes.ONNX_CODE[dtypes.INT32])
+_INT32, _INT64 = dtypes.ONNX_CODE[dtypes.INT32], dtypes.ONNX_CODE[dtypes.INT64]
 
 CONTRIB = "com.microsoft"
-SIZE_READERS = ("Shape", "Size")
-MEMCPY = ("MemcpyFromHost", "MemcpyToHost")
 
 
 class Unknown(Exception):
@@ -118,13 +116,23 @@ class Site:
         """Whether the `axis` attribute names it. For -1, that holds at any rank."""
         return self.attribute("axis", default) == -1 or self.axis(default) == len(self.dims()) - 1
 
+    def constant(self, position: int) -> np.ndarray:
+        if (constant := self.inputs[position].constant) is None:
+            raise Unknown
+        return constant
+
+    def wrapped(self, items: Sequence[Dim], dtype: int | None = None) -> np.ndarray:
+        """Exact results as the ONNX type `dtype` holds them, by default the first input's."""
+        bits = 32 if (dtype or self.inputs[0].dtype) == _INT32 else 64
+        return np.array([self.symbols.wrapped(item, bits) for item in items], dtype=object)
+
     def contents(self, position: int) -> np.ndarray:
         """The elements of an input. Those of a short integer tensor that are not known get a symbol each."""
         fact = self.inputs[position]
         if fact.contents is not None:
             return fact.contents
         shape = [dim for dim in self.dims(position) if isinstance(dim, int)]
-        if fact.dtype not in _INDEX_TYPES or shape != list(self.dims(position)):
+        if fact.dtype not in (_INT32, _INT64) or shape != list(self.dims(position)):
             raise Unknown
         if len(shape) > 1 or sum(shape) > MAX_TRACKED:
             raise Unknown

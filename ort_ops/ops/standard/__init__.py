@@ -3,6 +3,7 @@
 from ort_ops.ops.standard import (
     activations,
     gathers,
+    joins,
     movement,
     norms,
     others,
@@ -11,6 +12,7 @@ from ort_ops.ops.standard import (
     reductions,
     resampling,
     reshapes,
+    slices,
     sources,
     windows,
 )
@@ -18,6 +20,7 @@ from ort_ops.ops.standard import (
 __all__ = [
     "activations",
     "gathers",
+    "joins",
     "movement",
     "norms",
     "others",
@@ -26,6 +29,7 @@ __all__ = [
     "reductions",
     "resampling",
     "reshapes",
+    "slices",
     "sources",
     "windows",
 ]

@@ -6,6 +6,7 @@ from typing import TypeAlias
 from ort_ops import dtypes
 from ort_ops.dtypes import DType
 from ort_ops.indexmap.algebra import Algebra, Tensor, common_dtype
+from ort_ops.indexmap.sizes import Size
 from ort_ops.ops.base import constant
 
 Operand: TypeAlias = "Term | float"
@@ -73,3 +74,8 @@ def terms(t: Algebra, *operands: Tensor) -> list[Term]:
     """The terms of operands that must share a dtype."""
     common_dtype(operands)
     return [term(t, operand) for operand in operands]
+
+
+def number(t: Algebra, size: Size) -> Term:
+    """A size, as an int64."""
+    return Term(t, t.size(size))

@@ -2,12 +2,14 @@
 
 from typing import Literal
 
+import numpy as np
+
 from ort_ops import dtypes
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, checked_axis, checked_shape
 from ort_ops.indexmap.sizes import is_empty, pinned, product
 from ort_ops.ops.base import zeros
-from ort_ops.ops.standard.formula import Term
+from ort_ops.ops.standard.formula import Term, number
 from ort_ops.ops.table import Kind, Trait, step
 from ort_ops.symbolic.dims import Dims, replaced
 from ort_ops.symbolic.site import Site, Unknown
@@ -23,7 +25,14 @@ def _gather_shapes(site: Site) -> list[Dims]:
     return [replaced(site.dims(), site.axis(), *site.dims(1))]
 
 
-@step("Gather", Kind.GATHER, 6, shapes=_gather_shapes, traits=Trait.SLOW_STOCK)
+@step(
+    "Gather",
+    Kind.GATHER,
+    6,
+    shapes=_gather_shapes,
+    contents=lambda site, shapes: [np.take(site.contents(0), site.constant(1), site.axis())],
+    traits=Trait.SLOW_STOCK,
+)
 def gather(t: Algebra, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     along = checked_axis(axis, len(x.shape))
     checked_shape((*x.shape[:along], *indices.shape, *x.shape[along + 1 :]))
@@ -62,11 +71,11 @@ def gather_nd(t: Algebra, x: Tensor, indices: Tensor, *, batch_dims: Literal[0] 
     zero = Term(t, t.scalar(dtypes.INT64, 0))
     row, outside = zero, zero < 0
     for axis, size in enumerate(indexed):
-        extent = Term(t, t.size(size))
+        extent = number(t, size)
         given = Term(t, t.reshape(t.slice(_indices(t, indices), len(outer), axis, 1), tuple(outer)))
         position = (given + extent).where(given < 0, given)
         outside = outside.call("bit_or", position < 0).call("bit_or", extent.call("less_equal", position))
         row = row * extent + position
     rows = product(indexed)
-    row = Term(t, t.size(rows)).where(outside, row)
+    row = number(t, rows).where(outside, row)
     return t.take(t.reshape(x, (rows, *inner)), row.tensor, 0)

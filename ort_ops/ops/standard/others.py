@@ -1,21 +1,23 @@
 """Operators that never fuse."""
 
+import numpy as np
+
 from ort_ops import dtypes
-from ort_ops.ops.table import always, define
-from ort_ops.symbolic.dims import Dims, guess, replaced
+from ort_ops.ops.table import Trait, always, define
+from ort_ops.symbolic.dims import Dims, guess, product, replaced
 from ort_ops.symbolic.site import Site, Unknown, broadcasting, operator, or_same_rank, same_rank, same_shape
 
 _FLOAT, _UINT8 = dtypes.ONNX_CODE[dtypes.FLOAT32], dtypes.ONNX_CODE[dtypes.resolve("uint8")]
 
 
-def shape_part(site: Site) -> Dims:
+def _shape_part(site: Site) -> Dims:
     """The sizes that a Shape node gives."""
     return site.dims()[site.attribute("start", 0) : site.attribute("end")]
 
 
 def _shape_shapes(site: Site) -> list[Dims]:
     fact = site.inputs[0]
-    return [(site.some_size(len(fact.guess or ())) if fact.dims is None else len(shape_part(site)),)]
+    return [(site.some_size(len(fact.guess or ())) if fact.dims is None else len(_shape_part(site)),)]
 
 
 @or_same_rank
@@ -58,14 +60,29 @@ def _sequence_at_shapes(site: Site) -> list[Dims]:
     return [replaced(dims, axis, site.some_size(typical))]
 
 
+def _chosen_types(site: Site) -> list[int | None]:
+    return [site.attribute("dtype") or site.inputs[0].dtype]
+
+
 def _quantised_types(site: Site) -> list[int | None]:
     return [site.inputs[2].dtype if site.has(2) else site.attribute("output_dtype") or _UINT8]
 
 
-define("Shape", shapes=_shape_shapes)
-define("Size", shapes=lambda site: [()])
+define(
+    "Shape",
+    shapes=_shape_shapes,
+    contents=lambda site, shapes: [np.array(_shape_part(site), object)],
+    traits=Trait.READS_SIZES,
+)
+define(
+    "Size",
+    shapes=lambda site: [()],
+    contents=lambda site, shapes: [np.array(product(site.dims()), object)],
+    traits=Trait.READS_SIZES,
+)
+define("MemcpyFromHost MemcpyToHost", shapes=same_shape, traits=Trait.MEMCPY)
 define("CastLike", shapes=same_shape, idle_if_alike=always)
-define("Dropout", shapes=lambda site: [site.dims()] * 2, host_inputs=(1, 2))
+define("Dropout", shapes=lambda site: [site.dims()] * 2, host_inputs=(1, 2), traits=Trait.NEVER_FOLDED)
 define("If", host_inputs=(0,))
 define("Loop", host_inputs=(0, 1))
 define("NonMaxSuppression", shapes=lambda site: [(site.some_size(), 3)], host_inputs=(2, 3, 4))
@@ -76,20 +93,24 @@ define("STFT", shapes=_spectrogram_shapes)
 define("SequenceAt", shapes=_sequence_at_shapes, types=lambda site: [_sequence_split(site).inputs[0].dtype])
 define("Mean BitShift", shapes=broadcasting)
 define("Acos Acosh Asin Asinh Atan Atanh Cosh Sinh Celu Shrink BiasAdd", shapes=same_shape)
-define("Scatter ScatterElements ScatterND ReverseSequence MemcpyFromHost MemcpyToHost", shapes=same_shape)
+define("Scatter ScatterElements ScatterND ReverseSequence", shapes=same_shape)
+define("EyeLike", shapes=same_shape, types=_chosen_types)
 define(
-    "RandomNormalLike RandomUniformLike EyeLike Bernoulli",
-    shapes=same_shape,
-    types=lambda site: [site.attribute("dtype") or site.inputs[0].dtype],
+    "RandomNormalLike RandomUniformLike Bernoulli", shapes=same_shape, types=_chosen_types, traits=Trait.NEVER_FOLDED
 )
 define(
     "RandomNormal RandomUniform",
     shapes=lambda site: [tuple(map(site.size, site.attribute("shape")))],
     types=lambda site: [site.attribute("dtype", _FLOAT)],
+    traits=Trait.NEVER_FOLDED,
 )
+define("Multinomial", traits=Trait.NEVER_FOLDED)
 define("QuantizeLinear", shapes=same_shape, types=_quantised_types)
 define(
-    "DequantizeLinear", shapes=same_shape, types=lambda site: [site.attribute("output_dtype") or site.inputs[1].dtype]
+    "DequantizeLinear",
+    shapes=same_shape,
+    types=lambda site: [site.attribute("output_dtype") or site.inputs[1].dtype],
+    traits=Trait.NEVER_FOLDED,
 )
 define("DynamicQuantizeLinear", shapes=lambda site: [site.dims(), (), ()])
 define("QLinearAdd QLinearMul", shapes=lambda site: [site.broadcast(site.dims(), site.dims(3))])

@@ -1,17 +1,21 @@
 """Reductions over any axes, and running sums. The primitive folds the last axis, so the others are moved there."""
 
+import math
 from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
 
 from ort_ops import dtypes
 from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, checked_axis, fold_identity
 from ort_ops.indexmap.sizes import Shape, assume, indicator, prefer, product
-from ort_ops.ops.base import HostValue
+from ort_ops.ops.base import HostValue, Ints
 from ort_ops.ops.standard.formula import Term, term
 from ort_ops.ops.standard.reshapes import distinct_axes
 from ort_ops.ops.table import REALS, Form, Kind, Trait, define, input_dtype, step
-from ort_ops.symbolic.dims import Dims
+from ort_ops.symbolic.dims import Dim, Dims
 from ort_ops.symbolic.site import Site, Unknown, normal_axis, same_shape
 
 # The types for which stock has kernels.
@@ -94,13 +98,38 @@ def _reduce_node(site: Site, form: Form) -> None:
     form.keeps_axes = bool(site.attribute("keepdims", 1))
 
 
+def _product_contents(site: Site, shapes: Sequence[Ints]) -> list[np.ndarray]:
+    if math.prod(shapes[0]) != 1:
+        raise Unknown
+    exact: Dim = 1
+    for factor in site.required(0):
+        exact = site.symbols.bounded(exact * factor)
+    # CUDA multiplies in float32, and a product that overflows may saturate.
+    if isinstance(exact, int) and abs(exact) > 2**24:
+        raise Unknown
+    return [site.wrapped([exact])]
+
+
 def _reduction(
-    name: str, takes: dtypes.Types, fold: Callable[[Algebra, Tensor], Term], cuda_lacks: DType | None = None
+    name: str,
+    takes: dtypes.Types,
+    fold: Callable[[Algebra, Tensor], Term],
+    cuda_lacks: DType | None = None,
+    **fields: Any,
 ) -> None:
     def on_cuda(site: Site) -> bool:
         return cuda_lacks is None or input_dtype(site) != cuda_lacks
 
-    @step(name, Kind.REDUCTION, 3, takes, shapes=_reduce_shapes, translate=_reduce_node, stock_runs_on_cuda=on_cuda)
+    @step(
+        name,
+        Kind.REDUCTION,
+        3,
+        takes,
+        shapes=_reduce_shapes,
+        translate=_reduce_node,
+        stock_runs_on_cuda=on_cuda,
+        **fields,
+    )
     def run(
         t: Algebra, x: Tensor, axes: HostValue, *, keepdims: bool = True, noop_with_empty_axes: bool = False
     ) -> Tensor:
@@ -111,7 +140,13 @@ def _reduction(
 
 
 _reduction("ReduceSum", _SUMMED, lambda t, rows: folded(_summands(t, rows), "add"))
-_reduction("ReduceProd", _SUMMED, lambda t, rows: folded(_summands(t, rows), "multiply"), dtypes.INT64)
+_reduction(
+    "ReduceProd",
+    _SUMMED,
+    lambda t, rows: folded(_summands(t, rows), "multiply"),
+    dtypes.INT64,
+    contents=_product_contents,
+)
 _reduction("ReduceMean", _SUMMED, lambda t, rows: mean(_summands(t, rows)), dtypes.INT64)
 _reduction("ReduceMin", _ORDERED | {dtypes.BOOL}, lambda t, rows: _extreme(t, rows, "minimum"), dtypes.BOOL)
 _reduction("ReduceMax", _ORDERED | {dtypes.BOOL}, lambda t, rows: _extreme(t, rows, "maximum"), dtypes.BOOL)

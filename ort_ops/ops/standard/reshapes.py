@@ -4,21 +4,8 @@ import math
 import operator
 
 from ort_ops.errors import InvalidInput
-from ort_ops.indexmap.algebra import (
-    Algebra,
-    Tensor,
-    checked_axis,
-    checked_shape,
-)
-from ort_ops.indexmap.sizes import (
-    as_extent,
-    assume_kept,
-    choose,
-    maximum,
-    prefer,
-    product,
-    total,
-)
+from ort_ops.indexmap.algebra import Algebra, Tensor, checked_axis, checked_shape
+from ort_ops.indexmap.sizes import as_extent, assume_kept, choose, maximum, prefer, product, total
 from ort_ops.ops.base import HostValue
 from ort_ops.ops.table import Form, Kind, always, step
 from ort_ops.symbolic import dims as symbolic

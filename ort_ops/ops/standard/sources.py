@@ -1,20 +1,15 @@
 """Steps that make a tensor from sizes alone."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ort_ops import dtypes
 from ort_ops.errors import InvalidInput
-from ort_ops.indexmap.algebra import (
-    Algebra,
-    Tensor,
-    checked_shape,
-)
-from ort_ops.indexmap.sizes import (
-    maximum,
-    product,
-)
-from ort_ops.ops.base import HostValue
-from ort_ops.ops.standard.formula import Term
+from ort_ops.indexmap.algebra import Algebra, Tensor, checked_shape
+from ort_ops.indexmap.sizes import maximum, product
+from ort_ops.ops.base import HostValue, Ints
+from ort_ops.ops.standard.formula import Term, number
 from ort_ops.ops.table import Form, Kind, Trait, step
 from ort_ops.symbolic.dims import Dims
 from ort_ops.symbolic.site import Site, Unknown
@@ -29,13 +24,23 @@ def _range_shapes(site: Site) -> list[Dims]:
     return [(site.symbols.divide(distance + (abs(delta) - 1), abs(delta)),)]
 
 
-@step("Range", Kind.SOURCE, 2, dtypes.INTEGERS, shapes=_range_shapes, traits=Trait.VIEW)
+def _range_contents(site: Site, shapes: Sequence[Ints]) -> list[np.ndarray]:
+    (start,), (delta,) = site.required(0), site.required(2)
+    return [site.wrapped([start + i * delta for i in range(shapes[0][0])])]
+
+
+@step("Range", Kind.SOURCE, 2, dtypes.INTEGERS, shapes=_range_shapes, contents=_range_contents, traits=Trait.VIEW)
 def arange(t: Algebra, start: HostValue, limit: HostValue, delta: HostValue) -> Tensor:
     first, stride = start.one_int("start"), delta.one_int("delta")
     if stride == 0:
         raise InvalidInput("the delta of Range is 0.")
     (count,) = checked_shape([maximum(-((first - limit.one_int("limit")) // stride), 0)])
-    return (Term(t, t.iota(count)) * Term(t, t.size(stride)) + Term(t, t.size(first))).to(start.dtype)
+    return (Term(t, t.iota(count)) * number(t, stride) + number(t, first)).to(start.dtype)
+
+
+def _filler_contents(site: Site, shapes: Sequence[Ints]) -> list[np.ndarray]:
+    value = site.attribute("value")
+    return [np.full(shapes[0], 0 if value is None else value.numpy().reshape(()))]
 
 
 def _filler_node(site: Site, form: Form) -> None:
@@ -50,6 +55,7 @@ def _filler_node(site: Site, form: Form) -> None:
     dtypes.INTEGERS,
     shapes=lambda site: [tuple(map(site.size, site.required(0)))],
     types=lambda site: [getattr(site.attribute("value"), "dtype", dtypes.ONNX_CODE[dtypes.FLOAT32])],
+    contents=_filler_contents,
     traits=Trait.BROADCAST,
     translate=_filler_node,
 )

@@ -9,13 +9,16 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_ops.graph import editing
-from ort_ops.ops.table import Kind, entry, form_of
+from ort_ops.ops.table import Kind, Trait, entry, form_of, has_trait, reads_sizes
 from ort_ops.passes import cost
 from ort_ops.passes.bindings import Bindings
+from ort_ops.passes.ranges import give_ranges_scalars
+from ort_ops.passes.simplification.branches import inline_branch
 from ort_ops.passes.simplification.shape_tensors import ShapeTensors
+from ort_ops.passes.single_nodes import lowering
 from ort_ops.shapes import Facts, placement
 from ort_ops.symbolic.dims import product
-from ort_ops.symbolic.site import MEMCPY, NO_ANSWER, SIZE_READERS, Site, attribute, operator
+from ort_ops.symbolic.site import NO_ANSWER, Site, attribute, operator
 
 
 def simplify(model: ir.Model, facts: Facts, leave: Container[ir.Node], names: editing.Names) -> None:
@@ -23,18 +26,6 @@ def simplify(model: ir.Model, facts: Facts, leave: Container[ir.Node], names: ed
     _rename_shadows(model.graph, [], names)
     _Simplifier(model, facts, leave, names).walk(model.graph, None)
     give_ranges_scalars(model, facts, names)
-
-
-def give_ranges_scalars(model: ir.Model, facts: Facts, names: editing.Names) -> None:
-    """ORT's Range takes vectors of one element too, unless it knows of them on loading. Our edits may tell it."""
-    for node in [node for node in editing.all_nodes(model.graph) if operator(node) == "Range"]:
-        write = editing.NodeWriter()
-        for position, value in enumerate(node.inputs):
-            if facts[value].dims == (1,):
-                editing.set_input(node, position, write("Reshape", value, []))
-        write.name_after(node, names)
-        if node.graph is not None and write.nodes:
-            node.graph.insert_before(node, write.nodes)
 
 
 def _rename_shadows(graph: ir.Graph, outer: list[set[str | None]], names: editing.Names) -> None:
@@ -67,11 +58,15 @@ class _Simplifier:
         for node in graph:
             tensors.cursor = node
             op = operator(node)
-            if op == "Constant" or (op == "If" and self._inline_branch(node)):
+            if op == "Constant":
                 continue
-            if op in SIZE_READERS and node.inputs[0] is not None and not self.facts[node.inputs[0]].host:
+            if op == "If" and node not in self.leave and inline_branch(node, self.facts, self.names):
+                continue  # The walk reaches the nodes of the branch next.
+            if reads_sizes(node) and node.inputs[0] is not None and not self.facts[node.inputs[0]].host:
                 tensors.offer(node.inputs[0], pins=True)
-            if op in MEMCPY and self._bypass(node):  # ORT inserts again the copies that are still needed.
+            if has_trait(node, Trait.MEMCPY) and self._bypass(
+                node
+            ):  # ORT inserts again the copies that are still needed.
                 continue
             can_build = all(tensors.can_build(self.facts[v]) and not v.is_graph_output() for v in node.outputs)
             if can_build and node not in self.anchors:
@@ -90,46 +85,6 @@ class _Simplifier:
                 if self._is_in_memory(node, value):
                     tensors.offer(value)
 
-    def _inline_branch(self, node: ir.Node) -> bool:
-        """Puts the branch of an If whose condition is proven in its place. The walk then reaches those nodes.
-
-        The other branch may be invalid for the shapes that our edits reveal, and ORT would refuse to load it.
-        """
-        condition = self.facts[node.inputs[0]].constant
-        if condition is None or condition.size != 1 or node in self.leave:
-            return False
-        graph, branch = node.graph, attribute(node, "then_branch" if condition.item() else "else_branch")
-        results = list(branch.outputs)
-        is_copyable = all(self.facts.dtype(value) or not value.is_graph_output() for value in node.outputs)
-        if graph is None or len(results) != len(node.outputs) or not is_copyable:
-            return False
-        nodes, constants = list(branch), list(branch.initializers.values())
-        branch.outputs.clear()
-        branch.initializers.clear()
-        branch.remove(nodes)
-        # A name in the branch may be used again by a later node of the outer graph, or in another subgraph.
-        for value in (*constants, *(value for inner in nodes for value in inner.outputs if value.name)):
-            value.name = self.names.value(str(value.name))
-        for inner in nodes:
-            inner.name = self.names.node(inner.name or inner.op_type)
-        holders = {value: ir.Value(name=value.name) for value in constants}
-        for value, held in holders.items():
-            assert value.const_value is not None
-            nodes.insert(0, editing.constant_node(value.const_value, held, self.names.node(str(value.name))))
-            self.facts[held] = self.facts[value]
-            editing.replace_uses(value, held)
-        outputs, copies = [], []
-        for output, result in zip(node.outputs, (holders.get(each, each) for each in results), strict=True):
-            if not output.is_graph_output():
-                editing.replace_uses(output, result)
-                continue
-            nodes.append(ir.Node("", "Identity", [result], name=self.names.node(str(output.name))))
-            self.facts[nodes[-1].outputs[0]] = self.facts[output]
-            outputs.append(output)
-            copies.append(nodes[-1].outputs[0])
-        editing.splice([node], nodes, outputs, copies)
-        return True
-
     def _bypass(self, node: ir.Node) -> bool:
         """Connects the readers of a node that does nothing to what it reads."""
         same = self._same_value(node)
@@ -146,7 +101,7 @@ class _Simplifier:
         if len(node.outputs) != 1 or not node.inputs or (source := node.inputs[0]) is None:
             return None
         before, after = self.facts[source], self.facts[node.outputs[0]]
-        if op in MEMCPY or (op == "Identity" and before.dtype is not None):
+        if has_trait(node, Trait.MEMCPY) or (op == "Identity" and before.dtype is not None):
             return source
         if before.dtype is None or before.dtype != after.dtype or after.dims is None:
             return None
@@ -199,7 +154,7 @@ class _Simplifier:
 
     def _reuse_twin(self, node: ir.Node, seen: dict[Hashable, ir.Node]) -> bool:
         """Gives the readers of a node the outputs of an earlier one that computes the same."""
-        if entry(node).kind is None and operator(node) not in SIZE_READERS:
+        if entry(node).kind is None and not reads_sizes(node):
             return False
         if any(value.is_graph_output() or not value.name for value in node.outputs):
             return False
@@ -220,11 +175,11 @@ class _Simplifier:
 
     def _is_in_memory(self, node: ir.Node, value: ir.Value) -> bool:
         """Whether `value` is written whatever is fused, and reading its sizes breaks none of ORT's patterns."""
-        readers = [reader for reader in value.consumers() if operator(reader) not in SIZE_READERS]
+        readers = [reader for reader in value.consumers() if not reads_sizes(reader)]
         if self.facts[value].host or not value.name or (node in self.leave and any(r in self.leave for r in readers)):
             return False
-        if operator(node) == "NonZero":
-            return not (len(readers) == 1 and operator(readers[0]) == "Transpose")
+        if entry(node).kind is Kind.COMPACTION:
+            return not (len(readers) == 1 and lowering.gives_coordinates(readers[0], self.facts))
         return value.is_graph_output() or any(self._stays(each) for each in (node, *readers))
 
     def _stays(self, node: ir.Node) -> bool:

@@ -24,7 +24,7 @@ _CANDIDATES = frozenset(["Cast", "Tile", "Split", "OneHot", "NonZero"])
 REPAIR_HINT = "paddle2onnx writes such nodes: use repair=True (--repair) to give them Paddle's meaning"
 
 _JOINED = patterns.op("Split", patterns.ANY, patterns.maybe("Identity", patterns.op("Concat"), times=8))
-_COORDINATES = patterns.op("NonZero") >> patterns.op("Transpose")
+_COORDINATES = patterns.op("Transpose", patterns.op("NonZero"))
 
 
 @dataclass(frozen=True)
@@ -129,9 +129,14 @@ def _joins_minus_one(node: ir.Node, facts: Facts) -> bool:
     return any(part is not None and -1 in part for part in parts)
 
 
+def gives_coordinates(node: ir.Node, facts: Facts) -> bool:
+    """Whether it is a Transpose that turns a NonZero's output into that of a plain WhereIndex."""
+    match = _COORDINATES.find(node, facts)
+    is_beside = match is not None and match.nodes[0].graph is node.graph
+    return is_beside and tuple(node.attributes.get_ints("perm", (1, 0))) == (1, 0)
+
+
 def transpose_after(node: ir.Node, facts: Facts) -> ir.Node | None:
     """The Transpose that alone reads a NonZero's output. The two together are one plain WhereIndex."""
-    for reader in node.outputs[0].consumers() if node.op_type == "NonZero" else ():
-        if reader.graph is node.graph and _COORDINATES.find(reader, facts):
-            return reader if tuple(reader.attributes.get_ints("perm", (1, 0))) == (1, 0) else None
-    return None
+    readers = node.outputs[0].consumers() if patterns.has_one_use(node.outputs[0]) else ()
+    return next((reader for reader in readers if gives_coordinates(reader, facts)), None)

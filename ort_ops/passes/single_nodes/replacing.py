@@ -6,7 +6,7 @@ from ort_ops import ops, shapes
 from ort_ops.graph import editing, standard_bodies
 from ort_ops.graph.bodies import make_node
 from ort_ops.passes.extensions import fences
-from ort_ops.passes.simplification.simplify import give_ranges_scalars
+from ort_ops.passes.ranges import give_ranges_scalars
 from ort_ops.passes.single_nodes import lowering
 from ort_ops.passes.single_nodes.lowering import Declined, Lowered
 from ort_ops.passes.single_nodes.selection import Verdict, judge
