@@ -16,7 +16,7 @@ from ort_ops.custom.definition import CustomOp
 from ort_ops.custom.signature import Spec
 from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput, OrtOpsError
-from ort_ops.graph import editing, schemas, standard_bodies
+from ort_ops.graph import copying, editing, schemas, standard_bodies
 from ort_ops.graph.bodies import make_attributes, version_of
 from ort_ops.passes import extensions
 from ort_ops.storage import aliases
@@ -129,7 +129,7 @@ class GraphBuilder:
                 raise InvalidInput(f"the output name {name!r} is empty or taken. Choose another.")
             value = values[self._value(given).name]
             if value.producer() is None or value.is_graph_output():
-                model.graph.append(ir.Node("", "Identity", [value], outputs=[editing.copy_value(value)]))
+                model.graph.append(ir.Node("", "Identity", [value], outputs=[copying.copy_value(value)]))
                 value = model.graph[-1].outputs[0]
                 value.const_value = None
             value.name = name
@@ -217,7 +217,7 @@ class GraphBuilder:
 
 
 def _remove_unused(graph: ir.Graph) -> None:
-    """ONNX Runtime would run a custom node that nothing reads."""
+    """ONNX Runtime would run a custom node that nothing reads. onnx-ir's pass would also edit those that stay."""
     for node in reversed(graph):
         if not any(map(editing.is_read, node.outputs)):
             editing.remove(node)

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_ops import ops
-from ort_ops.graph import editing
+from ort_ops.graph import copying, editing
 from ort_ops.symbolic.site import attributes_of
 
 DOMAINS = (ops.DOMAIN, f"{ops.DOMAIN}.ext")
@@ -70,11 +70,11 @@ class Bodies:
         constants: Mapping[ir.Value, ir.Node],
     ) -> ir.Function:
         formals = [ir.Value(name=f"x{position}") for position in range(len(inputs))]
-        values: editing.ValueMap = {value: made.outputs[0] for value, made in constants.items()}
+        values: copying.ValueMap = {value: made.outputs[0] for value, made in constants.items()}
         for actual, formal in zip(inputs, formals, strict=True):
             if actual is not None:
                 values.setdefault(actual, formal)
-        copies = editing.copy_nodes(body, values, {})
+        copies = copying.copy_nodes(body, values, {})
         for member, copy in zip(body, copies, strict=True):
             copy.attributes.update((name, each) for name, each in member.attributes.items() if each.is_ref())
         nodes = [*constants.values(), *copies]

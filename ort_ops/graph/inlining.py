@@ -16,7 +16,7 @@ from ort_ops import ops
 from ort_ops.custom import definition
 from ort_ops.errors import InvalidModel
 from ort_ops.extensions import carriers
-from ort_ops.graph import editing
+from ort_ops.graph import copying, editing
 from ort_ops.graph.bodies import DOMAINS, ORIGIN_KEY
 from ort_ops.graph.editing import MAX_NESTING
 
@@ -33,7 +33,7 @@ def _inline_call(model: ir.Model, call: ir.Node, names: editing.Names) -> list[i
     function = model.functions[call.op_identifier()]
     if len(call.inputs) > len(function.inputs) or len(call.outputs) > len(function.outputs):
         raise InvalidModel(f"Node {editing.label(call)!r} has more inputs or outputs than the function that it calls.")
-    nodes, copied = editing.copy_call(function, call.inputs, call)
+    nodes, copied = copying.copy_call(function, call.inputs, call)
     results: dict[ir.Value, None] = {}
     for formal, result in zip(function.outputs[: len(call.outputs)], copied, strict=False):
         if result is None and formal not in function.inputs:

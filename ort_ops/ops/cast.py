@@ -47,7 +47,7 @@ define(
     meaning=meaning_of(Cast),
     types=lambda site: [site.attribute("to")],
     translate=_translate,
-    traits=Trait.FAST_STOCK,
+    traits=Trait.OWN_NODE | Trait.FAST_STOCK,
     idle_if_alike=always,
     stock_runs_on_cuda=_stock_runs_on_cuda,
 )

@@ -118,7 +118,7 @@ define(
     contents=_contents,
     translate=_translate,
     host_inputs=(1, 2),
-    traits=Trait.SLOW_STOCK,
+    traits=Trait.OWN_NODE | Trait.SLOW_STOCK,
     stock_runs_on_cuda=_stock_runs_on_cuda,
     stock_fault=lambda site: "does not truncate fractional indices" if input_dtype(site) in dtypes.FLOATS else None,
 )

@@ -174,5 +174,5 @@ define(
     shapes=_shapes,
     contents=_contents,
     translate=_translate,
-    traits=Trait.VIEW | Trait.SLOW_STOCK,
+    traits=Trait.OWN_NODE | Trait.VIEW | Trait.SLOW_STOCK,
 )

@@ -60,6 +60,7 @@ class Trait(Flag):
     SEES_OVERFLOW = auto()  # It is there to see a float16 overflow, so even the CPU must not compute in float32.
     CONTRIB = auto()  # ORT's own domain has an operator of this name, and the step has its meaning.
     UNLISTED = auto()  # ORT runs it in ONNX's domain, at opsets where ONNX has no such operator.
+    OWN_NODE = auto()  # The domain has an operator with its meaning, which can take its place alone.
     READS_SIZES = auto()  # It reads the shape of its input, and no element.
     MEMCPY = auto()  # ORT puts it between the host and the device.
     NEVER_FOLDED = auto()  # ORT runs it every time, even on constants.

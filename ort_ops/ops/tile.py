@@ -79,7 +79,7 @@ define(
     shapes=or_same_rank(Tile(exact_rank=True).output_shapes),
     contents=lambda site, shapes: [np.tile(site.contents(0), site.constant(1))],
     translate=_translate,
-    traits=Trait.BROADCAST | Trait.SLOW_STOCK,
+    traits=Trait.OWN_NODE | Trait.BROADCAST | Trait.SLOW_STOCK,
     idle_if_alike=always,
     stock_runs_on_cuda=lambda site: input_dtype(site) in REALS | {dtypes.INT32, dtypes.INT64},
 )

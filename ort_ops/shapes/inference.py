@@ -7,9 +7,7 @@ operators' table. Any other shape that a model declares is a guess, since ORT at
 from __future__ import annotations
 
 import contextlib
-import copy
 import itertools
-import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -18,27 +16,19 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ort_ops import dtypes, ops
+from ort_ops import ops
 from ort_ops.custom import definition
 from ort_ops.errors import OrtOpsError
 from ort_ops.graph.bodies import op_of
-from ort_ops.graph.editing import all_graphs, all_nodes, copy_call, subgraphs
-from ort_ops.ops.table import entry, reads_sizes
-from ort_ops.shapes import placement, user_operators
-from ort_ops.shapes.element_types import output_types
-from ort_ops.shapes.small_tensors import guessed_contents, output_contents
-from ort_ops.symbolic.dims import Dim, Dims, guess, replaced
+from ort_ops.graph.copying import copy_call
+from ort_ops.graph.editing import all_graphs, all_nodes, subgraphs
+from ort_ops.ops.table import entry
+from ort_ops.shapes import inputs, placement, user_operators
+from ort_ops.shapes.one_node import constant_fact, constant_node_fact, own_facts, table_facts
+from ort_ops.symbolic.dims import Dims, guess, replaced
 from ort_ops.symbolic.facts import Fact, Facts, tensor_dtype
-from ort_ops.symbolic.site import NO_ANSWER, TYPICAL_SIZE, ShapeRule, Site, Unknown, normal_axis
+from ort_ops.symbolic.site import TYPICAL_SIZE, Site, Unknown, normal_axis
 
-TYPICAL_BATCH = 8
-# The guess for a signal that strided convolutions would otherwise shrink to almost nothing: five seconds of speech.
-_TYPICAL_SAMPLES = 80_000
-_FEWEST_FRAMES = 8
-_MAX_RANK = 64
-# Integer constants are read up to this size, which covers the sections of any Split. Others are weights.
-_MAX_INTEGER_CONSTANT = 4096
-_MAX_OTHER_CONSTANT = 64
 # Functions that each call the next twice grow without bound. Past these limits, a call proves nothing.
 _MAX_CALLED_NODES = 200_000
 _MAX_CALL_DEPTH = 16
@@ -53,25 +43,10 @@ def infer(model: ir.Model, example_inputs: Mapping[str, np.ndarray] | None = Non
     """
     facts = Facts(model.graph, {name: np.shape(array) for name, array in (example_inputs or {}).items()})
     refresh(model, facts)
-    if signals := _longer_signals(model, facts):
+    if signals := inputs.longer_signals(model, facts):
         facts.example_shapes = {**facts.example_shapes, **signals}
         refresh(model, facts)
     return facts
-
-
-def _longer_signals(model: ir.Model, facts: Facts) -> dict[str, tuple[int, ...]]:
-    """Better guesses for the inputs that hold waveforms, if the usual one is plainly too short."""
-    outputs = (facts[node.outputs[0]].dims for node in model.graph if node.op_type.endswith("Conv") and node.outputs)
-    lengths = (dims[-1] for dims in outputs if dims and len(dims) == 3 and not isinstance(dims[-1], int))
-    if min(map(guess, lengths), default=_FEWEST_FRAMES) >= _FEWEST_FRAMES:
-        return {}
-    signals = {}
-    for value in model.graph.inputs:
-        fact = facts[value]
-        is_real = fact.dtype is not None and fact.dtype.is_floating_point()
-        if is_real and fact.dims and not isinstance(fact.dims[-1], int) and value.name not in facts.example_shapes:
-            signals[str(value.name)] = (*(fact.guess or ())[:-1], _TYPICAL_SAMPLES)
-    return signals
 
 
 def refresh(model: ir.Model, facts: Facts) -> None:
@@ -82,71 +57,10 @@ def refresh(model: ir.Model, facts: Facts) -> None:
 
 def _unused_prefix(model: ir.Model) -> str:
     outputs = (value for node in all_nodes(model.graph) for value in node.outputs)
-    inputs = (value for graph in all_graphs(model.graph) for value in graph.inputs)
-    shapes = (value.shape for value in itertools.chain(inputs, outputs) if value.shape is not None)
+    formals = (value for graph in all_graphs(model.graph) for value in graph.inputs)
+    shapes = (value.shape for value in itertools.chain(formals, outputs) if value.shape is not None)
     names = " ".join({str(dim) for shape in shapes for dim in shape if not isinstance(dim, int)})
     return next(prefix for prefix in (f"size{'_' * n}" for n in itertools.count(1)) if prefix not in names)
-
-
-def constant_fact(tensor: ir.TensorProtocol) -> Fact:
-    dims = tuple(int(dim) for dim in tensor.shape.numpy())
-    limit = _MAX_INTEGER_CONSTANT if tensor.dtype in (ir.DataType.INT64, ir.DataType.INT32) else _MAX_OTHER_CONSTANT
-    # Loading a file brings its small tensors in. One that is still external has no known folder.
-    in_memory = not isinstance(tensor, ir.ExternalTensor)
-    readable = in_memory and math.prod(dims) <= limit and tensor.dtype != ir.DataType.STRING
-    return Fact(tensor.dtype, dims, np.array(tensor.numpy()) if readable else None, fixed=True)
-
-
-def _constant_node_fact(node: ir.Node) -> Fact:
-    for name, found in node.attributes.items():
-        if name == "value":
-            return constant_fact(found.value)
-        if name in ("value_int", "value_ints", "value_float", "value_floats"):
-            return constant_fact(ir.tensor(np.array(found.value, np.int64 if "int" in name else np.float32)))
-    return Fact(tensor_dtype(node.outputs[0]), fixed=True)
-
-
-def _rule_dims(site: Site, own_rule: ShapeRule | None = None) -> list[Dims | None]:
-    """What the operator's rule says of each output."""
-    shapes: list[Dims | None] = [None] * len(site.node.outputs)
-    if rule := own_rule or entry(site.node).shapes:
-        with contextlib.suppress(*NO_ANSWER):
-            for position, dims in enumerate(rule(site)[: len(shapes)]):
-                # A chain of Gathers can double the rank at each step, and no file can hold a size of 2**63.
-                if dims is not None and len(dims) <= _MAX_RANK and all(d < 2**63 for d in dims if isinstance(d, int)):
-                    shapes[position] = tuple(map(site.symbols.axis_size, dims))
-    return shapes
-
-
-def _believed(site: Site) -> Site:
-    """The node, if the guessed ranks of its inputs were right."""
-    believed = copy.copy(site)
-    believed.inputs = [
-        replace(fact, dims=fact.likely_dims if fact.guessed_contents is None else fact.guessed_contents.shape)
-        for fact in site.inputs
-    ]
-    return believed
-
-
-def _own_facts(op: ops.Op, site: Site) -> list[Fact]:
-    dtype = ir.DataType(dtypes.ONNX_CODE[op.output_dtype(dtypes.from_onnx(site.inputs[0].dtype or 0))])
-    return [Fact(dtype, dims) for dims in _rule_dims(site, op.output_shapes)]
-
-
-def _table_facts(site: Site, version: int) -> list[Fact]:
-    outputs = [Fact(*each) for each in zip(output_types(site, version), _rule_dims(site), strict=True)]
-    with contextlib.suppress(*NO_ANSWER):
-        arrays = output_contents(site, outputs)
-        return [Fact(fact.dtype, fact.dims, array) for fact, array in zip(outputs, arrays, strict=True)]
-    if any(fact.dims is None for fact in outputs):
-        likely = _rule_dims(_believed(site))
-        outputs = [replace(fact, guessed_dims=dims) for fact, dims in zip(outputs, likely, strict=True)]
-    if reads_sizes(site.node) or any(fact.host for fact in site.inputs):
-        with contextlib.suppress(*NO_ANSWER):
-            likely = _rule_dims(believed := _believed(site))
-            arrays = guessed_contents(believed, [Fact(f.dtype, d) for f, d in zip(outputs, likely, strict=True)])
-            return [replace(fact, guessed_contents=array) for fact, array in zip(outputs, arrays, strict=True)]
-    return outputs
 
 
 def _form(fact: Fact) -> Fact:
@@ -168,45 +82,9 @@ class _Inference:
         self.changes_rank: set[ir.Value] = set()
 
     def run(self) -> None:
-        # A name that some input gives to a later axis is no batch size.
-        inner = (dim for value in self.model.graph.inputs for dim in tuple(value.shape or ())[1:])
-        self.typical = {dim.value: TYPICAL_SIZE for dim in inner if not isinstance(dim, int) and dim.value}
-        for value in self.model.graph.inputs:
-            example = self.facts.example_shapes.get(value.name or "", ())
-            for dim, size in zip(value.shape or (), example, strict=False):
-                if not isinstance(dim, int) and dim.value:
-                    self.typical[dim.value] = size
-        for value in self.model.graph.inputs:
-            self.facts[value] = Fact(tensor_dtype(value), self._input_dims(value), fed=True)
-        self._keep_unique_names()
+        self.typical = inputs.describe(self.model.graph, self.facts)
         self._graph(self.model.graph)
         self.facts.host_reads_feed = placement.host_reads_feed(self.model.graph, self.facts)
-
-    def _keep_unique_names(self) -> None:
-        """Some of ORT's fusions compare the names of sizes, so those that state no doubtful equality are kept."""
-        axes: dict[str, list[Dim]] = {}
-        for value in self.model.graph.inputs:
-            for declared, dim in zip(value.shape or (), self.facts[value].dims or (), strict=False):
-                if not isinstance(declared, int) and declared.value:
-                    axes.setdefault(declared.value, []).append(dim)
-        self.facts.given_names = {dims[0]: name for name, dims in axes.items() if len(dims) == 1}
-
-    def _input_dims(self, value: ir.Value) -> Dims | None:
-        if value.shape is None or tensor_dtype(value) is None:
-            return None
-        example = self.facts.example_shapes.get(value.name or "", ())
-        dims: list[Dim] = []
-        for axis, dim in enumerate(value.shape):
-            if isinstance(dim, int) and dim >= 0:
-                dims.append(dim)
-                continue
-            name = None if isinstance(dim, int) else dim.value
-            typical = TYPICAL_BATCH if axis == 0 and len(value.shape) > 1 else TYPICAL_SIZE
-            typical = example[axis] if len(example) == len(value.shape) else self.typical.get(name or "", typical)
-            if name:
-                self.typical.setdefault(name, typical)
-            dims.append(self.symbols.fresh(typical))
-        return tuple(dims)
 
     def _graph(self, graph: ir.Graph) -> None:
         # Before IR version 4 every initializer had to be listed as an input, and ORT lets no feed replace it.
@@ -221,7 +99,7 @@ class _Inference:
             self.called_nodes += bool(self.call_depth)
             site = Site(node, self.facts, self.opset)
             if site.op == "Constant":
-                self.facts[node.outputs[0]] = _constant_node_fact(node)
+                self.facts[node.outputs[0]] = constant_node_fact(node)
                 continue
             branches = bool(subgraphs(node))
             found = self._control_flow(site) if branches else self._operator(site)
@@ -237,10 +115,10 @@ class _Inference:
             if users and (found := user_operators.output_facts(users, node, self.facts)):
                 return found
             if node.domain == ops.DOMAIN and node.op_type != "Fused" and site.has(0) and site.inputs[0].dtype:
-                return _own_facts(op_of(node), site)
+                return own_facts(op_of(node), site)
         if "::" in site.op and (function := self.model.functions.get(site.node.op_identifier())) is not None:
             return self._call(site, function)
-        return _table_facts(site, self.model.opset_imports.get(site.node.domain, self.opset))
+        return table_facts(site, self.model.opset_imports.get(site.node.domain, self.opset))
 
     def _call(self, site: Site, function: ir.Function) -> list[Fact]:
         """ORT puts a function's nodes in the place of its call, so a copy of them is inferred there."""
@@ -314,7 +192,7 @@ class _Inference:
         stacked = [self.facts[value] for value in body.outputs[len(states) :]]
         return [
             *(self._assumed(site, *each) for each in list(zip(initial, formals, strict=False))[len(before) :]),
-            *(Fact(fact.dtype, guessed_dims=fact.guess and (TYPICAL_BATCH, *fact.guess)) for fact in stacked),
+            *(Fact(fact.dtype, guessed_dims=fact.guess and (inputs.TYPICAL_BATCH, *fact.guess)) for fact in stacked),
         ]
 
     def _assumed(self, site: Site, initial: Fact, formal: ir.Value) -> Fact:

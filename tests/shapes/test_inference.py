@@ -196,9 +196,9 @@ def test_nested_loops_are_not_inferred_exponentially_often(monkeypatch):
     for n in range(1, 13):
         text = f"""s{n} = Loop(trips, , in{n}) <body = b{n} (int64 i{n}, bool go{n}, float[] in{n - 1}) =>
             (bool more{n}, float[] s{n - 1}) {{ more{n} = Identity(go{n})  {text} }}>"""
-    visits, table_facts = [], inference._table_facts
+    visits, table_facts = [], inference.table_facts
     monkeypatch.setattr(
-        inference, "_table_facts", lambda site, *rest: visits.append(site.op) or table_facts(site, *rest)
+        inference, "table_facts", lambda site, *rest: visits.append(site.op) or table_facts(site, *rest)
     )
     facts, values = inferred(parse(f"g (float[n] in12, int64 trips) => (s12) {{ {text} }}"))
     assert facts.rank(values["s12"]) == 1

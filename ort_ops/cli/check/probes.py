@@ -3,6 +3,8 @@
 A probe is the original with each inexact result multiplied by a random factor within a few last bits of 1, and with
 another choice wherever ONNX leaves a result open. Probes come in pairs, of which one divides by the factors, so a value
 on the edge of a Floor, a comparison or an ArgMax falls on both sides.
+
+The lists of operators here are not taken from the table, since the check must not share a mistake with the rewrite.
 """
 
 import copy

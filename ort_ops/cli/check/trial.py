@@ -15,6 +15,7 @@ import onnxruntime
 from ort_ops.cli import comparison, feeds, running, seeding, user_code
 from ort_ops.cli.check import probes
 from ort_ops.errors import OrtOpsError
+from ort_ops.passes.report import counted
 from ort_ops.storage import external_data, files
 
 Outputs = dict[str, Any]
@@ -96,7 +97,7 @@ def verdicts(job: Job) -> Iterator[Verdict]:
     elif all(o.vacuous for _, each in references for o in comparison.compare(each, each, comparison.Tolerance())):
         yield Verdict("undecided", "these inputs leave no finite value to compare")
     else:
-        sets = f"{len(references)} set{'s' * (len(references) > 1)} of inputs"
+        sets = f"{counted(len(references), 'set')} of inputs"
         yield Verdict("agrees", f"the outputs agree with the original's on {sets}, with the library and without it")
 
 

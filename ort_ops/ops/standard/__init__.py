@@ -1,6 +1,6 @@
 """The entries of ONNX's operators and of ORT's contrib ones. A step has the operator's newest form."""
 
-from ort_ops.ops.standard import (
+from ort_ops.ops.standard import (  # noqa: F401 (each fills the table)
     activations,
     gathers,
     joins,
@@ -16,20 +16,3 @@ from ort_ops.ops.standard import (
     sources,
     windows,
 )
-
-__all__ = [
-    "activations",
-    "gathers",
-    "joins",
-    "movement",
-    "norms",
-    "others",
-    "pointwise",
-    "products",
-    "reductions",
-    "resampling",
-    "reshapes",
-    "slices",
-    "sources",
-    "windows",
-]

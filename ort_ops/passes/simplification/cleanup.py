@@ -1,4 +1,7 @@
-"""Removes the nodes and constants that an edit has left without readers."""
+"""Removes the nodes and constants that an edit has left without readers.
+
+onnx-ir's RemoveUnusedNodesPass would also remove what the model itself left unread, and optional outputs.
+"""
 
 import onnx_ir as ir
 

@@ -12,7 +12,7 @@ from ort_ops import dtypes, ops
 from ort_ops.errors import InvalidInput
 from ort_ops.graph import patterns
 from ort_ops.indexmap.algebra import MAX_RANK
-from ort_ops.ops.table import Form, translated
+from ort_ops.ops.table import Form, Trait, has_trait, translated
 from ort_ops.storage.damage import schema_fault, schema_of
 from ort_ops.symbolic.site import Site, given_inputs
 
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from ort_ops.shapes import Facts
 
 OLDEST_OPSET = 9
-_CANDIDATES = frozenset(["Cast", "Tile", "Split", "OneHot", "NonZero"])
 REPAIR_HINT = "paddle2onnx writes such nodes: use repair=True (--repair) to give them Paddle's meaning"
 
 _JOINED = patterns.op("Split", patterns.ANY, patterns.maybe("Identity", patterns.op("Concat"), times=8))
@@ -46,7 +45,7 @@ class Declined:
 
 
 def is_candidate(node: ir.Node) -> bool:
-    return node.domain == "" and node.op_type in _CANDIDATES
+    return node.domain == "" and has_trait(node, Trait.OWN_NODE)
 
 
 def lower(site: Site, repair: bool = False) -> Lowered | Declined:
