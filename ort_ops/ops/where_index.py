@@ -70,5 +70,5 @@ define(
     translate=_translate,
     traits=Trait.OWN_NODE | Trait.SLOW_STOCK,
     stock_runs_on_cuda=lambda site: has_types(site, "float32", "float16", "int32", "int64", "uint8", "bool"),
-    stock_fault=lambda site: "gives a scalar the wrong shape" if site.inputs[0].dims == () else None,
+    stock_fault=lambda site: "gives a scalar the wrong shape" if site.inputs[0].likely_dims == () else None,
 )

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
+from ort_ops import shapes
 from ort_ops.graph import editing, inlining
 from ort_ops.graph.bodies import ORIGIN_KEY
 from ort_ops.passes import extensions, fusion, migration
@@ -59,7 +60,11 @@ def _fuse(state: State) -> None:
     # An invalid node fails with a better message on its own.
     invalid = [node for node in labels if getattr(lowering.lower(state.site(node)), "invalid", None)]
     leave = {*state.left_to_ort, *state.sealed, *invalid}
+    if not invalid and any(facts.rank(value) == 0 for value in model.graph.inputs):
+        facts.believes_scalars = False
+        shapes.refresh(model, facts)
     state.report.regions = fusion.fuse(model, facts, leave=leave, optimised=optimised, bodies=state.bodies)
+    facts.believes_scalars = True  # What is inferred from here on only describes nodes, for plans that check it.
     homes = {name: region.name for region in state.report.regions for name in region.node_names}
     for node, name in labels.items():
         if node.graph is None:

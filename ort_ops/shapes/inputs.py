@@ -25,7 +25,9 @@ def describe(graph: ir.Graph, facts: Facts) -> dict[str, int]:
             if not isinstance(dim, int) and dim.value:
                 by_name[dim.value] = size
     for value in graph.inputs:
-        facts[value] = Fact(tensor_dtype(value), _dims(value, facts, by_name), fed=True)
+        dims = _dims(value, facts, by_name)
+        is_proven = bool(dims) or facts.believes_scalars
+        facts[value] = Fact(tensor_dtype(value), dims if is_proven else None, fed=True, guessed_dims=dims)
     _keep_unique_names(graph, facts)
     return by_name
 

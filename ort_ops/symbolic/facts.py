@@ -66,6 +66,8 @@ class Facts:
     def __init__(self, graph: ir.Graph, example_shapes: Mapping[str, tuple[int, ...]]) -> None:
         self._graph = graph
         self.example_shapes = example_shapes
+        # ORT checks nodes against an input that is declared a scalar, and then takes a feed of any shape for it.
+        self.believes_scalars = True
         self.reset("")
 
     def reset(self, prefix: str) -> None:

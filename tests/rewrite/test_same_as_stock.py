@@ -69,3 +69,19 @@ def test_a_split_that_is_fed_no_sections_gives_equal_parts(select, opset, device
     assert result.report.taken
     for session in (plain_session(model), Library(device).session(result.model)):
         assert [part.tolist() for part in session.run(None, feeds)] == [[-1, -2], [-3, -4]]
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1)])
+def test_an_input_that_is_declared_a_scalar_may_be_fed_any_rank(shape, device):
+    model = parse(
+        """g (float k, float[n] x) => (y, sizes) <int64[1] flat = {-1}> {
+            a = Mul(x, k)  b = Neg(a)  h = Reshape(b, flat)  y = Hardmax(h)  sizes = Shape(b)
+        }"""
+    )
+    result, feeds = ort_ops.rewrite(model), {"k": np.full(shape, 2, np.float32), "x": np.float32([3, 1])}
+    assert result.report.regions
+    # With its optimiser on, stock believes the declaration too.
+    library = Library(device)
+    library.options.graph_optimization_level = LEVELS.ORT_DISABLE_ALL
+    for session in (plain_session(model, False), plain_session(result.model, False), library.session(result.model)):
+        assert [each.tolist() for each in session.run(None, feeds)] == [[0, 1], [*shape[1:], 2]]
