@@ -4,6 +4,7 @@
 """
 
 import copy
+import functools
 import importlib
 import sys
 import warnings
@@ -26,10 +27,15 @@ def load(*modules):
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         if not modules:
             return node_tests.collect_testcases(None)
-        first = len(node_tests._NodeTestCases)
-        for name in modules:
-            importlib.import_module(f"{node_tests.__name__}.{name}")
-        return node_tests._NodeTestCases[first:]
+        return [case for name in modules for case in _defined_by(name)]
+
+
+@functools.cache
+def _defined_by(module):
+    """Importing it makes its cases, but only the first time."""
+    first = len(node_tests._NodeTestCases)
+    importlib.import_module(f"{node_tests.__name__}.{module}")
+    return node_tests._NodeTestCases[first:]
 
 
 def _tempting(case, free):

@@ -1,30 +1,15 @@
 """Rewritten nodes keep ONNX's meaning: its own node tests, cases from public bug reports, and each refusal."""
 
-import functools
-import importlib
-import warnings
-
 import numpy as np
 import onnx
 import pytest
 
 import ort_ops
 from ort_ops import dtypes
-from tests.support import models
+from tests.support import models, onnx_cases
 
 EDGE_CASES = models.cases("onnx-edge-cases.jsonl")
 FIVE = {"Cast": "Cast", "Tile": "Tile", "Split": "Split", "OneHot": "OneHot", "NonZero": "WhereIndex"}
-
-
-@functools.cache
-def onnx_node_tests():
-    # Importing a module makes its cases. `collect_testcases` would import those of every operator, for many seconds.
-    registry = importlib.import_module("onnx.backend.test.case.node")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for op_type in FIVE:
-            importlib.import_module(f"{registry.__name__}.{op_type.lower()}")
-    return list(registry._NodeTestCases)
 
 
 def as_array(value):
@@ -34,7 +19,11 @@ def as_array(value):
 @pytest.mark.parametrize("op_type", FIVE)
 def test_onnxs_node_tests_pass(op_type, route, device):
     library = models.Library(device)
-    tests = [test for test in onnx_node_tests() if [node.op_type for node in test.model.graph.node] == [op_type]]
+    tests = [
+        test
+        for test in onnx_cases.load(op_type.lower())
+        if [node.op_type for node in test.model.graph.node] == [op_type]
+    ]
     assert tests
     for test in tests:
         result = ort_ops.rewrite(test.model, target=route, select="all")
