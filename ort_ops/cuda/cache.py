@@ -6,16 +6,15 @@ import hashlib
 import logging
 import os
 import stat
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+from ort_ops import atomic
 
 MAX_ENTRIES = 4096
 """Of one kind, in one folder."""
 
 _DIGEST_BYTES = 32
-_PARTIAL = "-partial"
 _log = logging.getLogger("ort_ops")
 
 
@@ -58,24 +57,11 @@ def write(name: str, content: bytes, mode: int | None = None) -> None:
     path = folder() / name
     try:
         make_folder(path.parent)
-        with replacing(path, mode or file_mode()) as file:
+        with atomic.replacing(path, mode or file_mode()) as file:
             file.write(_digest(name, content) + content)
         _trim(path.parent, path.suffix)
     except OSError as error:
         cannot_write(error)
-
-
-@contextlib.contextmanager
-def replacing(path: Path, mode: int) -> Iterator[BinaryIO]:
-    """A file to fill, which then takes the place of `path` at once."""
-    descriptor, partial = tempfile.mkstemp(path.suffix + _PARTIAL, dir=path.parent)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            yield file
-            os.fchmod(descriptor, mode)
-        os.replace(partial, path)
-    finally:
-        Path(partial).unlink(missing_ok=True)
 
 
 def make_folder(path: Path) -> None:
@@ -112,7 +98,7 @@ def _digest(name: str, content: bytes) -> bytes:
 
 def _trim(where: Path, kind: str) -> None:
     """Drops the oldest quarter of a full cache, with whatever killed processes left behind."""
-    entries = [entry for entry in os.scandir(where) if entry.name.endswith((kind, kind + _PARTIAL))]
+    entries = [entry for entry in os.scandir(where) if entry.name.endswith((kind, kind + atomic.PARTIAL))]
     if len(entries) > MAX_ENTRIES:
         # Another process may be trimming too.
         with contextlib.suppress(FileNotFoundError):

@@ -17,7 +17,7 @@ _OLDEST_DRIVER = 13000
 _OLDEST_ARCHITECTURE = 75
 _MAJOR, _MINOR, _MULTIPROCESSORS = 75, 76, 16  # Device attributes.
 _PORTABLE_AND_MAPPED = 0x1 | 0x2
-_RELAXED_CAPTURE = 2
+RELAXED_CAPTURE = 2  # CUstreamCaptureMode
 
 MAILBOXES = 1024
 MAILBOX_BYTES = 64
@@ -114,7 +114,7 @@ class Gpu:
     def ignore_captures(self) -> None:
         """Lets this thread load kernels while another captures a CUDA graph."""
         with self.current():
-            self._call("cuThreadExchangeStreamCaptureMode", byref(c_int(_RELAXED_CAPTURE)))
+            self._call("cuThreadExchangeStreamCaptureMode", byref(c_int(RELAXED_CAPTURE)))
 
     def load(self, image: bytes, name: str) -> Function:
         module, handle = c_void_p(), c_void_p()

@@ -1,10 +1,16 @@
-"""CuPy, which is imported only when an array needs it."""
+"""CuPy, which is imported only when an array needs it, and copies to and from its arrays."""
 
 import functools
 from typing import Any
 
+import numpy as np
+
+from ort_ops import dtypes
 from ort_ops.cuda import driver
 from ort_ops.errors import Unavailable
+
+# Results of these sizes come back through CuPy's pool of pinned memory, which saves faulting in new pages.
+_PINNED_BYTES = range(1 << 20, 1 << 29)
 
 
 def why_unusable() -> str | None:
@@ -23,3 +29,15 @@ def cupy() -> Any:
             f"CuPy cannot be imported ({error}). Install the cuda extra: pip install '.[cuda]'."
         ) from None
     return cupy
+
+
+def uploaded(array: np.ndarray) -> Any:
+    """Arrays cross as their bits, so that CuPy need not know their dtype."""
+    return cupy().asarray(array.view(dtypes.bits_of(dtypes.resolve(array.dtype))), order="C").view(array.dtype)
+
+
+def downloaded(array: Any) -> np.ndarray:
+    bits, host = array.view(dtypes.bits_of(array.dtype)), None
+    if array.nbytes in _PINNED_BYTES:
+        host = np.frombuffer(cupy().cuda.alloc_pinned_memory(array.nbytes), bits.dtype, array.size).reshape(array.shape)
+    return bits.get(out=host).view(array.dtype)

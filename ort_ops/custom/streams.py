@@ -8,10 +8,8 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ort_ops.cuda.driver import Gpu
+from ort_ops.cuda.driver import RELAXED_CAPTURE, Gpu
 from ort_ops.cuda.views import cupy
-
-_RELAXED_CAPTURE = 2  # CUstreamCaptureMode
 
 
 def run_on(device_id: int, stream: int, function: Callable[..., None], *arguments: Any) -> None:
@@ -57,7 +55,7 @@ def holding_temporaries(gpu: Gpu, held: list[Any]) -> Iterator[None]:
         return held[-1]
 
     # In the default mode, the pool's cudaMalloc would end the capture.
-    mode = ctypes.c_int(_RELAXED_CAPTURE)
+    mode = ctypes.c_int(RELAXED_CAPTURE)
     gpu.library.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
     try:
         with cupy().cuda.using_allocator(hold):

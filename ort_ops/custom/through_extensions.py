@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ort_ops import dtypes
-from ort_ops.cuda.views import cupy
+from ort_ops.cuda.views import downloaded, uploaded
 from ort_ops.custom import definition
 from ort_ops.errors import InvalidInput, OrtOpsError
 from ort_ops.extensions import python_ops
@@ -25,20 +24,12 @@ def _prepare(call: dict[str, Any], output_count: int) -> python_ops.Compute:
             if python_ops.current_device() == "cpu":
                 return op.run(inputs, call["attributes"])[:output_count]
             host = op.signature.host_inputs
-            moved = [each if each is None or n in host else _uploaded(each) for n, each in enumerate(inputs)]
-            return [_downloaded(each) for each in op.run(moved, call["attributes"])[:output_count]]
+            moved = [each if each is None or n in host else uploaded(each) for n, each in enumerate(inputs)]
+            return [downloaded(each) for each in op.run(moved, call["attributes"])[:output_count]]
         except OrtOpsError as error:
             raise InvalidInput(f"{name}: {error}") from None
 
     return compute
-
-
-def _uploaded(array: np.ndarray) -> Any:
-    return cupy().asarray(array.view(dtypes.bits_of(array.dtype))).view(array.dtype)
-
-
-def _downloaded(array: Any) -> np.ndarray:
-    return cupy().asnumpy(array.view(dtypes.bits_of(array.dtype))).view(array.dtype)
 
 
 python_ops.define(f"{python_ops.DOMAIN}::{OP_TYPE}", _prepare)

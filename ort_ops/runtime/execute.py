@@ -9,7 +9,7 @@ import numpy as np
 from ort_ops import dtypes
 from ort_ops.cuda import driver, store
 from ort_ops.cuda.launch import StreamRun
-from ort_ops.cuda.views import cupy
+from ort_ops.cuda.views import cupy, downloaded, uploaded
 from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput
 from ort_ops.ops import Cast, Op, Split
@@ -19,8 +19,6 @@ from ort_ops.plan import signature
 
 # A strided input needs code for each part, so for more than these it is made contiguous first.
 _MAX_STRIDED_PARTS = 8
-# Results of these sizes come back through CuPy's pool of pinned memory, which saves faulting in new pages.
-_PINNED_BYTES = range(1 << 20, 1 << 29)
 
 
 def numpy_views(op: Op, inputs: Sequence[np.ndarray | None]) -> list[np.ndarray]:
@@ -89,18 +87,7 @@ def run_cupy(op: Op, inputs: Sequence[Any]) -> list[Any]:
 
 
 def run_through_gpu(op: Op, inputs: Sequence[np.ndarray | None]) -> list[np.ndarray]:
-    """`run_cupy`, from and to host memory. Arrays cross as their bits, so that CuPy need not know their dtype."""
-    cp = cupy()
-
-    def uploaded(array: np.ndarray) -> Any:
-        return cp.asarray(array.view(dtypes.bits_of(dtypes.resolve(array.dtype))), order="C").view(array.dtype)
-
-    def downloaded(array: Any) -> np.ndarray:
-        bits, host = array.view(dtypes.bits_of(array.dtype)), None
-        if array.nbytes in _PINNED_BYTES:
-            host = np.frombuffer(cp.cuda.alloc_pinned_memory(array.nbytes), bits.dtype, array.size).reshape(array.shape)
-        return bits.get(out=host).view(array.dtype)
-
+    """`run_cupy`, from and to host memory."""
     try:
         on_device = [each if each is None or n in op.host_inputs else uploaded(each) for n, each in enumerate(inputs)]
         return [downloaded(each) for each in run_cupy(op, on_device)]

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ort_ops import release
+from ort_ops import atomic, release
 from ort_ops.cuda import cache, preparation
 from ort_ops.errors import DeviceError, InvalidInput, InvalidModel, OrtOpsError
 from ort_ops.passes.report import Decision, FusedRegion, Report
@@ -209,7 +209,7 @@ class Slot:
 
     def _write_weights(self, made: mmap.mmap, extents: Sequence[tuple[int, int]], mode: int) -> str:
         """Returns the digest, which is taken before another writer can put its own file under the name."""
-        with cache.replacing(self._weights, mode) as file:
+        with atomic.replacing(self._weights, mode) as file:
             for offset, length in extents:
                 file.write(bytes(-file.tell() % _PAGE_BYTES))
                 file.write(memoryview(made)[offset : offset + length])

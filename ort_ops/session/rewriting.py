@@ -11,17 +11,19 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
-from ort_ops import ops, shapes
+from ort_ops import ops
 from ort_ops.cuda import preparation
 from ort_ops.custom import definition
 from ort_ops.errors import FileError, InvalidModel, NewerFormat, OrtOpsError
 from ort_ops.extensions import python_ops as extensions_route
-from ort_ops.graph import editing, inlining, standard_bodies
-from ort_ops.graph.bodies import DOMAINS, ORIGIN_KEY, Bodies
+from ort_ops.graph import inlining
+from ort_ops.graph.bodies import DOMAINS
 from ort_ops.passes import extensions, migration, pipeline
 from ort_ops.passes.descriptions import described_nodes
 from ort_ops.passes.report import Report
+from ort_ops.passes.simplification.copies import strip_copies
 from ort_ops.passes.single_nodes import lowering
+from ort_ops.passes.standard_form import write_out_in_standard_nodes
 from ort_ops.passes.state import Goal
 from ort_ops.passes.users.user_nodes import InvalidUserNode
 from ort_ops.rewrite import api
@@ -184,7 +186,7 @@ class Rewriter:
 
         with _refusing(), damage.refusing(proto):
             if self.route.target == "standard" and changed:
-                _write_out_in_standard_nodes(outcome.model)
+                write_out_in_standard_nodes(outcome.model)
                 outcome.report.notes.append("Our nodes run as standard ONNX, for these providers.")
             return _Rewritten(stored(not settings.optimised), outcome.report, changed, plans, stored)
 
@@ -246,23 +248,6 @@ def has_lost_nodes(optimised: Optimised, source: str | bytes) -> bool:
     return migration.is_due(proto) or _mentions(source, imported)
 
 
-def strip_copies(model: ir.Model) -> None:
-    """Removes the Memcpy nodes. The next session puts in those that the rewritten graph still needs."""
-    for node in list(editing.all_nodes(model.graph)):
-        if node.domain != "" or node.op_type not in ("MemcpyFromHost", "MemcpyToHost"):
-            continue
-        graph, (source,), (copy,) = node.graph, node.inputs, node.outputs
-        assert graph is not None and source is not None
-        if copy.is_graph_output():
-            if source.producer() is None or source.graph is not graph or source.is_graph_output():
-                node.op_type = "Identity"
-                continue
-            source.name, source.type, source.shape = copy.name, copy.type, copy.shape
-            source.doc_string = copy.doc_string
-        editing.replace_uses(copy, source)
-        editing.remove(node)
-
-
 @contextlib.contextmanager
 def _refusing() -> Iterator[None]:
     try:
@@ -299,25 +284,6 @@ def _make_inputs(graph: onnx.GraphProto, names: Set[str]) -> Callable[[onnx.Mode
         return rewritten
 
     return put_back
-
-
-def _write_out_in_standard_nodes(model: ir.Model) -> None:
-    """A node's own body will not do if it is the original, which was taken because stock cannot run it."""
-    facts, bodies = shapes.infer(model), Bodies(model)
-    for node in editing.all_nodes(model.graph):
-        if node.domain != ops.DOMAIN or node.op_type == "Fused":
-            continue
-        types = {value: facts.dtype(value) for value in node.inputs if value}
-        if all(types.values()):
-            stand_ins = [
-                value and ir.Value(type=ir.TensorType(ir.DataType(types[value] or 0))) for value in node.inputs
-            ]
-            node.metadata_props.pop(ORIGIN_KEY, None)
-            standard_bodies.attach(bodies, node, stand_ins)
-    inlining.inline_bodies(model, lambda node: True)
-    for node in editing.all_nodes(model.graph):
-        if node.domain == ops.DOMAIN:
-            raise InvalidModel(f"Node {editing.label(node)!r} has no standard body, which these providers need.")
 
 
 def _has_foreign_nodes(proto: onnx.ModelProto) -> bool:

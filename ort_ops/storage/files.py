@@ -3,16 +3,14 @@
 import contextlib
 import copy
 import os
-import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
 
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError, EncodeError
 
-from ort_ops import ops
+from ort_ops import atomic, ops
 from ort_ops.errors import FileError, InvalidModel, NewerFormat
 from ort_ops.graph import editing
 from ort_ops.graph.bodies import DOMAINS
@@ -194,9 +192,9 @@ def save(
         _refuse_overwrite(written[1], protected)
     try:
         with contextlib.ExitStack() as stack:
-            model_file = stack.enter_context(_atomic(path))
+            model_file = stack.enter_context(atomic.replacing(path))
             if len(written) > 1:
-                data_file = stack.enter_context(_atomic(written[1]))
+                data_file = stack.enter_context(atomic.replacing(written[1]))
                 model = external_data.copy_data(model, data_files, data_file, data_name, progress)
             model_file.write(serialize(model))
             model_file.flush()
@@ -217,16 +215,3 @@ def serialize(model: onnx.ModelProto) -> bytes:
 def _refuse_overwrite(path: Path, protected: list[Path]) -> None:
     if os.path.exists(path) and any(file.exists() and path.samefile(file) for file in protected):
         raise FileError(f"The output {str(path)!r} is the input or its data. Choose another name.")
-
-
-@contextlib.contextmanager
-def _atomic(path: Path) -> Iterator[BinaryIO]:
-    # Not tempfile's, whose mode 0600 would ignore the umask.
-    temporary = path.with_name(f".ort-ops-{secrets.token_hex(8)}.tmp")
-    file = temporary.open("xb")
-    try:
-        with file:
-            yield file
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)

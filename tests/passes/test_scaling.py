@@ -10,8 +10,8 @@ import pytest
 import ort_ops
 from ort_ops.graph import editing
 from ort_ops.passes import pipeline
+from ort_ops.passes.simplification.copies import strip_copies
 from ort_ops.passes.state import Goal
-from ort_ops.session.rewriting import strip_copies
 from ort_ops.storage import files
 from tests.support.graph_shapes import SHAPES
 

@@ -15,8 +15,9 @@ import pytest
 import ort_ops
 from ort_ops.cuda import driver, preparation
 from ort_ops.errors import DeviceError, FileError
+from ort_ops.passes.simplification.copies import strip_copies
 from ort_ops.runtime import native
-from ort_ops.session import ort_optimiser, rewriting, session_options
+from ort_ops.session import ort_optimiser, session_options
 from tests.support import models, stored_weights
 
 CUDA = ["CUDAExecutionProvider"]
@@ -251,7 +252,7 @@ def test_copies_between_devices_are_stripped_and_outputs_keep_their_names():
         a = MemcpyToHost(x) b = Neg(a) y = MemcpyFromHost(b) z = MemcpyFromHost(x)
     }"""
     model = onnx_ir.from_proto(models.parse(text))
-    rewriting.strip_copies(model)
+    strip_copies(model)
     nodes = [(node.op_type, *node.input, *node.output) for node in onnx_ir.to_proto(model).graph.node]
     assert nodes == [("Neg", "x", "y"), ("Identity", "x", "z")]
 
