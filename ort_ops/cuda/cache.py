@@ -30,7 +30,7 @@ def open_trusted(path: Path) -> BinaryIO | None:
         # In a shared folder, anything may stand under an entry's name: a pipe, or a file that has no end.
         file = open(path, "rb", opener=lambda path, how: os.open(path, how | os.O_NONBLOCK))  # noqa: SIM115 (returned)
     except PermissionError:
-        _say_once(folder(), "is not used, because this user cannot read it. Run `chmod -R a+rX` on it")
+        _say_once(folder(), "has entries that this user cannot read. If no model in it is private, `chmod -R a+rX` it")
         return None
     except OSError:
         return None

@@ -22,6 +22,8 @@ _SAMPLES, _SAMPLE_BYTES = 64, 4096
 _SECOND_NS = 10**9
 # A write in the same tick of the clock as the last one, or one still under way, leaves a file's times as they are.
 _SETTLED_NS = 2 * _SECOND_NS
+# By then Linux has written a file out by itself. To ask for that sooner can take seconds, which no load should wait.
+_WRITTEN_OUT_NS = 60 * _SECOND_NS
 # Any write changes a file's times on these, by `f_type`: ext4, XFS, Btrfs, F2FS, NFS and overlayfs. On tmpfs a write
 # through a mapping may not, and FUSE, SMB and FAT can report times that the writer chose.
 _TIMED_FILE_SYSTEMS = (0xEF53, 0x58465342, 0x9123683E, 0xF2F52010, 0x6969, 0x794C7630)
@@ -30,7 +32,7 @@ _TIMED_FILE_SYSTEMS = (0xEF53, 0x58465342, 0x9123683E, 0xF2F52010, 0x6969, 0x794
 class Content:
     """Bytes, or a file as it was when this object was made."""
 
-    def __init__(self, source: Path | bytes) -> None:
+    def __init__(self, source: Path | bytes, may_wait: bool = False) -> None:
         self.source, now_ns = source, time.time_ns()
         self._digest: str | None = None
         self._identity = self._identity_now()
@@ -42,7 +44,7 @@ class Content:
             and _file_system(source) in _TIMED_FILE_SYSTEMS
         )
         self._is_settled = isinstance(source, bytes) or (
-            self._has_identity and now_ns - self._identity[-1] > _SETTLED_NS
+            self._has_identity and now_ns - self._identity[-1] > (_SETTLED_NS if may_wait else _WRITTEN_OUT_NS)
         )
         if self.size <= SMALL_BYTES:
             self.sample = self.digest()
@@ -72,7 +74,8 @@ class Content:
         return False
 
     def is_unchanged(self) -> bool:
-        return self.looks_unchanged() and (self._is_settled or Content(self.source).digest(1) == self.digest(1))
+        """It may wait for the disk."""
+        return self.looks_unchanged() and (self._is_settled or Content(self.source, True).digest(1) == self.digest(1))
 
     def was_renamed(self, path: Path) -> None:
         """For a file that only this process has written: the next one need not read it for its digest."""

@@ -98,6 +98,7 @@ def file_size(request, monkeypatch):
     if request.param == "large":
         for name, value in (("SMALL_BYTES", 1000), ("_SETTLED_NS", 0), ("_SAMPLES", 2), ("_SAMPLE_BYTES", 16)):
             monkeypatch.setattr(contents, name, value)
+        monkeypatch.setattr(contents, "_WRITTEN_OUT_NS", 0)
 
 
 @pytest.mark.parametrize("form", ["external", "inline", "bytes"])
@@ -164,7 +165,9 @@ def test_weights_that_change_during_a_load_leave_nothing_stale(tmp_path, hits, f
 @pytest.mark.parametrize("file_size", ["large"], indirect=True)
 @pytest.mark.parametrize("place", [None, "/dev/shm"], ids=["disk", "tmpfs"])
 @pytest.mark.parametrize("moment", ["between loads", "after the rewrite"])
-def test_a_weight_that_is_changed_through_an_open_mapping_is_seen(hits, file_size, monkeypatch, place, moment):
+@pytest.mark.parametrize("is_new", [False, True])
+def test_a_weight_that_is_changed_through_an_open_mapping_is_seen(hits, file_size, monkeypatch, place, moment, is_new):
+    monkeypatch.setattr(contents, "_WRITTEN_OUT_NS", is_new * 10**12)
     with tempfile.TemporaryDirectory(dir=place) as folder:
         path, real = write(Path(folder)), load_cache.Slot.write
         u = np.memmap(Path(folder, "m.data"), np.float32)
@@ -183,6 +186,20 @@ def test_a_weight_that_is_changed_through_an_open_mapping_is_seen(hits, file_siz
         assert (hits(path), hits.y()[777]) == (False, 782)
 
 
+@only_steps
+@pytest.mark.parametrize("file_size", ["large"], indirect=True)
+def test_no_load_waits_for_a_new_file_to_reach_the_disk(tmp_path, hits, file_size, monkeypatch):
+    waited = []
+    monkeypatch.setattr(contents, "_WRITTEN_OUT_NS", 10**12)
+    monkeypatch.setattr(contents, "_file_system", lambda path: contents._TIMED_FILE_SYSTEMS[0])
+    monkeypatch.setattr(os, "fdatasync", lambda file: waited.append(threading.current_thread()))
+    path = write(tmp_path)
+    assert not hits(path)
+    assert waited and threading.current_thread() not in waited
+    monkeypatch.setattr(contents.Content, "_read_digest", lambda self, threads: pytest.fail(f"{self.source} is read"))
+    contents.Content(path.with_suffix(".data")).digest()
+
+
 def test_a_file_is_known_by_its_identity_only_once_it_has_settled(tmp_path, monkeypatch):
     monkeypatch.setenv("ORT_OPS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(contents, "SMALL_BYTES", 1000)
@@ -190,10 +207,9 @@ def test_a_file_is_known_by_its_identity_only_once_it_has_settled(tmp_path, monk
     path, reads, read = tmp_path / "file", [], contents.Content._read_digest
     path.write_bytes(W.tobytes())
     monkeypatch.setattr(contents.Content, "_read_digest", lambda *given: reads.append(1) or read(*given))
-    monkeypatch.setattr(contents, "_SETTLED_NS", 10**12)
     digests = {contents.Content(path).digest() for _ in range(2)}
     assert len(reads) == 2
-    monkeypatch.setattr(contents, "_SETTLED_NS", 0)
+    monkeypatch.setattr(contents, "_WRITTEN_OUT_NS", 0)
     digests |= {contents.Content(path).digest() for _ in range(3)}
     assert (len(reads), digests) == (3, {contents.Content(W.tobytes()).digest(threads=1)})
 
