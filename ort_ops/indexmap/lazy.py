@@ -13,7 +13,7 @@ from ort_ops.indexmap.sizes import Shape, Size, prefer, product
 # generators so that a long chain of them does not use up Python's stack.
 Request = tuple["Lazy", Index, Scalar | None]
 Reading = Generator[Request, Scalar, Scalar]
-Rule = Callable[[Index, Scalar | None], Reading | Scalar]
+ElementMap = Callable[[Index, Scalar | None], Reading | Scalar]
 
 Axes = tuple[tuple[Size, Size], ...]
 
@@ -90,7 +90,7 @@ class Lazy:
 
     dtype: DType
     shape: Shape
-    rule: Rule | Reduction
+    rule: ElementMap | Reduction
     reductions: tuple[Reduction, ...] = ()
     form: Buffer | Strided | Band | Hot | int | None = None  # An int is the word that every element holds.
 
@@ -116,7 +116,7 @@ class Reader:
 
     def __init__(self, row: Row | None = None) -> None:
         self._row = row
-        self._known: dict[tuple[Rule | Reduction, Index, Scalar | None], Scalar] = {}
+        self._known: dict[tuple[ElementMap | Reduction, Index, Scalar | None], Scalar] = {}
 
     def read(self, tensor: Lazy, index: Index, when: Scalar | None) -> Scalar:
         stack = [self._element(tensor, index, when)]

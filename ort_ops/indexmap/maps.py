@@ -10,7 +10,7 @@ from ort_ops import dtypes
 from ort_ops.dtypes import DType
 from ort_ops.indexmap.algebra import broadcast_shape, result_dtype, with_size
 from ort_ops.indexmap.index import Bounded, Index, atom_index, bounded, constant_index, coordinates, weighted_sum
-from ort_ops.indexmap.lazy import Axes, Band, Hot, Lazy, Reading, Reduction, Rule, Scan, Strided
+from ort_ops.indexmap.lazy import Axes, Band, ElementMap, Hot, Lazy, Reading, Reduction, Scan, Strided
 from ort_ops.indexmap.nodes import make
 from ort_ops.indexmap.scalar import Argument, Buffer, Load, Position, Scalar, Word, below, both, call
 from ort_ops.indexmap.sizes import Shape, Size, Traced, indicator, is_empty, is_free, prefer, product, total
@@ -186,7 +186,7 @@ def _argument(dtype: DType, word: Size) -> Lazy:
     return Lazy(dtype, (), lambda index, when: make(Word, dtype, argument))
 
 
-def _derived(dtype: DType, shape: Shape, rule: Rule, operands: Sequence[Lazy]) -> Lazy:
+def _derived(dtype: DType, shape: Shape, rule: ElementMap, operands: Sequence[Lazy]) -> Lazy:
     return Lazy(dtype, shape, rule, tuple(dict.fromkeys(each for operand in operands for each in operand.reductions)))
 
 
