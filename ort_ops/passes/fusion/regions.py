@@ -54,7 +54,7 @@ def replace(
     """Adds a Fused node for each group, which takes over the readers of its outputs.
 
     The original nodes are left for a sweep, and the graph for a sort. `name_sizes` writes the names of dynamic sizes
-    into `value_info`. ORT's optimiser needs them, but its allocator then holds a buffer from the first tensor of a shape
+    into `value_info`. ORT's optimiser needs them, but ORT then holds a buffer from the first tensor of a shape
     to the last, which raises peak memory.
     """
     order = {node: index for index, node in enumerate(graph)}
