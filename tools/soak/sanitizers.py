@@ -15,8 +15,6 @@ ROOT = Path(__file__).parents[2]
 _REPORTS = {"memcheck": "Invalid __global__ read", "racecheck": "Race reported"}
 # cuBLAS's large matrix products fault under racecheck, even in a test with no kernel of ours. These have no product.
 _GPU_TESTS = {"memcheck": ["tests"], "racecheck": ["tests/codegen", "tests/ops", "tests/test_arrays.py"]}
-# Under ASan, a C++ allocation that fails ends the process, so tests that ask ONNX Runtime for too much are left out.
-_FIT = "not (huge and cpu) and not (a_fault_names_the_node and large)"
 _BRIDGE_TESTS = [
     "tests/runtime",
     "tests/custom",
@@ -58,15 +56,15 @@ def check_bridge():
         runtime = Path(folder, "ort_ops", "runtime")
         flags = ["-std=gnu11", "-O1", "-g", "-shared", "-fPIC", "-fsanitize=address,undefined", "-fno-sanitize-recover"]
         _output(["gcc", *flags, *runtime.glob("bridge/*.c"), "-o", runtime / "_bridge.so"], folder)
-        # The C++ library must be loaded from the start, or the sanitizer cannot pass ONNX Runtime's exceptions on.
-        libraries = [_output(["gcc", f"-print-file-name={name}"], folder) for name in ("libasan.so", "libstdc++.so")]
+        # The C++ library comes first: its `new` throws when a test asks for too much, where the sanitizer's aborts.
+        libraries = [_output(["gcc", f"-print-file-name={name}"], folder) for name in ("libstdc++.so", "libasan.so")]
         environment = {
             "LD_PRELOAD": " ".join(libraries),
             # Python frees little at exit, so leaks are left to the memory checks.
-            "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:alloc_dealloc_mismatch=0",
+            "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:verify_asan_link_order=0",
             "PYTHONPATH": folder,
         }
-        command = [sys.executable, "-m", "pytest", "-q", "--capture=sys", "-m", "not gpu", "-k", _FIT, *_BRIDGE_TESTS]
+        command = [sys.executable, "-m", "pytest", "-q", "--capture=sys", "-m", "not gpu", *_BRIDGE_TESTS]
         return f"the bridge is clean under ASan and UBSan: {_output(command, folder, environment).splitlines()[-1]}"
 
 
