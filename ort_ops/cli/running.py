@@ -101,7 +101,8 @@ def run(session: onnxruntime.InferenceSession, feeds: Feeds) -> dict[str, Any]:
     if any("bfloat" in output.type or "float8" in output.type for output in session.get_outputs()):
         values = session.run_with_ort_values(names, {name: _to_value(array) for name, array in feeds.items()})
         return dict(zip(names, map(_to_array, values), strict=True))
-    inputs = {name: array if array.dtype.isbuiltin == 1 else _to_value(array) for name, array in feeds.items()}
+    # A dtype that came from another process no longer counts as built in, and text has no OrtValue.
+    inputs = {name: x if x.dtype.isbuiltin == 1 or x.dtype.kind == "O" else _to_value(x) for name, x in feeds.items()}
     return dict(zip(names, session.run(names, inputs), strict=True))
 
 

@@ -234,3 +234,21 @@ def test_where_we_differ_on_purpose_there_is_no_alarm(verdict, name):
     outcome = verdict(DELIBERATE[name], result.model, x=NAN_INSIDE)
 
     assert result.report.changed and outcome.status != "differs"
+
+
+@pytest.mark.parametrize(
+    "original",
+    [
+        graph("a = Tanh(x) b = Sigmoid(a) y = Cast<to = 8>(b)", y="string[n, m]"),
+        graph("a = Mul(x, k) y = Softplus(a)", "double[n, m]", "double[n, m]", "double k = {1000}"),
+        graph("a = Mul(x, k) y = Softplus(a)", **HALF | {"constants": "float16 k = {25552}"}),
+    ],
+    ids=["floats as text", "Softplus of a large float64", "Softplus of a large float16"],
+)
+def test_a_sound_rewrite_is_not_refused(verdict, original):
+    assert verdict(original, ort_ops.rewrite(models.parse(original)).model).status == "undecided"
+
+
+def test_a_model_with_an_input_of_text_is_checked(command):
+    text = "g (string[n] s, float[n, m] x) => (string[n] t, float[n, m] y) { t = Identity(s) a = Abs(x) y = Neg(a) }"
+    assert command(text)[:2] == (0, "agrees")

@@ -29,6 +29,7 @@ T = ir.DataType
 _PAIRS = 4
 _MARGIN = 8  # A difference is real beyond this many times the probes' own.
 _STRAY_SHARE = 0.1  # Of many values that move, a few stay still in every probe by chance.
+_SOFTPLUS_IS_LINEAR = 40
 # Some float64 kernels have constants of float32's precision.
 _NUDGES = {T.FLOAT16: 2.0**-10, T.FLOAT: 2.0**-19, T.DOUBLE: 2.0**-22}
 
@@ -128,6 +129,9 @@ class Prober:
             if dtype is None or not ((inexact and dtype in _NUDGES) or (is_cast and dtype == T.FLOAT16) or saturates):
                 continue
             value = node.output[position] = writer.name()
+            if kind == "Softplus":  # Where stock has no kernel, it goes through an Exp that overflows.
+                large = writer.op("Greater", node.input[0], writer.constant(_SOFTPLUS_IS_LINEAR, dtype))
+                value = writer.op("Where", large, node.input[0], value)
             if inexact:
                 value = writer.nudged(value, dtype, absolute=kind in _ABSOLUTE)
             if dtype == T.FLOAT16:
@@ -185,7 +189,7 @@ def explain(expected: Any, got: Any, probed: Sequence[Any]) -> bool:
     """Whether the probes' values of one output lie about as far from `expected` as `got` does."""
     if not all(_alike(expected, each) for each in (got, *probed)):
         # No value can be set against its fellow. A size that depends on the data may well be on an edge.
-        if isinstance(expected, np.ndarray):
+        if isinstance(expected, np.ndarray) and expected.dtype.kind != "O":
             return getattr(got, "dtype", None) == expected.dtype and any(p.shape != expected.shape for p in probed)
         tolerance = comparison.Tolerance()
         return any(comparison.compare({"": expected}, {"": each}, tolerance)[0].difference for each in probed)
