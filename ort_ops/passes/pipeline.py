@@ -12,6 +12,7 @@ from ort_ops import shapes
 from ort_ops.graph import editing, inlining
 from ort_ops.graph.bodies import ORIGIN_KEY
 from ort_ops.passes import extensions, fusion, migration
+from ort_ops.passes.fusion import softmax_names
 from ort_ops.passes.report import Decision
 from ort_ops.passes.single_nodes import lowering, replacing
 from ort_ops.passes.state import Goal, Settings, State
@@ -25,6 +26,7 @@ def _rewrite(model: ir.Model, settings: Settings) -> State:
         replacing.repair,  # Early, since the nodes that it mends mislead inference.
         rules.apply,
         user_nodes.describe,
+        _name_softmax_operands,
         _fuse,
         replacing.replace_single_nodes,
         _convert_to_target,
@@ -49,6 +51,11 @@ def _settle_goal(state: State) -> None:
     elif not is_fresh and any(ORIGIN_KEY in node.metadata_props for node in editing.all_nodes(state.model.graph)):
         state.goal = Goal.NEED
         state.report.notes.append("The model was rewritten before. Restore it first to choose its nodes anew.")
+
+
+def _name_softmax_operands(state: State) -> None:
+    if not state.settings.optimised:
+        softmax_names.declare(state.model, state.facts)
 
 
 def _fuse(state: State) -> None:

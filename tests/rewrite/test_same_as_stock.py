@@ -13,13 +13,11 @@ LEVELS = onnxruntime.GraphOptimizationLevel
 each_case = pytest.mark.parametrize("case", cases("same-as-stock.jsonl"), ids=lambda case: case["name"])
 
 
-def assert_right(session, case, level=LEVELS.ORT_DISABLE_ALL):
+def assert_right(session, case):
     stock = None
     if (provider := session.get_providers()[0]) == "CUDAExecutionProvider":
         # Stock's CUDA kernels multiply in TF32, compute float16 as it is, and lack a mode of Attention.
-        options = quiet_options()
-        options.graph_optimization_level = level
-        stock = onnxruntime.InferenceSession(serialised(case), options, [provider], enable_fallback=False)
+        stock = onnxruntime.InferenceSession(serialised(case), quiet_options(), [provider], enable_fallback=False)
     for each in case["runs"]:
         feeds = {name: tensor(record) for name, record in each["inputs"].items()}
         if stock and case["name"] == "attention_scores":
@@ -57,7 +55,7 @@ def test_a_file_is_right_with_the_library(case, select, device):
 
 @each_case
 def test_a_session_is_right(case, providers):
-    assert_right(ort_ops.InferenceSession(serialised(case), quiet_options(), providers), case, LEVELS.ORT_ENABLE_ALL)
+    assert_right(ort_ops.InferenceSession(serialised(case), quiet_options(), providers), case)
 
 
 @pytest.mark.parametrize("select", ["profitable", "all"])

@@ -3,7 +3,7 @@
 The matches are looser than ORT's own. A node that is left needlessly costs a little speed, and never a result.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -90,9 +90,19 @@ def _folds_into_product(value: ir.Value, match: Match) -> bool:
 def _is_softmax_bias(value: ir.Value, match: Match) -> bool:
     """ORT's kernel takes a bias that is broadcast along leading axes, or along those just before the last.
 
-    It compares sizes by name. Where only equal names of two inputs would tell it so, a region does the same work.
+    It compares sizes by name. Where only equal names of two inputs would tell it so, a region does the same work, but
+    not in float16: see `softmax_names`.
     """
-    shapes = [dims for each in _inputs(value) if (dims := match.facts[each].dims) is not None]
+    proven = [dims for each in _inputs(value) if (dims := match.facts[each].dims) is not None]
+    declared = [
+        tuple(dim if isinstance(dim, int) else dim.value or object() for dim in each.shape)
+        for each in _inputs(value)
+        if each is not None and each.shape is not None and each.dtype == ir.DataType.FLOAT16
+    ]
+    return _fits_bias_softmax(proven) or _fits_bias_softmax(declared)
+
+
+def _fits_bias_softmax(shapes: Sequence[tuple[object, ...]]) -> bool:
     if len(shapes) != 2:
         return False
     first, second = ((1,) * (max(map(len, shapes)) - len(dims)) + dims for dims in shapes)

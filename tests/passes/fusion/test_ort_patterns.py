@@ -6,6 +6,7 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 
+import ort_ops
 from ort_ops import shapes
 from ort_ops.passes import fusion
 from tests.support.fusing import fused
@@ -128,3 +129,27 @@ def test_a_bias_that_the_softmax_kernel_can_take_is_left():
 )
 def test_what_only_resembles_a_pattern_is_free_to_fuse(body):
     assert reasons(surrounded(TOKENS, body)) == {}
+
+
+def masked_softmax(dtype, scores):
+    return parse(
+        f"""g ({dtype}[b,s,s] x, int64[b,s] mask) => ({dtype}[b,s,s] y) <int64[1] axis = {{1}}> {{
+            sizes = Shape(x)  scores = {scores}  rows = Unsqueeze(mask, axis)
+            keep = Cast<to={10 if dtype == "float16" else 1}>(rows)
+            drop = Log(keep)  sum = Add(scores, drop)  y = Softmax(sum)
+        }}"""
+    )
+
+
+@pytest.mark.parametrize("select", ["profitable", "all"])
+@pytest.mark.parametrize("scores", ["Neg(x)", "MatMul(x, x)", "Hardmax(x)"])
+def test_a_float16_bias_softmax_keeps_the_names_that_ort_finds_it_by(select, scores):
+    rewritten = ir.from_proto(ort_ops.rewrite(masked_softmax("float16", scores), select=select).model)
+    *_, add, softmax = rewritten.graph
+    assert (add.op_type, softmax.op_type) == ("Add", "Softmax")
+    assert [str(value.shape) for value in add.inputs] == ["[b,s,s]", "[b,1,s]"]
+
+
+@pytest.mark.parametrize(("dtype", "scores"), [("float", "Neg(x)"), ("float16", "Reshape(x, sizes)")])
+def test_another_masked_softmax_is_fused(dtype, scores):
+    assert "Softmax" in ort_ops.rewrite(masked_softmax(dtype, scores)).report.regions[0].op_types
