@@ -12,7 +12,7 @@ os.environ.setdefault("ORT_OPS_LOAD_CACHE_BYTES", "0")
 
 
 def pytest_collection_modifyitems(items):
-    from ort_ops.cuda.views import why_unusable
+    from ort_ops.cuda.cupy_arrays import why_unusable
 
     reason = why_unusable()
     for item in items:

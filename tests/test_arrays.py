@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import ort_ops
-from ort_ops.cuda.views import cupy
+from ort_ops.cuda.cupy_arrays import cupy
 from tests.support import models
 from tests.support.kernels import random_bits, to_cupy, to_numpy
 

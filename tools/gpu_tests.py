@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from ort_ops.cuda import libraries
-from ort_ops.cuda.views import why_unusable
+from ort_ops.cuda.cupy_arrays import why_unusable
 
 if __name__ == "__main__":
     if reason := why_unusable():

@@ -12,7 +12,7 @@ import onnx
 from packaging.requirements import Requirement
 
 from ort_ops.cli import running
-from ort_ops.cuda import driver, views
+from ort_ops.cuda import cupy_arrays, driver
 from ort_ops.errors import OrtOpsError
 from ort_ops.rewrite import api
 from ort_ops.runtime import native
@@ -44,7 +44,7 @@ def examine() -> list[Finding]:
     routes = ["extensions"] if no_bridge else ["native", "extensions"]
     trials = [_trial(route, "cpu") for route in routes]
     if all(finding.level in ("ok", "warning") for finding in cuda):
-        trials += [_trial(route, "cuda") for route in routes if route == "native" or not views.why_unusable()]
+        trials += [_trial(route, "cuda") for route in routes if route == "native" or not cupy_arrays.why_unusable()]
     return [*findings, *cuda, *trials]
 
 

@@ -16,7 +16,7 @@ from ort_ops.cli.feeds import Feeds
 from ort_ops.cuda import driver, libraries
 from ort_ops.errors import OrtOpsError, Unavailable
 from ort_ops.registration import register
-from ort_ops.session.session_options import DATA_FOLDER
+from ort_ops.session.ort_options import DATA_FOLDER
 from ort_ops.stock_ort import CPU, CUDA
 from ort_ops.storage import external_data, files
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ort_ops import dtypes
-from ort_ops.cuda import driver, views
+from ort_ops.cuda import cupy_arrays, driver
 from ort_ops.custom.definition import CustomOp
 from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput, OrtOpsError
@@ -67,7 +67,7 @@ def check_op(
     arrays = [None if each is None else np.asarray(each.get() if hasattr(each, "get") else each) for each in inputs]
     reference, source = None if expected is None else [np.asarray(each) for each in expected], "expected"
     for device in devices:
-        xp = views.cupy() if device == "cuda" else np
+        xp = cupy_arrays.cupy() if device == "cuda" else np
         try:
             first, second = (_run(op, xp, arrays, dict(attributes or {}), pattern) for pattern in _PATTERNS)
             _check_written(first, second)
@@ -82,7 +82,7 @@ def check_op(
 
 
 def _usable_devices() -> list[str]:
-    if (reason := views.why_unusable()) and not driver.why_unusable():
+    if (reason := cupy_arrays.why_unusable()) and not driver.why_unusable():
         warnings.warn(f"check_op leaves out the GPU, because {reason}", RuntimeWarning, stacklevel=3)
     return ["cpu"] if reason else ["cpu", "cuda"]
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ort_ops.cuda.views import cupy
+from ort_ops.cuda.cupy_arrays import cupy
 from ort_ops.custom import streams
 from ort_ops.custom.invocation import invoke
 from ort_ops.custom.signature import OperatorFailed, Signature, Spec

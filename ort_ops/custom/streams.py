@@ -8,8 +8,8 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ort_ops.cuda.cupy_arrays import cupy
 from ort_ops.cuda.driver import RELAXED_CAPTURE, Gpu
-from ort_ops.cuda.views import cupy
 
 
 def run_on(device_id: int, stream: int, function: Callable[..., None], *arguments: Any) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ort_ops.cuda.views import downloaded, uploaded
+from ort_ops.cuda.cupy_arrays import downloaded, uploaded
 from ort_ops.custom import definition
 from ort_ops.errors import InvalidInput, OrtOpsError
 from ort_ops.extensions import python_ops

@@ -17,7 +17,7 @@ import onnx
 import onnxruntime
 
 from ort_ops import ops, stock_ort
-from ort_ops.cuda import views
+from ort_ops.cuda import cupy_arrays
 from ort_ops.errors import InvalidInput, OrtOpsError, Unavailable
 from ort_ops.extensions import carriers, core, packing
 from ort_ops.ops import names
@@ -89,7 +89,7 @@ def _choose(device: str | None) -> str:
         raise InvalidInput(f"device {device!r} is not known. Use 'cuda', 'cpu' or None.")
     if device == "cpu":
         return device
-    reason = views.why_unusable()
+    reason = cupy_arrays.why_unusable()
     if reason is None:
         return "cuda"
     if device == "cuda":

@@ -8,8 +8,8 @@ import numpy as np
 
 from ort_ops import dtypes
 from ort_ops.cuda import driver, store
+from ort_ops.cuda.cupy_arrays import cupy, downloaded, uploaded
 from ort_ops.cuda.launch import StreamRun
-from ort_ops.cuda.views import cupy, downloaded, uploaded
 from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput
 from ort_ops.ops import Cast, Op, Split

@@ -19,11 +19,11 @@ from onnxruntime.capi.onnxruntime_inference_collection import check_and_normaliz
 from ort_ops import stock_ort
 from ort_ops.errors import OrtOpsError
 from ort_ops.passes.report import Report
-from ort_ops.session import session_options
+from ort_ops.session import ort_options
 from ort_ops.session.request import Loadable, Request, Route
 
 if TYPE_CHECKING:
-    from ort_ops.session.load_cache import Slot
+    from ort_ops.session.caching.load_cache import Slot
 
 
 class InferenceSession(stock_ort.StockSession):
@@ -78,9 +78,10 @@ class InferenceSession(stock_ort.StockSession):
         names, options = check_and_normalize_provider_args(given_providers, given_options, available)
         request = dataclasses.replace(self._request, providers=tuple(zip(names, options, strict=True)))
         # This comes first: the first session that a process builds decides whether its thread flushes subnormals.
-        callers_options = None if request.is_ort_format else session_options.copy(request.options)
+        callers_options = None if request.is_ort_format else ort_options.copy(request.options)
         with _cuda_starting(request):
-            from ort_ops.session import load_cache, loading
+            from ort_ops.session import loading
+            from ort_ops.session.caching import load_cache
 
             route = loading.route_of(request)
         slot = load_cache.slot_for(request, route)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ort_ops.cuda import driver, libraries
 from ort_ops.runtime import native
-from ort_ops.session import ort_optimiser, preloading, session_options
+from ort_ops.session import ort_optimiser, ort_options, preloading
 from ort_ops.session.ort_optimiser import Failed
 from ort_ops.session.request import Loadable, Request, Route
 from ort_ops.stock_ort import CPU, CUDA
@@ -31,8 +31,8 @@ def route_of(request: Request) -> Route:
     obstacle = None
     if CUDA in names:
         libraries.load()
-        entries = [key for key in _ENTRIES_FOR_STOCKS_GRAPH if session_options.entry(request.options, key)]
-        entries = [key for key in entries if session_options.entry(request.options, key) != "0"]
+        entries = [key for key in _ENTRIES_FOR_STOCKS_GRAPH if ort_options.entry(request.options, key)]
+        entries = [key for key in entries if ort_options.entry(request.options, key) != "0"]
         if reason := no_bridge or driver.why_unusable():
             obstacle = f"our CUDA kernels cannot run: {reason}"
         elif names[0] != CUDA:

@@ -8,7 +8,7 @@ import onnxruntime
 
 from ort_ops import stock_ort
 from ort_ops.runtime import native
-from ort_ops.session import session_options
+from ort_ops.session import ort_options
 from ort_ops.session.request import Request
 
 WEIGHTS = "weights"
@@ -40,24 +40,24 @@ def optimise(
     except OSError as error:
         return Failed(f"No temporary folder can be made: {error.strerror}.")
     path.unlink(missing_ok=True)
-    later, options = session_options.copy(request.options), session_options.copy(request.options)
-    supplied = session_options.supplies_external_data(request.options)
+    later, options = ort_options.copy(request.options), ort_options.copy(request.options)
+    supplied = ort_options.supplies_external_data(request.options)
     native.register(options)
     options.optimized_model_filepath, options.enable_profiling = str(path), False
     options.log_severity_level = 4  # The final session says all that is worth saying.
     entries = {
-        session_options.DATA_FOLDER: data_folder,
+        ort_options.DATA_FOLDER: data_folder,
         DATA_FILE_NAME: WEIGHTS,
         "session.optimized_model_external_initializers_min_size_in_bytes": str(_INLINE_BYTES + 1),
         "session.disable_prepacking": None if supplied else "1",
-        "session.save_model_format": session_options.entry(options, "session.save_model_format") and "ONNX",
+        "session.save_model_format": ort_options.entry(options, "session.save_model_format") and "ONNX",
     }
     for key, value in entries.items():
-        session_options.set_entry(options, key, value)
+        ort_options.set_entry(options, key, value)
     # The first, like enable_cuda_graph, refuses a node on the CPU, which the rewrite may yet bring to the GPU.
     switches = ("session.disable_cpu_ep_fallback", "session.save_external_prepacked_constant_initializers")
     for key in switches:
-        session_options.switch_off(options, key)
+        ort_options.switch_off(options, key)
     providers = [
         (name, {key: value for key, value in given.items() if key != "enable_cuda_graph"})
         for name, given in request.providers
@@ -77,7 +77,7 @@ def optimise(
         for setting in ("optimized_model_filepath", "enable_profiling", "log_severity_level"):
             setattr(later, setting, getattr(callers, setting))
         for key in ("session.save_model_format", *switches):
-            session_options.set_entry(later, key, session_options.entry(callers, key))
+            ort_options.set_entry(later, key, ort_options.entry(callers, key))
     return Optimised(path, later)
 
 

@@ -11,7 +11,7 @@ import onnxruntime
 
 from ort_ops.errors import OrtOpsError
 from ort_ops.passes.report import Report
-from ort_ops.session import session_options
+from ort_ops.session import ort_options
 
 if TYPE_CHECKING:
     from ort_ops.cuda.preparation import Prepared
@@ -51,14 +51,14 @@ class Request:
 
     @property
     def is_ort_format(self) -> bool:
-        if stated := session_options.entry(self.options, "session.load_model_format"):
+        if stated := ort_options.entry(self.options, "session.load_model_format"):
             return stated == "ORT"
         return self.source[4:8] == b"ORTM" if isinstance(self.source, bytes) else self.source.lower().endswith(".ort")
 
     @property
     def data_origin(self) -> Path | None:
         """The path beside which ONNX Runtime looks for the model's external data."""
-        if folder := session_options.entry(self.options, session_options.DATA_FOLDER):
+        if folder := ort_options.entry(self.options, ort_options.DATA_FOLDER):
             return Path(os.path.realpath(folder), "model.onnx")
         return Path(self.source) if isinstance(self.source, str) else None
 

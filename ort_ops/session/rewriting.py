@@ -28,7 +28,7 @@ from ort_ops.passes.state import Goal
 from ort_ops.passes.users.user_nodes import InvalidUserNode
 from ort_ops.rewrite import api
 from ort_ops.runtime import native
-from ort_ops.session import ort_optimiser, session_options
+from ort_ops.session import ort_optimiser, ort_options
 from ort_ops.session.ort_optimiser import Optimised
 from ort_ops.session.request import Loadable, Request, Route
 from ort_ops.storage import damage, external_data, files, protos
@@ -100,12 +100,12 @@ class Rewriter:
 
         options = optimised.options
         native.register(options)
-        session_options.set_entry(options, session_options.DATA_FOLDER, optimised.path.parent)
+        ort_options.set_entry(options, ort_options.DATA_FOLDER, optimised.path.parent)
         ort_optimiser.finish_options(options)
         with _refusing():
-            if options.optimized_model_filepath and not session_options.saves_ort_format(options):
+            if options.optimized_model_filepath and not ort_options.saves_ort_format(options):
                 # ONNX Runtime's own copy would point into the temporary folder, and lack the bodies.
-                data_name = session_options.entry(self.request.options, ort_optimiser.DATA_FILE_NAME)
+                data_name = ort_options.entry(self.request.options, ort_optimiser.DATA_FILE_NAME)
                 files.save(rewritten.portable(), options.optimized_model_filepath, optimised.path, data_name=data_name)
                 options.optimized_model_filepath = ""
             return _loadable(files.serialize(rewritten.proto), options, rewritten, tied=True)
@@ -121,24 +121,24 @@ class Rewriter:
             has_library = request.options is not None and _has_foreign_nodes(proto)
             if has_library or request.providers_are_in_options or request.reads_config_from_model:
                 # No copy can stand in for these options, and they must not keep an entry for our folder.
-                told = supplied or session_options.entry(request.options, session_options.DATA_FOLDER)
+                told = supplied or ort_options.entry(request.options, ort_options.DATA_FOLDER)
                 if told or isinstance(request.source, bytes):
                     return _loadable(files.serialize(proto), self._with_our_nodes(request.options), rewritten)
                 path = files.save(proto, self.folder() / "rewritten.onnx", request.source)[0]
                 return _loadable(str(path), self._with_our_nodes(request.options), rewritten)
-            options = self._with_our_nodes(session_options.copy(request.options))
-            session_options.set_entry(options, session_options.DATA_FOLDER, self._data_folder(proto, supplied))
-            if isinstance(request.source, str) and session_options.entry(options, "ep.context_enable") == "1":
+            options = self._with_our_nodes(ort_options.copy(request.options))
+            ort_options.set_entry(options, ort_options.DATA_FOLDER, self._data_folder(proto, supplied))
+            if isinstance(request.source, str) and ort_options.entry(options, "ep.context_enable") == "1":
                 # Stock puts a compiled model beside the source, and cannot tell where that is from bytes.
-                wanted = session_options.entry(options, "ep.context_file_path")
+                wanted = ort_options.entry(options, "ep.context_file_path")
                 default = f"{os.path.splitext(request.source)[0]}_ctx.onnx"
-                session_options.set_entry(options, "ep.context_file_path", wanted or default)
+                ort_options.set_entry(options, "ep.context_file_path", wanted or default)
             return _loadable(files.serialize(proto), options, rewritten)
 
     def _rewrite_source(self, settings: pipeline.Settings) -> tuple[_Rewritten, bool]:
         """The flag says that the options supply external data, so that the files may be stale or missing."""
         origin = self.request.data_origin
-        supplied = session_options.supplies_external_data(self.request.options)
+        supplied = ort_options.supplies_external_data(self.request.options)
         with _refusing():
             proto = files.read(self.request.source, with_data=False)
             unknown = {tensor.name for tensor in proto.graph.initializer if supplied and tensor.external_data}
@@ -201,7 +201,7 @@ class Rewriter:
                 others |= {tensor.name for tensor in holder.initializer if holder is not proto.graph}
             elif holder.op_type == "Constant":
                 others.update(holder.output)
-        shared = session_options.shared_initializers(self.request.options, names | others)
+        shared = ort_options.shared_initializers(self.request.options, names | others)
         if stranded := sorted(shared & others):
             message = f"add_initializer gives {stranded[0]!r}, which is not a dense initializer of the main graph."
             raise Refused(InvalidModel(f"{message} Move it there."))
@@ -227,7 +227,7 @@ class Rewriter:
     def _data_folder(self, proto: onnx.ModelProto, supplied: bool) -> Path | None:
         """Where ONNX Runtime finds the external data of `proto`, whose locations are edited to suit."""
         origin = self.request.data_origin
-        if session_options.entry(self.request.options, session_options.DATA_FOLDER) or origin is None:
+        if ort_options.entry(self.request.options, ort_options.DATA_FOLDER) or origin is None:
             return None
         return origin.parent if supplied else external_data.point_at_real_files(proto, origin)
 

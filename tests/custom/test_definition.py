@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ort_ops
-from ort_ops.cuda.views import cupy
+from ort_ops.cuda.cupy_arrays import cupy
 from ort_ops.errors import InvalidInput
 from tests.support import models, user_ops
 from tests.support.user_ops import X

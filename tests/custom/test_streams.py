@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 
 import ort_ops
-from ort_ops.cuda.views import cupy
+from ort_ops.cuda.cupy_arrays import cupy
 from tests.support import models
 from tests.support.user_ops import model_of, session_of
 

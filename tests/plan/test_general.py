@@ -10,8 +10,8 @@ import pytest
 
 from ort_ops import dtypes, ops, shapes
 from ort_ops.cuda import compiler, driver, store
+from ort_ops.cuda.cupy_arrays import cupy
 from ort_ops.cuda.preparation import Prepared
-from ort_ops.cuda.views import cupy
 from ort_ops.ops.fused import HOST_SLOTS, Program, Step
 from ort_ops.passes.descriptions import described_nodes
 from ort_ops.plan import signature

@@ -8,7 +8,7 @@ import pytest
 import ort_ops
 from ort_ops import ops
 from ort_ops.cuda import compiler, driver, store
-from ort_ops.cuda.views import cupy
+from ort_ops.cuda.cupy_arrays import cupy
 from ort_ops.runtime.execute import run_numpy
 from tests.soak import workload
 from tests.support import models

@@ -14,7 +14,7 @@ import pytest
 
 import ort_ops
 from ort_ops import ops, stock_ort
-from ort_ops.cuda import compiler, driver, nvrtc, views
+from ort_ops.cuda import compiler, cupy_arrays, driver, nvrtc
 from ort_ops.errors import CompileError, Unavailable
 from ort_ops.runtime.execute import run_through_gpu
 from tests.soak import architectures, schedules
@@ -72,9 +72,9 @@ def no_driver(name):
 
 @pytest.fixture
 def uncached(monkeypatch):
-    for module, name in [(driver, "_library"), (views, "cupy"), (nvrtc, "_library")]:
+    for module, name in [(driver, "_library"), (cupy_arrays, "cupy"), (nvrtc, "_library")]:
         monkeypatch.setattr(module, name, getattr(module, name).__wrapped__)
-    monkeypatch.setattr("ort_ops.runtime.execute.cupy", views.cupy)
+    monkeypatch.setattr("ort_ops.runtime.execute.cupy", cupy_arrays.cupy)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_only_what_holds_arrays_on_the_gpu_asks_for_cupy(uncached, monkeypatch):
 
 def test_without_cupy_our_kernels_run_and_a_users_operator_names_it(uncached, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    monkeypatch.setattr("ort_ops.custom.node.cupy", views.cupy)
+    monkeypatch.setattr("ort_ops.custom.node.cupy", cupy_arrays.cupy)
     graph = "g (float[2,3] x) => (float[2,3] y) {{ a = {}(x) y = Neg(a) }}"
     with emulated.providers_of("emulator") as providers:
         (y,) = emulated.session_of(graph.format("Abs"), providers).run(None, {"x": user_ops.X})
@@ -120,10 +120,10 @@ def test_without_cupy_our_kernels_run_and_a_users_operator_names_it(uncached, mo
 
 
 def test_a_cupy_that_cannot_be_imported_is_named(uncached, monkeypatch):
-    monkeypatch.setattr(views, "why_unusable", lambda: None)
+    monkeypatch.setattr(cupy_arrays, "why_unusable", lambda: None)
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(Unavailable, match=r"CuPy cannot be imported .* Install the cuda extra"):
-        views.cupy()
+        cupy_arrays.cupy()
 
 
 def test_a_missing_nvrtc_is_named(uncached, monkeypatch):

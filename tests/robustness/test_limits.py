@@ -5,7 +5,7 @@ import pytest
 
 import ort_ops
 from ort_ops import ops
-from ort_ops.cuda.views import cupy
+from ort_ops.cuda.cupy_arrays import cupy
 from ort_ops.errors import InvalidInput
 from ort_ops.ops.fused import HOST_SLOTS, Program, Step
 from ort_ops.runtime.execute import run_numpy

@@ -5,7 +5,7 @@ import pytest
 
 import ort_ops
 from ort_ops import ops
-from ort_ops.cuda.views import cupy
+from ort_ops.cuda.cupy_arrays import cupy
 from tests.soak import workload
 from tests.support import models, user_ops
 from tests.support.kernels import Region

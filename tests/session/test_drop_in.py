@@ -16,7 +16,7 @@ import ort_ops
 from ort_ops import stock_ort
 from ort_ops.cuda import driver
 from ort_ops.passes import pipeline
-from ort_ops.session import session_options
+from ort_ops.session import ort_options
 from tests.support import models, stored_weights
 
 CUDA = ["CUDAExecutionProvider"]
@@ -105,11 +105,11 @@ def test_the_folder_of_external_data_can_be_chosen(tmp_path, providers, as_bytes
     save_with_external_w(chain(weight=X), tmp_path / "data")
     options = models.quiet_options()
     options.add_session_config_entry(FOLDER, str(tmp_path / "data"))
-    assert not session_options.supplies_external_data(options)
+    assert not ort_options.supplies_external_data(options)
     session = ort_ops.InferenceSession(path.read_bytes() if as_bytes else path, options, providers)
     np.testing.assert_array_equal(weight_of(session), X)
     _alive = supply(options, "by name", X)
-    assert session_options.supplies_external_data(options)
+    assert ort_options.supplies_external_data(options)
 
 
 def sharing(name, array):
@@ -229,7 +229,7 @@ def test_a_model_that_is_saved_in_ort_format_loads(tmp_path, providers, name, st
     for source in (tmp_path / name, (tmp_path / name).read_bytes()):
         session = ort_ops.InferenceSession(source, loading, providers)
         models.assert_same(session.run(None, stored_weights.FEEDS), stored_weights.EXPECTED)
-        assert session_options.entry(session.get_session_options(), "session.load_model_format") == stated
+        assert ort_options.entry(session.get_session_options(), "session.load_model_format") == stated
 
 
 def test_the_stated_format_outranks_the_files_name(tmp_path, providers):

@@ -22,7 +22,8 @@ from ort_ops import release
 from ort_ops.cuda import compiler, driver, nvrtc, preparation
 from ort_ops.errors import InvalidInput, InvalidModel
 from ort_ops.runtime import native
-from ort_ops.session import cache_key, contents, load_cache, loading, wire
+from ort_ops.session import loading, raw_proto
+from ort_ops.session.caching import cache_key, fingerprints, load_cache
 from tests.support import emulator, models, stored_weights
 
 STEPS = "cuda's steps on the cpu"
@@ -97,8 +98,8 @@ def file_size(request, monkeypatch):
     """Large files are sampled, known by their identity, and written about on another thread."""
     if request.param == "large":
         for name, value in (("SMALL_BYTES", 1000), ("_SETTLED_NS", 0), ("_SAMPLES", 2), ("_SAMPLE_BYTES", 16)):
-            monkeypatch.setattr(contents, name, value)
-        monkeypatch.setattr(contents, "_WRITTEN_OUT_NS", 0)
+            monkeypatch.setattr(fingerprints, name, value)
+        monkeypatch.setattr(fingerprints, "_WRITTEN_OUT_NS", 0)
 
 
 @pytest.mark.parametrize("form", ["external", "inline", "bytes"])
@@ -167,7 +168,7 @@ def test_weights_that_change_during_a_load_leave_nothing_stale(tmp_path, hits, f
 @pytest.mark.parametrize("moment", ["between loads", "after the rewrite"])
 @pytest.mark.parametrize("is_new", [False, True])
 def test_a_weight_that_is_changed_through_an_open_mapping_is_seen(hits, file_size, monkeypatch, place, moment, is_new):
-    monkeypatch.setattr(contents, "_WRITTEN_OUT_NS", is_new * 10**12)
+    monkeypatch.setattr(fingerprints, "_WRITTEN_OUT_NS", is_new * 10**12)
     with tempfile.TemporaryDirectory(dir=place) as folder:
         path, real = write(Path(folder)), load_cache.Slot.write
         u = np.memmap(Path(folder, "m.data"), np.float32)
@@ -190,28 +191,30 @@ def test_a_weight_that_is_changed_through_an_open_mapping_is_seen(hits, file_siz
 @pytest.mark.parametrize("file_size", ["large"], indirect=True)
 def test_no_load_waits_for_a_new_file_to_reach_the_disk(tmp_path, hits, file_size, monkeypatch):
     waited = []
-    monkeypatch.setattr(contents, "_WRITTEN_OUT_NS", 10**12)
-    monkeypatch.setattr(contents, "_file_system", lambda path: contents._TIMED_FILE_SYSTEMS[0])
+    monkeypatch.setattr(fingerprints, "_WRITTEN_OUT_NS", 10**12)
+    monkeypatch.setattr(fingerprints, "_file_system", lambda path: fingerprints._TIMED_FILE_SYSTEMS[0])
     monkeypatch.setattr(os, "fdatasync", lambda file: waited.append(threading.current_thread()))
     path = write(tmp_path)
     assert not hits(path)
     assert waited and threading.current_thread() not in waited
-    monkeypatch.setattr(contents.Content, "_read_digest", lambda self, threads: pytest.fail(f"{self.source} is read"))
-    contents.Content(path.with_suffix(".data")).digest()
+    monkeypatch.setattr(
+        fingerprints.Content, "_read_digest", lambda self, threads: pytest.fail(f"{self.source} is read")
+    )
+    fingerprints.Content(path.with_suffix(".data")).digest()
 
 
 def test_a_file_is_known_by_its_identity_only_once_it_has_settled(tmp_path, monkeypatch):
     monkeypatch.setenv("ORT_OPS_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(contents, "SMALL_BYTES", 1000)
-    monkeypatch.setattr(contents, "_file_system", lambda path: contents._TIMED_FILE_SYSTEMS[0])
-    path, reads, read = tmp_path / "file", [], contents.Content._read_digest
+    monkeypatch.setattr(fingerprints, "SMALL_BYTES", 1000)
+    monkeypatch.setattr(fingerprints, "_file_system", lambda path: fingerprints._TIMED_FILE_SYSTEMS[0])
+    path, reads, read = tmp_path / "file", [], fingerprints.Content._read_digest
     path.write_bytes(W.tobytes())
-    monkeypatch.setattr(contents.Content, "_read_digest", lambda *given: reads.append(1) or read(*given))
-    digests = {contents.Content(path).digest() for _ in range(2)}
+    monkeypatch.setattr(fingerprints.Content, "_read_digest", lambda *given: reads.append(1) or read(*given))
+    digests = {fingerprints.Content(path).digest() for _ in range(2)}
     assert len(reads) == 2
-    monkeypatch.setattr(contents, "_WRITTEN_OUT_NS", 0)
-    digests |= {contents.Content(path).digest() for _ in range(3)}
-    assert (len(reads), digests) == (3, {contents.Content(W.tobytes()).digest(threads=1)})
+    monkeypatch.setattr(fingerprints, "_WRITTEN_OUT_NS", 0)
+    digests |= {fingerprints.Content(path).digest() for _ in range(3)}
+    assert (len(reads), digests) == (3, {fingerprints.Content(W.tobytes()).digest(threads=1)})
 
 
 def options_with(**changes):
@@ -447,10 +450,12 @@ def test_external_tensors_are_found_and_moved_wherever_onnx_finds_them():
         tensor.data_location = onnx.TensorProto.EXTERNAL
         tensor.external_data.add(key="location", value=tensor.name)
     content = model.SerializeToString()
-    assert sorted(wire.external_tensors(content)) == [(name, {b"location": name}) for name in (b"a", b"b", b"named")]
-    assert wire.constant_names(content) == {b"a", b"b", b"named", b"q"}
+    assert sorted(raw_proto.external_tensors(content)) == [
+        (name, {b"location": name}) for name in (b"a", b"b", b"named")
+    ]
+    assert raw_proto.constant_names(content) == {b"a", b"b", b"named", b"q"}
     for tensor in tensors:
         tensor.external_data[0].value *= 200
-    assert onnx.load_from_string(wire.relocated(content, lambda each: {b"location": each.name * 200})) == model
+    assert onnx.load_from_string(raw_proto.relocated(content, lambda each: {b"location": each.name * 200})) == model
     with pytest.raises(InvalidModel, match="cut off"):
-        wire.external_tensors(content[:50])
+        raw_proto.external_tensors(content[:50])

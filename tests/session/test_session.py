@@ -17,7 +17,7 @@ from ort_ops.cuda import driver, preparation
 from ort_ops.errors import DeviceError, FileError
 from ort_ops.passes.simplification.copies import strip_copies
 from ort_ops.runtime import native
-from ort_ops.session import ort_optimiser, session_options
+from ort_ops.session import ort_optimiser, ort_options
 from tests.support import models, stored_weights
 
 CUDA = ["CUDAExecutionProvider"]
@@ -109,8 +109,8 @@ def test_the_callers_options_are_honoured_and_left_as_they_were(source, provider
     assert sessions[0].get_inputs()[0].shape == [2, 512]
     for seen in (options, sessions[0].get_session_options()):
         assert (seen.graph_optimization_level, seen.optimized_model_filepath) == (LEVELS.ORT_ENABLE_ALL, "")
-        assert session_options.entry(seen, "my.key") == "mine"
-        assert session_options.entry(seen, "session.disable_prepacking") is None
+        assert ort_options.entry(seen, "my.key") == "mine"
+        assert ort_options.entry(seen, "session.disable_prepacking") is None
 
 
 def test_profiling_writes_one_file_which_shows_our_nodes(source, providers, setting, tmp_path):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ort_ops import dtypes, ops
-from ort_ops.cuda.views import cupy
+from ort_ops.cuda.cupy_arrays import cupy
 from ort_ops.ops.fused import HOST_SLOTS, Program, Step
 from ort_ops.runtime.execute import run_cupy, run_numpy
 

@@ -12,7 +12,7 @@ import onnxruntime
 import pytest
 
 import ort_ops
-from ort_ops.cuda.views import cupy
+from ort_ops.cuda.cupy_arrays import cupy
 from tests.soak import workload
 from tests.support import models
 from tests.support.nodes import feeds_of

@@ -7,8 +7,8 @@ import pytest
 
 from ort_ops import dtypes
 from ort_ops.cuda import driver, store
+from ort_ops.cuda.cupy_arrays import cupy
 from ort_ops.cuda.launch import StreamRun
-from ort_ops.cuda.views import cupy
 from ort_ops.ops import Fused
 from ort_ops.ops.fused import HOST_SLOTS, Program, Step
 from ort_ops.plan import signature

@@ -5,7 +5,7 @@ import sys
 import time
 import traceback
 
-from ort_ops.cuda.views import why_unusable
+from ort_ops.cuda.cupy_arrays import why_unusable
 from tests.soak import architectures, general, large, malformed, memory, plans, threads
 from tools.soak import sanitizers
 

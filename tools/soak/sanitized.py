@@ -5,7 +5,7 @@ import pytest
 
 import ort_ops
 from ort_ops.codegen import kernel
-from ort_ops.cuda.views import cupy
+from ort_ops.cuda.cupy_arrays import cupy
 
 
 def pytest_addoption(parser):

@@ -11,7 +11,7 @@ import onnxruntime
 from ort_ops import release, stock_ort
 from ort_ops.cuda import driver, nvrtc
 from ort_ops.runtime.bridge import operators
-from ort_ops.session import session_options, wire
+from ort_ops.session import ort_options, raw_proto
 from ort_ops.session.request import Request, Route
 
 LIMIT_VARIABLE = "ORT_OPS_LOAD_CACHE_BYTES"
@@ -38,11 +38,11 @@ def is_possible(request: Request, route: Route) -> bool:
         or request.reads_config_from_model
         or (request.options is not None and request.options.optimized_model_filepath)
         or not isinstance(request.example_inputs, Mapping | None)
-        or session_options.entry(request.options, "session.x64quantprecision") == "1"  # It depends on the CPU.
+        or ort_options.entry(request.options, "session.x64quantprecision") == "1"  # It depends on the CPU.
     )
 
 
-def describe(request: Request, route: Route, model: wire.Buffer) -> str | None:
+def describe(request: Request, route: Route, model: raw_proto.Buffer) -> str | None:
     """None if some of it cannot be known."""
     source, options = release.digest(), _options(request.options, model)
     if source is None or options is None:
@@ -71,7 +71,7 @@ def _device(request: Request) -> tuple[Any, ...]:
     return driver.gpu(request.device_id).card, nvrtc.version()
 
 
-def _options(options: onnxruntime.SessionOptions | None, model: wire.Buffer) -> tuple[Any, ...] | None:
+def _options(options: onnxruntime.SessionOptions | None, model: raw_proto.Buffer) -> tuple[Any, ...] | None:
     settings = [
         (name, repr(getattr(options or onnxruntime.SessionOptions(), name)))
         for name, member in sorted(vars(onnxruntime.SessionOptions).items())
@@ -79,12 +79,12 @@ def _options(options: onnxruntime.SessionOptions | None, model: wire.Buffer) -> 
     ]
     if options is None:
         return settings, [], None
-    entries = operators.config_entries(session_options.copy(options))
-    if entries is None or session_options.supplies_external_data(options):
+    entries = operators.config_entries(ort_options.copy(options))
+    if entries is None or ort_options.supplies_external_data(options):
         return None
-    entries.pop(session_options.DATA_FOLDER.encode(), None)  # The files that it leads to are part of the key.
+    entries.pop(ort_options.DATA_FOLDER.encode(), None)  # The files that it leads to are part of the key.
     try:
-        sizes = session_options.overridden_inputs(options, wire.graph_inputs(model))
+        sizes = ort_options.overridden_inputs(options, raw_proto.graph_inputs(model))
     except stock_ort.ERRORS:  # The inputs are invalid.
         return None
     return settings, sorted(entries.items()), sizes

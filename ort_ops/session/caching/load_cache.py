@@ -21,8 +21,9 @@ from ort_ops.cuda import cache, preparation
 from ort_ops.errors import DeviceError, InvalidInput, InvalidModel, OrtOpsError
 from ort_ops.passes.report import Decision, FusedRegion, Report
 from ort_ops.runtime import native
-from ort_ops.session import cache_key, contents, ort_optimiser, session_options, wire
-from ort_ops.session.contents import Content
+from ort_ops.session import ort_optimiser, ort_options, raw_proto
+from ort_ops.session.caching import cache_key, fingerprints
+from ort_ops.session.caching.fingerprints import Content
 from ort_ops.session.request import Loadable, Request, Route
 from ort_ops.storage import data_files
 
@@ -45,7 +46,7 @@ def slot_for(request: Request, route: Route) -> "Slot | None":
     try:
         source = Content(request.source if isinstance(request.source, bytes) else Path(request.source))
         model, origin = source.whole(), request.data_origin
-        tensors = wire.external_tensors(model)
+        tensors = raw_proto.external_tensors(model)
         locations = sorted({tensor.record.get(b"location", b"") for tensor in tensors})
         if (locations and origin is None) or any(b"\0" in location for location in locations):
             return None
@@ -68,7 +69,7 @@ class Slot:
         description: str,
         source: Content,
         files: dict[bytes, Content],
-        tensors: Sequence[wire.External],
+        tensors: Sequence[raw_proto.External],
         limit_bytes: int,
     ) -> None:
         self._request, self._tensors, self._limit_bytes = request, tensors, limit_bytes
@@ -106,26 +107,28 @@ class Slot:
             or loadable.refusal
             or loadable.report.user_nodes  # Their types and shapes come from the user's code.
             or (is_rewritten and (loadable.options is self._request.options or not model))
-            or wire.may_have_nodes_of(model, b"com.microsoft.nchwc")  # Their layout suits this CPU.
+            or raw_proto.may_have_nodes_of(model, b"com.microsoft.nchwc")  # Their layout suits this CPU.
             or release.digest() is None
             or not self._source.looks_unchanged()
         ):
             return
         with _quietly():
             cache.make_folder(self._weights.parent)
-            names = sorted(map(os.fsdecode, wire.constant_names(self._source.whole()) | wire.constant_names(model)))
-            if session_options.shared_initializers(self._request.options, names):
+            names = sorted(
+                map(os.fsdecode, raw_proto.constant_names(self._source.whole()) | raw_proto.constant_names(model))
+            )
+            if ort_options.shared_initializers(self._request.options, names):
                 return
             header = {"report": loadable.report.to_dict(), "tied": loadable.tied, "constants": names}
             plans = loadable.plans.export() if loadable.plans and loadable.plans.plans else b""
-            folder = Path(session_options.entry(loadable.options, session_options.DATA_FOLDER) or "")
+            folder = Path(ort_options.entry(loadable.options, ort_options.DATA_FOLDER) or "")
             # The optimiser's file is about to be removed, and a mapping keeps it.
             optimised = folder / ort_optimiser.WEIGHTS
-            made = contents.mapped(optimised) if loadable.tied and wire.external_tensors(model) else None
+            made = fingerprints.mapped(optimised) if loadable.tied and raw_proto.external_tensors(model) else None
             job = threading.Thread(
                 target=self._write, args=(header, plans, model, folder.resolve(), made), daemon=False
             )
-            if sum(each.size for each in self._inputs) > contents.SMALL_BYTES:
+            if sum(each.size for each in self._inputs) > fingerprints.SMALL_BYTES:
                 with contextlib.suppress(RuntimeError):  # No thread starts once the main one has ended.
                     return job.start()
             job.run()
@@ -150,20 +153,22 @@ class Slot:
         if [each.digest() for each in self._verified] != header["digests"]:
             return None
         request, report = self._request, _report(header["report"])
-        if session_options.shared_initializers(request.options, header["constants"]):
+        if ort_options.shared_initializers(request.options, header["constants"]):
             return None
         if not model:
             return Loadable(request.source, request.options, report)
-        options = session_options.copy(request.options)
+        options = ort_options.copy(request.options)
         native.register(options)
         if header["tied"]:
             ort_optimiser.finish_options(options)
         if paths:
             # ONNX Runtime reads external data from below one folder only.
             folder = os.path.commonpath([path.parent for path in paths.values()])
-            session_options.set_entry(options, session_options.DATA_FOLDER, folder)
+            ort_options.set_entry(options, ort_options.DATA_FOLDER, folder)
             places = {key: os.fsencode(path.relative_to(folder)) for key, path in paths.items()}
-            model = wire.relocated(model, lambda each: {**each.record, b"location": places[each.record[b"location"]]})
+            model = raw_proto.relocated(
+                model, lambda each: {**each.record, b"location": places[each.record[b"location"]]}
+            )
         restored = preparation.restore(plans, request.device_id) if plans else None
         return Loadable(model, options, report, restored, header["tied"])
 
@@ -178,7 +183,7 @@ class Slot:
             kept: list[tuple[int, int]] = []  # By their offsets in the optimiser's file, and lengths.
             kept_bytes = 0
 
-            def move(tensor: wire.External) -> dict[bytes, bytes]:
+            def move(tensor: raw_proto.External) -> dict[bytes, bytes]:
                 nonlocal kept_bytes
                 if made is None:
                     path = (folder / os.fsdecode(tensor.record[b"location"])).resolve()
@@ -194,7 +199,7 @@ class Slot:
                     kept_bytes += length + -length % _PAGE_BYTES
                 return {b"location": place, b"offset": start, b"length": b"%d" % length}
 
-            model = wire.relocated(model, move)
+            model = raw_proto.relocated(model, move)
             if len(model) + len(plans) + kept_bytes > self._limit_bytes:
                 return
             digests = [each.digest(threads=1) for each in self._inputs]
@@ -225,7 +230,7 @@ def _quietly() -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, InvalidModel):
-        pass  # The model was removed, another process has trimmed the cache, or `wire` cannot follow the model.
+        pass  # The model was removed, another process has trimmed the cache, or `raw_proto` cannot follow the model.
     except OSError as error:
         cache.cannot_write(error)
 

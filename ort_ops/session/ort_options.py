@@ -10,7 +10,7 @@ from onnxruntime import OrtValue, SessionOptions
 from onnxruntime.capi import _pybind_state
 
 from ort_ops import stock_ort
-from ort_ops.session import wire
+from ort_ops.session import raw_proto
 
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
@@ -23,7 +23,7 @@ def copy(options: SessionOptions | None) -> SessionOptions:
     if options is None:
         return SessionOptions()
     # A session hands out a copy of its options. This one is never initialised, so it computes and saves nothing.
-    session = _pybind_state.InferenceSession(options, wire.model_of(), False, False)
+    session = _pybind_state.InferenceSession(options, raw_proto.model_of(), False, False)
     if options.enable_profiling and os.path.exists(profile := session.end_profiling()):
         os.remove(profile)
     return session.session_options
@@ -78,7 +78,7 @@ def supplies_external_data(options: SessionOptions | None) -> bool:
         trial.add_session_config_entry(DATA_FOLDER, os.path.dirname(os.path.realpath(__file__)))
     try:
         stock_ort.StockSession(
-            wire.model_of_one_byte(os.fsencode(Path(__file__).resolve().name)), trial, enable_fallback=0
+            raw_proto.model_of_one_byte(os.fsencode(Path(__file__).resolve().name)), trial, enable_fallback=0
         )
     except stock_ort.ERRORS as error:
         # In the caller's folder the file is missing, which is what fails if nothing is supplied.
@@ -90,7 +90,7 @@ def overridden_inputs(options: SessionOptions, inputs: Sequence[bytes]) -> list[
     """The shapes that the overrides of free dimensions give to these serialised ValueInfos."""
     if not inputs:
         return []
-    session = stock_ort.StockSession(wire.model_of(inputs), _for_probe(options), enable_fallback=0)
+    session = stock_ort.StockSession(raw_proto.model_of(inputs), _for_probe(options), enable_fallback=0)
     return [value.shape for value in session.get_inputs()]
 
 
