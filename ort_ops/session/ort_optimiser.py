@@ -1,6 +1,7 @@
 """Gets the graph that ONNX Runtime's optimiser makes of a model, so that we rewrite after its fusions."""
 
 import dataclasses
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import onnxruntime
 
 from ort_ops import stock_ort
 from ort_ops.runtime import native
-from ort_ops.session import ort_options
+from ort_ops.session import ort_options, raw_proto
 from ort_ops.session.request import Request
 
 WEIGHTS = "weights"
@@ -16,12 +17,16 @@ DATA_FILE_NAME = "session.optimized_model_external_initializers_file_name"
 
 # Up to this size a tensor stays in the model, where shape inference can read it.
 _INLINE_BYTES = 32 << 10
+# A graph passes through Python, and through the load cache whole, so it may hold only so many bytes of weights.
+_LARGEST_GRAPH_BYTES = 32 << 20
+_PROTOBUF_BYTES = 2 << 30
 
 
 @dataclasses.dataclass(frozen=True)
 class Optimised:
     path: Path
-    """The weights lie beside it."""
+    in_place: bool
+    """It points into the model's own data files, and holds what ONNX Runtime changed. If not, WEIGHTS is beside it."""
     options: onnxruntime.SessionOptions
     """The caller's, less the external data that they supplied: the weights hold that now, perhaps transformed."""
 
@@ -35,6 +40,36 @@ class Failed:
 def optimise(
     request: Request, model: str | bytes, data_folder: Path | None, folder: Callable[[], Path]
 ) -> Optimised | Failed:
+    """ONNX Runtime either writes all weights anew, at over a second a gigabyte, or puts those that it changed in the
+    graph. It changes few of most models', so that is tried first.
+    """
+    if model is request.source and _may_stay_in_place(request):
+        attempt = _attempt(request, model, data_folder, folder, in_place=True)
+        if isinstance(attempt, Failed) or attempt.path.stat().st_size <= _LARGEST_GRAPH_BYTES:
+            return attempt
+    return _attempt(request, model, data_folder, folder, in_place=False)
+
+
+def _may_stay_in_place(request: Request) -> bool:
+    """Whether the weights are in files beside the model, and would fit in a graph if all of them changed."""
+    options = request.options
+    if isinstance(request.source, bytes) or request.data_origin != Path(request.source):
+        return False
+    saves = options and (options.optimized_model_filepath or ort_options.entry(options, DATA_FILE_NAME))
+    if saves or ort_options.supplies_external_data(options):
+        return False
+    path = Path(request.source)
+    try:
+        tensors = raw_proto.external_tensors(path.read_bytes()) if path.stat().st_size <= _LARGEST_GRAPH_BYTES else []
+        files = {path.parent / os.fsdecode(tensor.record.get(b"location", b"")) for tensor in tensors}
+        return 0 < sum(file.stat().st_size for file in files) < _PROTOBUF_BYTES
+    except (OSError, ValueError):  # ONNX Runtime names what is wrong with the files.
+        return False
+
+
+def _attempt(
+    request: Request, model: str | bytes, data_folder: Path | None, folder: Callable[[], Path], in_place: bool
+) -> Optimised | Failed:
     try:
         path = folder() / "optimised.onnx"
     except OSError as error:
@@ -47,7 +82,7 @@ def optimise(
     options.log_severity_level = 4  # The final session says all that is worth saying.
     entries = {
         ort_options.DATA_FOLDER: data_folder,
-        DATA_FILE_NAME: WEIGHTS,
+        DATA_FILE_NAME: None if in_place else WEIGHTS,
         "session.optimized_model_external_initializers_min_size_in_bytes": str(_INLINE_BYTES + 1),
         "session.disable_prepacking": None if supplied else "1",
         "session.save_model_format": ort_options.entry(options, "session.save_model_format") and "ONNX",
@@ -78,7 +113,7 @@ def optimise(
             setattr(later, setting, getattr(callers, setting))
         for key in ("session.save_model_format", *switches):
             ort_options.set_entry(later, key, ort_options.entry(callers, key))
-    return Optimised(path, later)
+    return Optimised(path, in_place, later)
 
 
 def finish_options(options: onnxruntime.SessionOptions) -> None:

@@ -85,3 +85,5 @@ class Loadable:
     """Why the model was not rewritten. It is the error to raise if ONNX Runtime refuses the model too."""
     hint: str | None = None
     """To add to ONNX Runtime's error, if it refuses the model."""
+    made_weights: Path | None = None
+    """The temporary file that holds the model's external data, if the optimiser wrote that anew."""

@@ -92,23 +92,29 @@ class Rewriter:
     def after_optimiser(self, optimised: Optimised, before: Report | None) -> Loadable:
         with _refusing():
             proto = files.read(optimised.path.read_bytes())
+            origin = Path(os.fsdecode(self.request.source)) if optimised.in_place else optimised.path
+            if optimised.in_place:
+                external_data.check_and_load_small(proto, origin)
         # Without a copy to lose, stock captures the model too.
         captured = self.settings.captured and any(node.op_type.startswith("Memcpy") for node in proto.graph.node)
         settings = dataclasses.replace(self.settings, repair=False, optimised=True, captured=captured)
-        rewritten = self._rewrite(proto, optimised.path, settings, set(), strip_copies)
+        rewritten = self._rewrite(proto, origin, settings, set(), strip_copies)
         rewritten.report.taken[:0] = before.taken if before else []
 
         options = optimised.options
         native.register(options)
-        ort_options.set_entry(options, ort_options.DATA_FOLDER, optimised.path.parent)
         ort_optimiser.finish_options(options)
         with _refusing():
+            data_folder = self._data_folder(rewritten.proto, False) if optimised.in_place else origin.parent
+            ort_options.set_entry(options, ort_options.DATA_FOLDER, data_folder)
             if options.optimized_model_filepath and not ort_options.saves_ort_format(options):
                 # ONNX Runtime's own copy would point into the temporary folder, and lack the bodies.
                 data_name = ort_options.entry(self.request.options, ort_optimiser.DATA_FILE_NAME)
                 files.save(rewritten.portable(), options.optimized_model_filepath, optimised.path, data_name=data_name)
                 options.optimized_model_filepath = ""
-            return _loadable(files.serialize(rewritten.proto), options, rewritten, tied=True)
+            loadable = _loadable(files.serialize(rewritten.proto), options, rewritten, tied=True)
+        loadable.made_weights = None if optimised.in_place else origin.parent / ort_optimiser.WEIGHTS
+        return loadable
 
     def directly(self) -> Loadable:
         """Rewrites the model as `ort_ops.rewrite` does, and leaves the optimiser to the session itself."""

@@ -22,7 +22,7 @@ from ort_ops import release
 from ort_ops.cuda import compiler, driver, nvrtc, preparation
 from ort_ops.errors import InvalidInput, InvalidModel
 from ort_ops.runtime import native
-from ort_ops.session import loading, raw_proto
+from ort_ops.session import loading, ort_optimiser, raw_proto
 from ort_ops.session.caching import cache_key, fingerprints, load_cache
 from tests.support import emulator, models, stored_weights
 
@@ -88,6 +88,8 @@ def hits(tmp_path, monkeypatch, providers, setting):
     monkeypatch.delenv("ORT_OPS_LOAD_CACHE_BYTES", raising=False)
     monkeypatch.setattr(loading, "prepare", counted)
     monkeypatch.setattr(release, "digest", lambda: "these sources")
+    # The weight that the optimiser makes is then too large for the graph, and gets a file.
+    monkeypatch.setattr(ort_optimiser, "_LARGEST_GRAPH_BYTES", W.nbytes // 2)
     if setting == STEPS:
         monkeypatch.setattr(driver, "gpu", lambda ordinal: emulator.gpu())
     return loads
@@ -132,6 +134,21 @@ def test_a_moved_model_and_cache_still_hit_and_keep_no_second_copy(tmp_path, hit
 def test_only_the_weights_that_the_optimiser_made_are_kept(tmp_path, hits):
     hits(write(tmp_path))
     assert [file.read_bytes() for file in hits.files(".weights")] == [(-W).tobytes()]
+
+
+@pytest.mark.parametrize("setting", [STEPS, pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("limit", "attempts"), [(2 * W.nbytes, [True]), (W.nbytes // 2, [True, False])])
+@pytest.mark.parametrize("changed", ["u", "w"])
+def test_weights_are_written_anew_only_if_much_of_them_changes(tmp_path, hits, monkeypatch, limit, attempts, changed):
+    in_place, attempt = [], ort_optimiser._attempt
+    monkeypatch.setattr(ort_optimiser, "_LARGEST_GRAPH_BYTES", limit)
+    monkeypatch.setattr(ort_optimiser, "_attempt", lambda *a, **k: in_place.append(k["in_place"]) or attempt(*a, **k))
+    path = write(tmp_path)
+    assert (hits(path), hits(path), in_place) == (False, True, attempts)
+    assert (len(hits.files(".weights")), len(hits.session.report.regions)) == (len(attempts) - 1, 1)
+    np.testing.assert_array_equal(hits.y(), 2 * W)
+    assert not hits(write(tmp_path, **{changed: 3 * W}))
+    np.testing.assert_array_equal(hits.y(), 4 * W)
 
 
 @pytest.mark.parametrize("external", [True, False])

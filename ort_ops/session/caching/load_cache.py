@@ -123,8 +123,8 @@ class Slot:
             plans = loadable.plans.export() if loadable.plans and loadable.plans.plans else b""
             folder = Path(ort_options.entry(loadable.options, ort_options.DATA_FOLDER) or "")
             # The optimiser's file is about to be removed, and a mapping keeps it.
-            optimised = folder / ort_optimiser.WEIGHTS
-            made = fingerprints.mapped(optimised) if loadable.tied and raw_proto.external_tensors(model) else None
+            weights = loadable.made_weights
+            made = fingerprints.mapped(weights) if weights and raw_proto.external_tensors(model) else None
             job = threading.Thread(
                 target=self._write, args=(header, plans, model, folder.resolve(), made), daemon=False
             )
