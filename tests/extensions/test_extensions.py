@@ -255,7 +255,7 @@ def test_a_late_import_works_beside_the_users_own_ops_and_exits_cleanly():
 
 
 def test_without_a_gpu_the_default_is_numpy_and_says_so(monkeypatch, caplog):
-    monkeypatch.setattr(python_ops.views, "why_unusable", lambda: "the test hid the GPU. Show it.")
+    monkeypatch.setattr(python_ops.cupy_arrays, "why_unusable", lambda: "the test hid the GPU. Show it.")
 
     with caplog.at_level(logging.WARNING):
         python_ops.register(onnxruntime.SessionOptions())

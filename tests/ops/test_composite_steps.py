@@ -1,7 +1,5 @@
 import numpy as np
-import onnxruntime
 import pytest
-from packaging.version import Version
 
 from ort_ops.ops.fused import HOST_SLOTS, Fused
 from ort_ops.runtime.execute import run_numpy
@@ -9,6 +7,7 @@ from tests.support.fusing import fused, random_feeds, stock_nodes
 from tests.support.kernels import on_kernels, run_kernels, schedules, sources
 from tests.support.models import parse
 from tests.support.random_regions import run_stock
+from tests.support.releases import OLD_ORT
 
 FLOOR = 'coordinate_transformation_mode="asymmetric", nearest_mode="floor"'
 CONSTANTS = """<int64[1] last = {-1}, int64[2] image = {3,2}, int64[2] apart = {1,3}, float[4] twice = {1,1,2,2},
@@ -79,7 +78,7 @@ def test_a_step_agrees_with_stock_at_any_size(opset, call, dtype):
     model = model_of(opset, call, dtype)
     smallest = 3 if call.startswith("SpaceToDepth") else 1
     # An older stock reduction ignores a negative axis of an empty tensor.
-    empty = [] if call.startswith("Reduce") and Version(onnxruntime.__version__) < Version("1.32") else [(0, 3, 6)]
+    empty = [] if call.startswith("Reduce") and OLD_ORT else [(0, 3, 6)]
     for sizes in [(2, 6, 9), (1, smallest, smallest), (3, smallest, 12), *empty]:
         feeds = feeds_for(model, *sizes)
         assert_close(*run_numpy(*only_node(model, feeds)), *run_stock(model, feeds), exact=(opset, call) in MOVES)

@@ -5,10 +5,8 @@ import sys
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime
 import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
-from packaging.version import Version
 
 from ort_ops import shapes
 from ort_ops.ops.fused import HOST_SLOTS, Fused
@@ -19,6 +17,7 @@ from ort_ops.runtime.execute import run_numpy
 from tests.support import models
 from tests.support.fusing import fused
 from tests.support.kernels import Region, on_kernels, run_kernels, sources
+from tests.support.releases import OLD_ORT
 from tests.support.single_nodes import MAKERS, Draw
 
 REFUSALS = (ort_errors.Fail, ort_errors.InvalidArgument, ort_errors.InvalidGraph, ort_errors.NotImplemented)
@@ -69,7 +68,7 @@ def test_every_operator_that_fuses_has_random_nodes():
     assert {name for name, entry in OPERATORS.items() if entry.kind} == {*MAKERS, "WhereIndex", "SwiGLU"}
 
 
-@pytest.mark.skipif(Version(onnxruntime.__version__) < Version("1.32"), reason="older kernels have more faults")
+@pytest.mark.skipif(OLD_ORT, reason="older kernels have more faults")
 @pytest.mark.parametrize("op_type", MAKERS)
 def test_a_step_agrees_with_stock(op_type):
     compared, wanted_count = 0, CASES.get(op_type, 20)

@@ -7,6 +7,7 @@ import pytest
 
 import ort_ops
 from tests.support.models import Library, cases, parse, plain_session, quiet_options, run, tensor
+from tests.support.releases import OLD_ORT
 
 LEVELS = onnxruntime.GraphOptimizationLevel
 
@@ -14,6 +15,8 @@ each_case = pytest.mark.parametrize("case", cases("same-as-stock.jsonl"), ids=la
 
 
 def assert_right(session, case):
+    if OLD_ORT and case["name"] == "reshape_allowzero_empty":
+        pytest.skip("stock refuses the original")
     stock = None
     if (provider := session.get_providers()[0]) == "CUDAExecutionProvider":
         # Stock's CUDA kernels multiply in TF32, compute float16 as it is, and lack a mode of Attention.

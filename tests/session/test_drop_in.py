@@ -18,6 +18,7 @@ from ort_ops.cuda import driver
 from ort_ops.passes import pipeline
 from ort_ops.session import ort_options
 from tests.support import models, stored_weights
+from tests.support.releases import OLD_ORT
 
 CUDA = ["CUDAExecutionProvider"]
 FOLDER = "session.model_external_initializers_file_folder_path"
@@ -101,6 +102,8 @@ def test_a_supplied_weight_that_the_optimiser_transposes_is_not_supplied_again(t
 @pytest.mark.parametrize("as_bytes", [False, True])
 @pytest.mark.parametrize("hot", [False, True])
 def test_the_folder_of_external_data_can_be_chosen(tmp_path, providers, as_bytes, hot):
+    if OLD_ORT and not as_bytes:
+        pytest.skip("stock ignores the folder for a model that it reads from a path")
     path = save_with_external_w(chain(hot=hot), tmp_path / "model")
     save_with_external_w(chain(weight=X), tmp_path / "data")
     options = models.quiet_options()

@@ -1,11 +1,16 @@
 """Lets a matrix product do the part of a Transpose that moves the last axis, such as that of attention's keys."""
 
 import onnx_ir as ir
+import onnxruntime
+from packaging.version import Version
 
 from ort_ops.graph import editing
 from ort_ops.graph.patterns import ANY, maybe, op
 from ort_ops.shapes import Facts
 from ort_ops.symbolic.site import CONTRIB, attribute
+
+# In older releases, a product with a transposed operand may fail on an empty batch, and leaves a sum of no terms unset.
+RIGHT_WHEN_EMPTY = Version(onnxruntime.__version__) >= Version("1.32")
 
 _DTYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
@@ -22,9 +27,18 @@ def absorb_transposes(model: ir.Model, facts: Facts) -> None:
         perm = list(attribute(transpose, "perm", ()))
         if len(perm) < 3 or perm[-2] != len(perm) - 1 or any(attribute(product, f"transBatch{side}") for side in "AB"):
             continue
+        if not RIGHT_WHEN_EMPTY and not _has_terms(product, facts):
+            continue
         transpose.attributes.add(ir.AttrInt64s("perm", [*perm[:-2], perm[-1], perm[-2]]))
         for node in (transpose, *scales):
             node.outputs[0].shape = None
         product.attributes.add(ir.AttrInt64("transB", int(not attribute(product, "transB"))))
         product.domain, product.op_type = CONTRIB, "FusedMatMul"
         model.opset_imports.setdefault(CONTRIB, 1)
+
+
+def _has_terms(product: ir.Node, facts: Facts) -> bool:
+    left = product.inputs[0]
+    dims = facts[left].dims if left else None
+    inner = dims[-2 if attribute(product, "transA") else -1] if dims else None
+    return isinstance(inner, int) and inner > 0

@@ -6,10 +6,9 @@ On a vision transformer's patch embedding, cuDNN is several times slower than th
 import math
 
 import onnx_ir as ir
-import onnxruntime
-from packaging.version import Version
 
 from ort_ops.graph import editing
+from ort_ops.passes.simplification.matmuls import RIGHT_WHEN_EMPTY
 from ort_ops.shapes import Facts
 from ort_ops.symbolic.site import CONTRIB, attribute
 
@@ -17,8 +16,7 @@ _DTYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _OLDEST_OPSET = 13
 # With more axes, the windows would have more than the eight that ORT's CUDA Transpose takes.
 _RANKS = (3, 4, 5)
-# In older releases, a product whose first operand is transposed may fail on an empty batch.
-OP_TYPES = ("Conv", "ConvTranspose") if Version(onnxruntime.__version__) >= Version("1.32") else ("Conv",)
+OP_TYPES = ("Conv", "ConvTranspose") if RIGHT_WHEN_EMPTY else ("Conv",)
 
 
 def multiply_patches(model: ir.Model, facts: Facts, names: editing.Names) -> bool:

@@ -6,10 +6,13 @@ import numpy as np
 import onnxruntime
 import pytest
 
+from ort_ops.passes.simplification import matmuls
 from tests.support import models
 from tests.support.fusing import fused, random_feeds, stock_nodes
+from tests.support.releases import OLD_ORT
 
 
+@pytest.mark.skipif(OLD_ORT, reason="the products stay")
 @pytest.mark.parametrize(
     ("queries", "keys", "perm", "nodes"),
     [
@@ -42,3 +45,11 @@ def test_any_other_product_stays(nodes):
     inputs = "float[b,4,4] q, float[b,4,4] k, float[1] s, float[4] vector"
     model = models.parse(f"g ({inputs}) => (y) {{ t = Transpose<perm = [0, 2, 1]>(k) {nodes} }}")
     assert "MatMul" in stock_nodes(fused(model)[0])
+
+
+@pytest.mark.parametrize(("inner", "product"), [("d", "MatMul"), ("4", "FusedMatMul")])
+def test_an_older_release_gets_no_product_that_may_have_no_terms(monkeypatch, inner, product):
+    monkeypatch.setattr(matmuls, "RIGHT_WHEN_EMPTY", False)
+    inputs = f"float[b,m,{inner}] q, float[b,n,{inner}] k"
+    model = models.parse(f"g ({inputs}) => (y) {{ t = Transpose<perm = [0, 2, 1]>(k)  y = MatMul(q, t) }}")
+    assert product in stock_nodes(fused(model)[0])
