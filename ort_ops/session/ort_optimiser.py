@@ -56,7 +56,7 @@ def _may_stay_in_place(request: Request) -> bool:
     if isinstance(request.source, bytes) or request.data_origin != Path(request.source):
         return False
     saves = options and (options.optimized_model_filepath or ort_options.entry(options, DATA_FILE_NAME))
-    if saves or ort_options.supplies_external_data(options):
+    if saves or request.supplies_external_data:
         return False
     path = Path(request.source)
     try:
@@ -76,7 +76,7 @@ def _attempt(
         return Failed(f"No temporary folder can be made: {error.strerror}.")
     path.unlink(missing_ok=True)
     later, options = ort_options.copy(request.options), ort_options.copy(request.options)
-    supplied = ort_options.supplies_external_data(request.options)
+    supplied = request.supplies_external_data
     native.register(options)
     options.optimized_model_filepath, options.enable_profiling = str(path), False
     options.log_severity_level = 4  # The final session says all that is worth saying.

@@ -1,6 +1,7 @@
 """What a session is asked to load, the route that it takes, and what it then starts on."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -54,6 +55,11 @@ class Request:
         if stated := ort_options.entry(self.options, "session.load_model_format"):
             return stated == "ORT"
         return self.source[4:8] == b"ORTM" if isinstance(self.source, bytes) else self.source.lower().endswith(".ort")
+
+    @functools.cached_property
+    def supplies_external_data(self) -> bool:
+        """Finding out takes a session. Each load has a request of its own, so later changes of the options count."""
+        return ort_options.supplies_external_data(self.options)
 
     @property
     def data_origin(self) -> Path | None:

@@ -144,7 +144,7 @@ class Rewriter:
     def _rewrite_source(self, settings: pipeline.Settings) -> tuple[_Rewritten, bool]:
         """The flag says that the options supply external data, so that the files may be stale or missing."""
         origin = self.request.data_origin
-        supplied = ort_options.supplies_external_data(self.request.options)
+        supplied = self.request.supplies_external_data
         with _refusing():
             proto = files.read(self.request.source, with_data=False)
             unknown = {tensor.name for tensor in proto.graph.initializer if supplied and tensor.external_data}

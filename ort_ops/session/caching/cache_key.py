@@ -44,7 +44,7 @@ def is_possible(request: Request, route: Route) -> bool:
 
 def describe(request: Request, route: Route, model: raw_proto.Buffer) -> str | None:
     """None if some of it cannot be known."""
-    source, options = release.digest(), _options(request.options, model)
+    source, options = release.digest(), _options(request, model)
     if source is None or options is None:
         return None
     providers: Any = [
@@ -71,7 +71,8 @@ def _device(request: Request) -> tuple[Any, ...]:
     return driver.gpu(request.device_id).card, nvrtc.version()
 
 
-def _options(options: onnxruntime.SessionOptions | None, model: raw_proto.Buffer) -> tuple[Any, ...] | None:
+def _options(request: Request, model: raw_proto.Buffer) -> tuple[Any, ...] | None:
+    options = request.options
     settings = [
         (name, repr(getattr(options or onnxruntime.SessionOptions(), name)))
         for name, member in sorted(vars(onnxruntime.SessionOptions).items())
@@ -80,7 +81,7 @@ def _options(options: onnxruntime.SessionOptions | None, model: raw_proto.Buffer
     if options is None:
         return settings, [], None
     entries = operators.config_entries(ort_options.copy(options))
-    if entries is None or ort_options.supplies_external_data(options):
+    if entries is None or request.supplies_external_data:
         return None
     entries.pop(ort_options.DATA_FOLDER.encode(), None)  # The files that it leads to are part of the key.
     try:
