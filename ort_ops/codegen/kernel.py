@@ -77,6 +77,7 @@ class Kernel:
         self._shared_bytes: Size = 0
         self._parts: list[tuple[Size, str]] = []
         self._schedules: list[str] = []
+        self._helpers = ["memory"]
 
     def word(self, size: Size) -> str:
         return f"words[{self._place(size)}]"
@@ -93,6 +94,10 @@ class Kernel:
     def structure(self, c_type: str, fields: Sequence[Size | Divisor]) -> str:
         """A reference to a C structure of int64 words and divisors, or to the first of an array of them."""
         return f"((const {c_type}&)words[{self._append(fields or [0])}])"
+
+    def include(self, *headers: str) -> None:
+        """Asks for headers that a schedule's own header needs."""
+        self._helpers += [header for header in headers if header not in self._helpers]
 
     def covers(self, bound: Size) -> None:
         """Asks that `index_t` hold `bound`."""
@@ -120,7 +125,7 @@ class Kernel:
             [
                 _header("scalar"),
                 f"typedef u{bits} index_t;\n",
-                *map(_header, ["memory", *self._schedules]),
+                *map(_header, [*self._helpers, *self._schedules]),
                 f"struct Arguments {{ i64 words[{self._length}]; }};\n",
                 f'extern "C" __global__ void __launch_bounds__(THREADS) {name}('
                 f"const __grid_constant__ Arguments arguments) {{\n{_indented(body)}\n}}\n",

@@ -30,7 +30,7 @@ _building = threading.Lock()
 
 
 def _built(source, flags):
-    own = "".join(path.read_text() for path in (HERE / "shim.h", HERE / "driver.cpp"))
+    own = "".join(path.read_text() for path in sorted([*HERE.glob("*.h"), *HERE.glob("*.cpp")]))
     path = cache.folder() / "host" / (hashlib.sha256(repr((source, flags, own)).encode()).hexdigest() + ".so")
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)

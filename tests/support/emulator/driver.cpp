@@ -36,7 +36,7 @@ alignas(16) char stacks[THREADS][STACK_BYTES];
 bool finished[THREADS];
 Barrier block_barrier, warp_barriers[THREADS / 32];
 uint64_t exchanged[THREADS];
-unsigned long progress;
+unsigned long progress, blocks_run;
 int fault;
 std::mutex launching;
 
@@ -56,6 +56,7 @@ void run_thread() {
 }
 
 void run_block(bool backwards) {
+  ++blocks_run;
   block_barrier = {};
   for (auto& barrier : warp_barriers) barrier = {};
   for (unsigned thread = 0; thread < THREADS; ++thread) {
@@ -159,3 +160,5 @@ int cuStreamIsCapturing(void*, int* state) { return *state = capturing, SUCCESS;
 NOTHING(cuDeviceGet) NOTHING(cuDevicePrimaryCtxRetain) NOTHING(cuCtxPushCurrent_v2) NOTHING(cuCtxPopCurrent_v2)
 NOTHING(cuCtxSetCurrent) NOTHING(cuModuleUnload) NOTHING(cuStreamSynchronize) NOTHING(cuThreadExchangeStreamCaptureMode)
 }
+
+#include "mma.cpp"

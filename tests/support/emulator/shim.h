@@ -70,3 +70,9 @@ inline unsigned __ballot_sync(unsigned, bool own) {
   for (int lane = 0; lane < 32; ++lane) votes |= all[lane] << lane;
   return votes;
 }
+template <class T> T __shfl_sync(unsigned, T own, unsigned lane) { return from_lane(own, lane % 32); }
+inline bool __any_sync(unsigned mask, bool own) { return __ballot_sync(mask, own); }
+inline bool __all_sync(unsigned mask, bool own) { return !__ballot_sync(mask, !own); }
+inline void __syncwarp() { __ballot_sync(0, false); }
+
+#include "mma.h"
