@@ -50,7 +50,7 @@ class Program:
         return json.dumps(stored, separators=(",", ":"), sort_keys=True)
 
     @classmethod
-    def decode(cls, text: str) -> "Program":
+    def decode(cls, text: str, host_slots: int = HOST_SLOTS) -> "Program":
         """Reads a stored program, and refuses one that is malformed."""
         if len(text) > MAX_PROGRAM_CHARACTERS:
             raise InvalidInput(f"the program is longer than the limit of {MAX_PROGRAM_CHARACTERS} characters.")
@@ -65,12 +65,12 @@ class Program:
             )
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise InvalidInput(f"the program is malformed: {error}") from None
-        program.validate()
+        program.validate(host_slots)
         return program
 
-    def validate(self) -> None:
+    def validate(self, host_slots: int = HOST_SLOTS) -> None:
         for name, count, low, high in [
-            ("host inputs", self.host_inputs, 0, HOST_SLOTS),
+            ("host inputs", self.host_inputs, 0, host_slots),
             ("device inputs", self.device_inputs, 0, MAX_DEVICE_INPUTS),
             ("steps", len(self.steps), 0, MAX_STEPS),
             ("operands", sum(len(step.inputs) + step.output_count for step in self.steps), 0, MAX_STEP_OPERANDS),
@@ -164,7 +164,7 @@ class Fused(Op):
         for step, runner, done in zip(program.steps, runners, spent, strict=True):
             on_host = table.meaning(step.op_type).host_inputs
             operands = [None if value is None else values[value] for value in step.inputs]
-            operands = [each if slot in on_host else _as_data(t, each) for slot, each in enumerate(operands)]
+            operands = [each if slot in on_host else as_data(t, each) for slot, each in enumerate(operands)]
             try:
                 table.check_dtypes(step.op_type, [None if each is None else each.dtype for each in operands])
                 values += runner(t, self._step_operands(t, step, operands))
@@ -172,7 +172,7 @@ class Fused(Op):
                 raise InvalidInput(f"in its {step.op_type} step, {error}") from None
             for value in done:
                 values[value] = None  # As NumPy arrays, all of a long region's values would not fit in memory.
-        return [_as_data(t, values[value]) for value in program.outputs]
+        return [as_data(t, values[value]) for value in program.outputs]
 
     def _step_operands(self, t: Algebra, step: Step, operands: list[Any]) -> list[Any]:
         return operands
@@ -225,7 +225,7 @@ def _computes(step: Step) -> bool:
     return is_arithmetic and "to" not in step.attributes
 
 
-def _as_data(t: Algebra, value: Tensor | HostValue | None) -> Tensor:
+def as_data(t: Algebra, value: Tensor | HostValue | None) -> Tensor:
     if not isinstance(value, HostValue):
         return value
     if len(value.words) > MAX_INLINE_ELEMENTS:

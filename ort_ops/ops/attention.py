@@ -1,0 +1,227 @@
+"""Attention: two matrix products with a softmax between them, and the steps around them, as one stage."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ort_ops import dtypes
+from ort_ops.errors import InvalidInput
+from ort_ops.indexmap.algebra import Algebra, Tensor, broadcast_shape, checked_shape, common_dtype
+from ort_ops.indexmap.index import Index
+from ort_ops.indexmap.lazy import Lazy, Reader
+from ort_ops.indexmap.maps import IndexMaps
+from ort_ops.indexmap.scalar import Position
+from ort_ops.indexmap.sizes import Shape, Size, assume, is_empty, product
+from ort_ops.ops import table
+from ort_ops.ops.base import HostValue, Op, zeros
+from ort_ops.ops.fused import MAX_DEVICE_INPUTS, Program, as_data
+from ort_ops.ops.standard.formula import Term, term
+from ort_ops.ops.standard.reductions import folded
+
+HOST_SLOTS = 24
+
+# The places of the program's outputs. The keys are `[..., size, keys]`, as the first product takes them.
+QUERIES, KEYS, VALUES, SCORES, WEIGHTS, RESULT, FIRST_KEPT = range(7)
+
+Inputs = Sequence[Tensor | HostValue | None]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A call in which every query has one row of scores, so that a kernel need not store them.
+
+    The operands are `[*batch, queries, size]`, `[*batch, keys, size]` and `[*batch, keys, value size]`, of one type,
+    which is also the result's. Any length may turn out to be 0.
+    """
+
+    queries: Lazy
+    keys: Lazy
+    values: Lazy
+    # From the unscaled float32 sums `[*batch, queries, keys]` to the softmax's operand, of that shape and a float type.
+    # It reads the sums at its own index only, and has stock's roundings in it as conversions.
+    scores: Callable[[Lazy], Lazy]
+    # Whether a row whose softmax is NaN has weights of 0 instead.
+    guarded: bool
+    # Of the first output.
+    shape: Shape
+    _offsets: Lazy
+
+    def offset(self, index: Index) -> Index:
+        """Where in the first output the element at a flat index of `[*batch, queries, value size]` belongs."""
+        position = Reader().read(self._offsets, index, None)
+        assert isinstance(position, Position)
+        return position.index
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """The inputs are `HOST_SLOTS` optional host inputs, and then the device inputs.
+
+    `program` has all the steps but the two products, whose results are its last two device inputs. The first product
+    is multiplied by `scale` before it is rounded. Between `SCORES` and `WEIGHTS` lie only a Softmax of the last axis,
+    casts, reshapes and, if it is `guarded`, the replacement of NaN by 0. Only reshapes and transposes lead to `RESULT`.
+
+    The outputs from `FIRST_KEPT` on are what the keys and values are made of, such as a new cache or rotated keys. A
+    plan may write them first, so that they are computed once. The first `written` of them are outputs of the stage.
+    """
+
+    program: str
+    scale: float = 1.0
+    guarded: bool = False
+    written: int = 0
+
+    host_inputs = tuple(range(HOST_SLOTS))
+    max_inputs = HOST_SLOTS + MAX_DEVICE_INPUTS
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        program = _decoded(self.program)
+        if program.device_inputs < 2 or not 0 <= self.written <= len(program.outputs) - FIRST_KEPT:
+            raise InvalidInput("the program lacks an input or an output of attention.")
+
+    @property
+    def output_count(self) -> int:
+        return 1 + self.written
+
+    def run(self, t: Algebra, inputs: Inputs, multiply: Callable[..., Tensor] | None = None) -> list[Tensor]:
+        """`multiply` stands in for `matrix_product`."""
+        multiply = multiply or matrix_product
+        call = _Call(self, t, inputs)
+        call.give(0, multiply(t, call[QUERIES], call[KEYS], self.scale))
+        call.give(1, multiply(t, call[WEIGHTS], call[VALUES], 1.0))
+        return [call[place] for place in range(RESULT, FIRST_KEPT + self.written)]
+
+    def kept(self, maps: IndexMaps, inputs: Inputs) -> list[Lazy]:
+        call = _Call(self, maps, inputs)
+        return [call[place] for place in range(FIRST_KEPT, len(call.program.outputs))]
+
+    def problem(self, inputs: Inputs, kept: Sequence[Lazy] = ()) -> Problem | None:
+        """None unless the call is known, or can be assumed, to be one. `kept` are the stored forms of `self.kept`."""
+        maps = _Transposes()
+        call = _Call(self, maps, inputs, kept)
+        queries, keys = call[QUERIES], call[KEYS]
+        grid = _product_shape(queries, keys)
+        *batch, rows, columns = grid
+
+        def with_sums(sums: Lazy) -> _Call:
+            scored = _Call(self, maps, inputs, kept)
+            scored.give(0, _scaled(Term(maps, sums), self.scale).to(queries.dtype))
+            return scored
+
+        trial = with_sums(zeros(maps, dtypes.FLOAT32, grid))
+        scores, weights, values = trial[SCORES], trial[WEIGHTS], call[VALUES]
+        *outer, _, width = result = _product_shape(weights, values)
+        pairs = [(scores.count, product(grid)), (scores.shape[-1], columns), (product(outer), product(batch))]
+        pairs += [(weights.count, product(grid)), (weights.shape[-2], rows), (weights.shape[-1], columns)]
+        if values.dtype != queries.dtype or not all(assume(left == right) for left, right in pairs):
+            return None
+        if is_empty((*grid, *result)):
+            return None
+        size, rank = queries.shape[-1], len(grid)
+        keys = maps.transpose(maps.broadcast(keys, (*batch, size, columns)), [*range(rank - 2), rank - 1, rank - 2])
+
+        maps.made.clear()
+        call.give(1, zeros(maps, values.dtype, result))
+        shape = call[RESULT].shape
+        return Problem(
+            maps.broadcast(queries, (*batch, rows, size)),
+            keys,
+            maps.reshape(maps.broadcast(values, (*outer, columns, width)), (*batch, columns, width)),
+            lambda sums: maps.reshape(with_sums(sums)[SCORES], grid),
+            self.guarded,
+            shape,
+            maps.undone(product(shape)),
+        )
+
+
+def matrix_product(t: Algebra, left: Tensor, right: Tensor, scale: float) -> Tensor:
+    """MatMul of operands that have two axes at least, times `scale`, with sums in float32 at least."""
+    shape = _product_shape(left, right)
+    a, b = term(t, left), term(t, right)
+    if isinstance(left, np.ndarray):  # The terms of the sums would not fit in memory.
+        return _scaled(Term(t, a.tensor @ b.tensor), scale).to(left.dtype)
+    rank = len(right.shape)
+    columns = t.transpose(b.tensor, [*range(rank - 2), rank - 1, rank - 2])
+    rows = Term(t, t.reshape(a.tensor, (*left.shape[:-1], 1, left.shape[-1])))
+    terms = rows * Term(t, t.reshape(columns, (*right.shape[:-2], 1, right.shape[-1], left.shape[-1])))
+    return t.reshape(_scaled(folded(terms, "add"), scale).to(left.dtype), shape)
+
+
+def _scaled(sums: Term, scale: float) -> Term:
+    return sums if scale == 1 else sums * scale
+
+
+def _product_shape(left: Tensor, right: Tensor) -> Shape:
+    common_dtype([left, right])
+    if min(len(left.shape), len(right.shape)) < 2 or left.shape[-1] != right.shape[-2]:
+        raise InvalidInput(f"matrices of shapes {tuple(left.shape)} and {tuple(right.shape)} cannot be multiplied.")
+    return checked_shape((*broadcast_shape(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1]))
+
+
+@functools.lru_cache(maxsize=64)
+def _decoded(text: str) -> Program:
+    return Program.decode(text, HOST_SLOTS)
+
+
+class _Call:
+    """Gives the program's outputs by their places, and runs only the steps that they need."""
+
+    def __init__(self, op: Attention, t: Algebra, inputs: Inputs, kept: Sequence[Tensor] = ()) -> None:
+        self._t, self.program = t, _decoded(op.program)
+        hosts, devices = self.program.host_inputs, self.program.device_inputs - 2
+        given: list[Any] = [*inputs[:hosts], *inputs[HOST_SLOTS:]]
+        if len(given) != hosts + devices or any(each is None for each in given):
+            raise InvalidInput(f"it takes {hosts} host inputs and, from position {HOST_SLOTS}, {devices} others.")
+        self._first_product = len(given)
+        self._values = dict(enumerate(given))
+        self._values.update(enumerate(map(HostValue.of, self.program.constants), len(given) + 2))
+        self._values.update(zip(self.program.outputs[FIRST_KEPT:], kept, strict=False))
+
+    def give(self, which: int, result: Tensor) -> None:
+        """Supplies the first or the second product."""
+        self._values[self._first_product + which] = result
+
+    def __getitem__(self, place: int) -> Tensor:
+        program, values, t = self.program, self._values, self._t
+        first = self._first_product + 2 + len(program.constants) + sum(step.output_count for step in program.steps)
+        wanted, due = {program.outputs[place]}, []
+        for step in reversed(program.steps):
+            first -= step.output_count
+            if any(number in wanted and number not in values for number in range(first, first + step.output_count)):
+                wanted.update(number for number in step.inputs if number is not None)
+                due.append((first, step))
+        for first, step in reversed(due):
+            meaning = table.meaning(step.op_type)
+            operands = [None if number is None else values[number] for number in step.inputs]
+            operands = [each if slot in meaning.host_inputs else as_data(t, each) for slot, each in enumerate(operands)]
+            try:
+                table.check_dtypes(step.op_type, [None if each is None else each.dtype for each in operands])
+                results = meaning.bind(step)(t, operands)
+            except InvalidInput as error:
+                raise InvalidInput(f"in its {step.op_type} step, {error}") from None
+            for number, result in enumerate(results, first):
+                values.setdefault(number, result)
+        return as_data(t, values[program.outputs[place]])
+
+
+class _Transposes(IndexMaps):
+    """Notes each transpose, so that a chain of them and of reshapes can be followed backwards."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.made: list[tuple[Shape, Sequence[int]]] = []
+
+    def transpose(self, x: Lazy, order: Sequence[int]) -> Lazy:
+        result = super().transpose(x, order)
+        self.made.append((result.shape, order))
+        return result
+
+    def undone(self, count: Size) -> Lazy:
+        """For each element of the chain's operand, its offset in the chain's result."""
+        offsets = self.iota(count)
+        for shape, order in reversed(self.made):
+            offsets = super().transpose(self.reshape(offsets, shape), np.argsort(order).tolist())
+        return offsets
