@@ -17,6 +17,8 @@ from ort_ops.indexmap.lazy import Lazy, Scan
 from ort_ops.indexmap.maps import Compaction, IndexMaps
 from ort_ops.indexmap.scalar import Buffer
 from ort_ops.indexmap.sizes import maximum, prefer
+from ort_ops.ops import Op
+from ort_ops.ops.base import HostValue
 from ort_ops.schedule import outputs as schedule
 from ort_ops.schedule import parts, scans
 from ort_ops.schedule.choices import Chooser
@@ -34,6 +36,23 @@ _WRITERS: dict[type[parts.Part], Callable[[Kernel, Any], None]] = {
     parts.RangeCheck: add_range_check,
     scans.RunningSums: add_running_sums,
 }
+
+Operands = Sequence[Lazy | HostValue | None]
+Write = Callable[[Device, Chooser], None]
+
+# `prepared` for the kinds of stage that are more than index maps.
+STAGE_WRITERS: dict[type[Op], Callable[[Any, Operands], Write]] = {}
+
+
+def prepared(op: Op, operands: Operands) -> Write:
+    """Checks the operands, and returns what writes the outputs. A general plan learns from the checks between the two:
+    sizes that they show to be equal become one symbol.
+    """
+    if writer := STAGE_WRITERS.get(type(op)):
+        return writer(op, operands)
+    maps = IndexMaps()
+    outputs = op.run(maps, operands)
+    return lambda device, chooser: write_outputs(device, chooser, maps, outputs)
 
 
 def write_outputs(device: Device, chooser: Chooser, maps: IndexMaps, outputs: Sequence[Any]) -> None:

@@ -11,7 +11,8 @@ from typing import Protocol
 from ort_ops import dtypes
 from ort_ops.dtypes import DType
 from ort_ops.errors import CompileError
-from ort_ops.indexmap.sizes import Shape, Size, Traced, assume, log2_ceiling, maximum, reciprocal, total
+from ort_ops.indexmap.sizes import Routine, Shape, Size, Traced, assume, log2_ceiling, maximum, reciprocal, total
+from ort_ops.schedule.card import THREADS
 
 MAX_ARGUMENTS = 4000  # CUDA allows 32,764 bytes.
 # Dead threads of the last block compute indices a little past the end, which must not wrap around either.
@@ -36,6 +37,7 @@ class Launch:
     name: str
     source: str
     blocks: Size
+    threads: int
     shared_bytes: Size
     words: tuple[Size, ...]
 
@@ -53,6 +55,8 @@ class Device(Protocol):
 
     def launch(self, launch: Launch) -> None: ...
 
+    def call(self, routine: Routine, words: Sequence[Size]) -> None: ...
+
     def wait(self) -> tuple[Size, Size]: ...
 
 
@@ -67,9 +71,13 @@ class Kernel:
     """Each part has its own range of blocks, and sees its number within that range as `block`.
 
     No size is written into the source, so that a new shape rarely needs a new kernel.
+    `resident` is how many blocks a multiprocessor must have registers for. A kernel that `prefetches` calls
+    `await_inputs` itself.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int = THREADS, resident: int | None = None, prefetches: bool = False) -> None:
+        self._threads, self._prefetches = threads, prefetches
+        self._bounds = "THREADS" if resident is None else f"THREADS, {resident}"
         self._entries: list[Size | Divisor] = []
         self._length = 0
         self._places: dict[tuple[bool, int], int] = {}
@@ -113,6 +121,7 @@ class Kernel:
         if not self._parts:
             return
         body = "const i64* words = arguments.words;\nu32 block = blockIdx.x;\n"
+        body += "" if self._prefetches else "await_inputs();\nlet_next_start();\n"
         for blocks, text in self._parts[:-1]:
             count = f"(u32){self.word(blocks)}"
             body += f"if (block < {count}) {{\n{_indented(text)}\n  return;\n}}\nblock -= {count};\n"
@@ -124,10 +133,10 @@ class Kernel:
         source = "\n".join(
             [
                 _header("scalar"),
-                f"typedef u{bits} index_t;\n",
+                f"typedef u{bits} index_t;\nconstexpr u32 THREADS = {self._threads};\n",
                 *map(_header, [*self._helpers, *self._schedules]),
                 f"struct Arguments {{ i64 words[{self._length}]; }};\n",
-                f'extern "C" __global__ void __launch_bounds__(THREADS) {name}('
+                f'extern "C" __global__ void __launch_bounds__({self._bounds}) {name}('
                 f"const __grid_constant__ Arguments arguments) {{\n{_indented(body)}\n}}\n",
             ]
         )
@@ -139,7 +148,7 @@ class Kernel:
             else:
                 words.append(entry)
         blocks = total(blocks for blocks, _ in self._parts)
-        device.launch(Launch(name, source, blocks, self._shared_bytes, tuple(words)))
+        device.launch(Launch(name, source, blocks, self._threads, self._shared_bytes, tuple(words)))
 
     def _place(self, entry: Size | Divisor) -> int:
         size = entry.value if isinstance(entry, Divisor) else entry

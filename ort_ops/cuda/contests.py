@@ -4,13 +4,14 @@ import hashlib
 import json
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from ort_ops.cuda import cache
 from ort_ops.cuda.launch import StreamRun
 from ort_ops.cuda.store import Loaded
 from ort_ops.dtypes import DType
+from ort_ops.indexmap.sizes import Routine
 from ort_ops.ops import Op
 from ort_ops.plan.program import Mail, Plan
 from ort_ops.plan.recording import record
@@ -37,7 +38,7 @@ def enter(op: Op, words: Sequence[int], card: Card, with_rivals: bool) -> Contes
     """The winner of an earlier contest, or else the default plan. Each of its rivals differs in one choice."""
     default, tape = record(op, words, card), _Tape()
     default.replay(words, tape, default.kernels)
-    blocks = sum(launch[1] for launch in tape.launches)
+    blocks = tape.blocks
     # The default's kernels tell the program and the kind of its sizes, and the blocks their scale.
     key = hashlib.sha256(repr((default.kernels, default.candidates, card, blocks.bit_length())).encode()).hexdigest()
     if stored := cache.read(f"{key}.choice"):
@@ -64,11 +65,11 @@ def decide(contest: Contest[Loaded], words: Sequence[int], run: StreamRun) -> Lo
     return contest.plans[winner]
 
 
-def _seconds(run: StreamRun, launches: list[Any]) -> float:
+def _seconds(run: StreamRun, launches: list[Callable[[StreamRun], None]]) -> float:
     run.gpu.synchronise(run.stream)
     start = time.perf_counter()
     for launch in launches * _RUNS_A_ROUND:
-        run.launch(*launch)
+        launch(run)
     run.gpu.synchronise(run.stream)
     return time.perf_counter() - start
 
@@ -78,7 +79,8 @@ class _Tape:
 
     def __init__(self, run: StreamRun | None = None) -> None:
         self._run = run
-        self.launches: list[Any] = []
+        self.launches: list[Callable[[StreamRun], None]] = []
+        self.blocks = 0
 
     def output(self, position: int, dtype: DType, shape: tuple[int, ...]) -> int:
         return self._run.output(position, dtype, shape) if self._run else ALIGNED_ADDRESS
@@ -89,8 +91,12 @@ class _Tape:
     def mailbox(self) -> int:
         return ALIGNED_ADDRESS
 
-    def launch(self, function: Any, blocks: int, shared_bytes: int, words: Sequence[int]) -> None:
-        self.launches.append((function, blocks, shared_bytes, words))
+    def launch(self, function: Any, blocks: int, threads: int, shared_bytes: int, words: Sequence[int]) -> None:
+        self.blocks += blocks
+        self.launches.append(lambda run: run.launch(function, blocks, threads, shared_bytes, words))
+
+    def call(self, routine: Routine, words: Sequence[int]) -> None:
+        self.launches.append(lambda run: run.call(routine, words))
 
     def wait(self) -> Mail:
         return 0, 0

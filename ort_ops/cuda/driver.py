@@ -1,4 +1,4 @@
-"""The CUDA driver, through ctypes. Its calls release the GIL, and the C bridge is lent the same entry points."""
+"""The CUDA driver, through ctypes. Its calls release the GIL."""
 
 import contextlib
 import ctypes
@@ -16,6 +16,7 @@ _INSTALL = "Install the cuda extra, as in: pip install '.[cuda]'."
 _OLDEST_DRIVER = 13000
 _OLDEST_ARCHITECTURE = 75
 _MAJOR, _MINOR, _MULTIPROCESSORS = 75, 76, 16  # Device attributes.
+_STATIC_SHARED, _MOST_DYNAMIC_SHARED = 1, 8  # Function attributes.
 _PORTABLE_AND_MAPPED = 0x1 | 0x2
 RELAXED_CAPTURE = 2  # CUstreamCaptureMode
 
@@ -89,13 +90,12 @@ class Gpu:
         self.card = Card(self.architecture, multiprocessors.value, memory_bytes.value)
         if self.architecture < _OLDEST_ARCHITECTURE:
             raise Unavailable(f"GPU {ordinal} is sm_{self.architecture}. Kernels need sm_75 or later; run on the CPU.")
-        # Pinned host memory that kernels write to: half for Python, and half for the bridge.
+        # Pinned host memory that kernels write to.
         mailboxes = c_void_p()
         with self.current():
-            self._call("cuMemHostAlloc", byref(mailboxes), 2 * MAILBOXES * MAILBOX_BYTES, _PORTABLE_AND_MAPPED)
+            self._call("cuMemHostAlloc", byref(mailboxes), MAILBOXES * MAILBOX_BYTES, _PORTABLE_AND_MAPPED)
         first = mailboxes.value or 0
         self.free_mailboxes = [first + number * MAILBOX_BYTES for number in range(MAILBOXES)]
-        self.bridge_mailboxes = first + MAILBOXES * MAILBOX_BYTES
         # A CUDA graph does not keep its kernels loaded, and may be launched at any later time.
         self.captured: set[Function] = set()
 
@@ -121,6 +121,8 @@ class Gpu:
         with self.current():
             self._call("cuModuleLoadData", byref(module), image)
             self._call("cuModuleGetFunction", byref(handle), module, name.encode())
+            self._call("cuFuncGetAttribute", byref(static := c_int()), _STATIC_SHARED, handle)
+            self._call("cuFuncSetAttribute", handle, _MOST_DYNAMIC_SHARED, self.card.shared_bytes - static.value)
         function = Function(handle.value or 0, image)
         weakref.finalize(function, self._unload, module).atexit = False
         return function

@@ -8,10 +8,10 @@ from ort_ops.cuda.driver import Function, Gpu
 from ort_ops.cuda.store import Loaded, Plans
 from ort_ops.dtypes import DType
 from ort_ops.errors import DeviceError, InvalidInput
+from ort_ops.indexmap.sizes import Routine
 from ort_ops.ops import Op
 from ort_ops.plan.program import Mail
 from ort_ops.plan.recording import record
-from ort_ops.schedule.card import THREADS
 
 _MAX_BLOCKS = (1 << 31) - 1
 
@@ -64,6 +64,9 @@ class StreamRun:
     def scratch(self, size_bytes: int) -> int:
         raise NotImplementedError
 
+    def call(self, routine: Routine, words: Sequence[int]) -> None:
+        raise NotImplementedError
+
     def mailbox(self) -> int:
         if self.gpu.is_capturing(self.stream):
             raise InvalidInput(
@@ -77,11 +80,11 @@ class StreamRun:
         _Mail.from_address(self._mailbox)[:] = [0, 0]
         return self._mailbox
 
-    def launch(self, function: Function, blocks: int, shared_bytes: int, words: Sequence[int]) -> None:
+    def launch(self, function: Function, blocks: int, threads: int, shared_bytes: int, words: Sequence[int]) -> None:
         if blocks > _MAX_BLOCKS:
             raise InvalidInput("the tensor is too large for one kernel.")
         if blocks:
-            self.gpu.launch(function, blocks, THREADS, shared_bytes, self.stream, words)
+            self.gpu.launch(function, blocks, threads, shared_bytes, self.stream, words)
 
     def wait(self) -> Mail:
         self.gpu.synchronise(self.stream)

@@ -45,6 +45,14 @@ class Code(IntEnum):
     LAUNCH = 19
     WAIT = 20
     MAIL = 21
+    CALL = 22
+
+
+class Routine(IntEnum):
+    """What a CALL runs in one of NVIDIA's libraries. The C file of each says what its words mean."""
+
+    PRODUCT = 0
+    CONVOLUTION = 1
 
 
 class Instruction(NamedTuple):

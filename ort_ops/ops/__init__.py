@@ -18,11 +18,27 @@ DOMAIN_VERSION = 2
 
 OPS: dict[str, type[Op]] = {op.__name__: op for op in (Cast, Fused, OneHot, Split, Tile, WhereIndex)}
 
-__all__ = ["DOMAIN", "DOMAIN_VERSION", "OPS", "Cast", "Fused", "OneHot", "Op", "Split", "Tile", "WhereIndex", "build"]
+STAGES: dict[str, type[Op]] = {}
+"""The operators that run only inside an engine. ONNX Runtime does not know them."""
+
+__all__ = [
+    "DOMAIN",
+    "DOMAIN_VERSION",
+    "OPS",
+    "STAGES",
+    "Cast",
+    "Fused",
+    "OneHot",
+    "Op",
+    "Split",
+    "Tile",
+    "WhereIndex",
+    "build",
+]
 
 
 def build(op_type: str, attributes: Mapping[str, Any], output_count: int) -> Op:
     """The operator that a node stands for. Raises `InvalidInput` if the node is malformed."""
-    if op_type not in OPS:
+    if (kind := OPS.get(op_type) or STAGES.get(op_type)) is None:
         raise InvalidInput(f"the domain has no operator {op_type!r}. A newer ort_ops may have it.")
-    return build_op(OPS[op_type], attributes, output_count)
+    return build_op(kind, attributes, output_count)

@@ -4,6 +4,7 @@ onnx-ir's ready-made passes are not among them. Those also change what a rewrite
 own unread nodes, functions and opsets, and merge two equal Bernoulli nodes.
 """
 
+import functools
 from collections.abc import Callable
 
 import onnx_ir as ir
@@ -11,7 +12,7 @@ import onnx_ir as ir
 from ort_ops import shapes
 from ort_ops.graph import editing, inlining
 from ort_ops.graph.bodies import ORIGIN_KEY
-from ort_ops.passes import extensions, fusion, migration
+from ort_ops.passes import extensions, fusion, migration, stages
 from ort_ops.passes.fusion import softmax_names
 from ort_ops.passes.report import Decision
 from ort_ops.passes.single_nodes import lowering, replacing
@@ -70,7 +71,16 @@ def _fuse(state: State) -> None:
     if not invalid and any(facts.rank(value) == 0 for value in model.graph.inputs):
         facts.believes_scalars = False
         shapes.refresh(model, facts)
-    state.report.regions = fusion.fuse(model, facts, leave=leave, optimised=optimised, bodies=state.bodies)
+    stages.run(stages.EXPANSIONS, state, leave)
+    regions = fusion.fuse(
+        model,
+        facts,
+        leave=leave,
+        optimised=optimised,
+        bodies=state.bodies,
+        make_stages=functools.partial(stages.run, stages.STAGES, state, leave) if state.settings.engine else None,
+    )
+    state.report.regions += regions
     facts.believes_scalars = True  # What is inferred from here on only describes nodes, for plans that check it.
     homes = {name: region.name for region in state.report.regions for name in region.node_names}
     for node, name in labels.items():

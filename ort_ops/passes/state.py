@@ -30,6 +30,16 @@ class Goal(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
+class Target:
+    """What engines are made for."""
+
+    architecture: int
+    """Of the oldest card that they must run on."""
+    tf32: bool = True
+    """The provider's `use_tf32`."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Settings:
     goal: Goal
     target: str = "native"
@@ -40,6 +50,8 @@ class Settings:
     user_rules: Sequence[Rule] = ()
     captured: bool = False
     """A CUDA graph is to be captured, which ONNX Runtime may refuse for the copies between host and device."""
+    engine: Target | None = None
+    """None for a portable file, which has no engines."""
 
 
 class State:

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ort_ops import dtypes
-from ort_ops.codegen.emit import write_outputs
+from ort_ops.codegen.emit import prepared
 from ort_ops.errors import CompileError, InvalidInput
 from ort_ops.indexmap.general import GeneralTrace
 from ort_ops.indexmap.lazy import Lazy
-from ort_ops.indexmap.maps import IndexMaps
 from ort_ops.indexmap.nodes import expression_pool
 from ort_ops.indexmap.sizes import Code, Size, Traced
 from ort_ops.ops import Op
@@ -69,17 +68,17 @@ def _recorded(op: Op, inputs: Descriptions, card: Card, assumes: bool) -> _Recor
     flipped: set[int] = set()
     has_assumed = False
     for _ in range(_MOST_ATTEMPTS):
-        trace, maps = GeneralTrace(assumes, answers), IndexMaps()
+        trace = GeneralTrace(assumes, answers)
         trace.has_assumed = has_assumed
         try:
             with expression_pool():
-                outputs = op.run(maps, _operands(trace, inputs))
+                write = prepared(op, _operands(trace, inputs))
                 # Sizes that must be equal become one symbol, so that what is computed from them is equal too.
                 if (narrowed := description.with_zeros(inputs, trace.zeros)) != inputs:
                     inputs, answers, flipped, has_assumed = narrowed, [], set(), trace.has_assumed
                     continue
                 recorder = Recorder(trace, card)
-                write_outputs(recorder, Chooser(card, {}, general=True, rare=not assumes), maps, outputs)
+                write(recorder, Chooser(card, {}, general=True, rare=not assumes))
                 return _Recording(recorder.plan(), trace, inputs)
         except InvalidInput:
             last = max(set(range(len(trace.answers))) - flipped, default=None)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from ort_ops.dtypes import DType
-from ort_ops.indexmap.sizes import ARITHMETIC, Code, Instruction
+from ort_ops.indexmap.sizes import ARITHMETIC, Code, Instruction, Routine
 from ort_ops.schedule.choices import Candidates
 
 Mail = tuple[int, int]
@@ -27,7 +27,9 @@ class Machine(Protocol):
 
     def mailbox(self) -> int: ...
 
-    def launch(self, function: Any, blocks: int, shared_bytes: int, words: Sequence[int]) -> None: ...
+    def launch(self, function: Any, blocks: int, threads: int, shared_bytes: int, words: Sequence[int]) -> None: ...
+
+    def call(self, routine: Routine, words: Sequence[int]) -> None: ...
 
     def wait(self) -> Mail: ...
 
@@ -41,7 +43,7 @@ class Plan:
     """A guard that fails may come after outputs were allocated or kernels launched. Starting again is safe, because
     the guards on the outputs' shapes come before their allocation, and no kernel changes an input.
 
-    An OUTPUT's literal is its position, and a LAUNCH's is a place in `kernels`.
+    An OUTPUT's literal is its position, a LAUNCH's is a place in `kernels`, and a CALL's is a `Routine`.
     """
 
     instructions: Sequence[Instruction]
@@ -102,7 +104,7 @@ class Plan:
             "  return True",
         ]
         scope: dict[str, Any] = {code.name: function for code, function in ARITHMETIC.items()}
-        scope["dtypes"] = self.output_dtypes
+        scope["dtypes"], scope["routines"] = self.output_dtypes, tuple(Routine)
         exec("\n".join(lines), scope)
         scope["prepare"] = functools.lru_cache(maxsize=8)(scope["prepare"])
         return scope.pop("replay")
@@ -121,7 +123,9 @@ def _statement(result: str, instruction: Instruction) -> str:
     if code in ARITHMETIC:
         return f"{result} = {code.name}({', '.join(names)})"
     if code is Code.LAUNCH:
-        return f"machine.launch(functions[{literal}], {names[0]}, {names[1]}, [{', '.join(names[2:])}])"
+        return f"machine.launch(functions[{literal}], {', '.join(names[:3])}, [{', '.join(names[3:])}])"
+    if code is Code.CALL:
+        return f"machine.call(routines[{literal}], [{', '.join(names)}])"
     expression = {
         Code.CONSTANT: f"{literal}",
         Code.WORD: f"words[{literal}]",

@@ -3,13 +3,12 @@
 import itertools
 from collections.abc import Sequence
 
-from ort_ops.codegen.emit import write_outputs
+from ort_ops.codegen.emit import prepared
 from ort_ops.codegen.kernel import Launch
 from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput
-from ort_ops.indexmap.maps import IndexMaps
 from ort_ops.indexmap.nodes import expression_pool
-from ort_ops.indexmap.sizes import Code, Shape, Size, Trace, product
+from ort_ops.indexmap.sizes import Code, Routine, Shape, Size, Trace, product
 from ort_ops.ops import Op
 from ort_ops.plan import signature
 from ort_ops.plan.program import KernelSource, Mail, Plan
@@ -24,7 +23,7 @@ def record(
 
     `choices` replaces defaults by others of the `candidates` that a plan lists.
     """
-    recorder, chooser, maps = Recorder(Trace(), card, mails), Chooser(card, choices or {}), IndexMaps()
+    recorder, chooser = Recorder(Trace(), card, mails), Chooser(card, choices or {})
     places = itertools.count()
 
     def take() -> Size:
@@ -32,7 +31,7 @@ def record(
         return recorder.trace.pure(Code.WORD, int(words[place]), literal=place)
 
     with expression_pool():
-        write_outputs(recorder, chooser, maps, op.run(maps, signature.operands(take)))
+        prepared(op, signature.operands(take))(recorder, chooser)
     return recorder.plan(chooser.candidates)
 
 
@@ -64,8 +63,12 @@ class Recorder:
         return self.trace.multiple(self.trace.effect(Code.MAILBOX, signature.ALIGNED_ADDRESS), 1)
 
     def launch(self, launch: Launch) -> None:
-        self.trace.effect(Code.LAUNCH, 0, launch.blocks, launch.shared_bytes, *launch.words, literal=len(self.kernels))
+        sizes = launch.blocks, launch.threads, launch.shared_bytes
+        self.trace.effect(Code.LAUNCH, 0, *sizes, *launch.words, literal=len(self.kernels))
         self.kernels.append(KernelSource(launch.name, launch.source))
+
+    def call(self, routine: Routine, words: Sequence[Size]) -> None:
+        self.trace.effect(Code.CALL, 0, *words, literal=int(routine))
 
     def wait(self) -> tuple[Size, Size]:
         mail = enumerate(next(self._mails, (0, 0)))

@@ -9,13 +9,13 @@ import numpy as np
 from ort_ops import dtypes
 from ort_ops.cuda import driver, store
 from ort_ops.cuda.cupy_arrays import cupy, downloaded, uploaded
-from ort_ops.cuda.launch import StreamRun
 from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput
 from ort_ops.ops import Cast, Op, Split
 from ort_ops.ops.base import HostValue
 from ort_ops.ops.twin import NumpyAlgebra
 from ort_ops.plan import signature
+from ort_ops.runtime.bridge.calls import BridgeRun
 
 # A strided input needs code for each part, so for more than these it is made contiguous first.
 _MAX_STRIDED_PARTS = 8
@@ -95,7 +95,7 @@ def run_through_gpu(op: Op, inputs: Sequence[np.ndarray | None]) -> list[np.ndar
         raise _too_large(error) from None
 
 
-class _CupyRun(StreamRun):
+class _CupyRun(BridgeRun):
     def __init__(self, cp: Any, device_id: int) -> None:
         super().__init__(driver.gpu(device_id), cp.cuda.get_current_stream(device_id).ptr)
         self.gpu.make_current()

@@ -23,7 +23,7 @@ def launches(plan, words):
 
     class Machine:
         output = scratch = staticmethod(lambda *_: 1 << 20)
-        launch = staticmethod(lambda _, blocks, shared_bytes, arguments: found.append((blocks, arguments)))
+        launch = staticmethod(lambda _, blocks, threads, shared_bytes, arguments: found.append((blocks, arguments)))
 
     found = []
     assert plan.replay(words, Machine, plan.kernels)

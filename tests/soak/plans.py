@@ -48,6 +48,8 @@ class Shapes:
     def launch(self, *launch):
         pass
 
+    call = launch
+
     def wait(self):
         return 0, 0
 

@@ -133,7 +133,7 @@ class _Dry:
     def output(self, *_):
         return signature.ALIGNED_ADDRESS
 
-    scratch = mailbox = launch = output
+    scratch = mailbox = launch = call = output
 
     def wait(self):
         return 0, 0

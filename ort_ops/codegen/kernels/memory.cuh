@@ -1,6 +1,6 @@
-// Wide loads and stores, and index arithmetic. The glue defines `index_t`, of 32 bits where everything fits.
+// Wide loads and stores, and index arithmetic. The glue defines THREADS, and `index_t`, of 32 bits if all fits.
 
-constexpr u32 THREADS = 256, WARP = 32, WARPS = THREADS / WARP, WHOLE_WARP = 0xffffffff;
+constexpr u32 WARP = 32, WARPS = THREADS / WARP, WHOLE_WARP = 0xffffffff;
 
 #ifdef __CUDA_ARCH__
 extern __shared__ uint4 shared_memory[];
@@ -19,6 +19,21 @@ template <class T> DEVICE T* pointer(i64 address) {
 DEVICE void prefetch(const void* address) {
 #ifdef __CUDA_ARCH__
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
+// In an engine, a kernel may start while the one before it runs. Until it has called this, it may touch only memory
+// that no launch writes. Every block must call it, or a later kernel could overtake an earlier one.
+DEVICE void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The next kernel's blocks may start once all of this one's have said so, or have ended.
+DEVICE void let_next_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

@@ -1,6 +1,6 @@
 """The passes of fusion, in order."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 
 import onnx_ir as ir
 
@@ -23,7 +23,13 @@ from ort_ops.passes.single_nodes import lowering
 
 
 def fuse(
-    model: ir.Model, facts: shapes.Facts, *, leave: Container[ir.Node], optimised: bool, bodies: Bodies
+    model: ir.Model,
+    facts: shapes.Facts,
+    *,
+    leave: Container[ir.Node],
+    optimised: bool,
+    bodies: Bodies,
+    make_stages: Callable[[], None] | None = None,
 ) -> list[FusedRegion]:
     """Replaces regions of the main graph and its subgraphs by Fused nodes. `facts` is out of date afterwards.
 
@@ -38,7 +44,7 @@ def fuse(
         units = _units(graph, facts, opset, leave, optimised)
         return regions.worthwhile(_groups(graph, units, facts), facts)
 
-    if not optimised and not any(map(choose, editing.all_graphs(model.graph))):
+    if not (optimised or make_stages) and not any(map(choose, editing.all_graphs(model.graph))):
         return []
     if optimised and multiply_patches(model, facts, bodies.names):
         shapes.refresh(model, facts)
@@ -48,6 +54,8 @@ def fuse(
     if optimised:
         absorb_transposes(model, facts)
     shapes.refresh(model, facts)
+    if make_stages:
+        make_stages()
     chosen = [(graph, choose(graph)) for graph in editing.all_graphs(model.graph)]
     # Inner graphs first: their bodies are copied while the outer values are still the original ones.
     made = [

@@ -122,7 +122,7 @@ static OrtStatus* run_node(void* kernel, OrtKernelContext* context) {
   size_t inputs = 0;
   Call call = {.node = node, .context = context, .words = words, .capacity = STACK_WORDS};
   void* popped;
-  if (node->gpu && node->gpu->push_context(node->gpu->context)) {
+  if (node->gpu && node->gpu->cuCtxPushCurrent(node->gpu->context)) {
     return ort.CreateStatus(ORT_FAIL, "ort_ops cannot use the session's GPU. An earlier CUDA error may have disabled it.");
   }
   if (ok(ort.KernelContext_GetGPUComputeStream(context, &call.stream)) && ok(ort.KernelContext_GetInputCount(context, &inputs)) &&
@@ -133,7 +133,7 @@ static OrtStatus* run_node(void* kernel, OrtKernelContext* context) {
     bridge_finish(&call, "ort_ops cannot read the node's inputs: each must be a tensor, and one that is not aligned to 16 bytes needs room for a copy.", true);
   }
   if (!return_scratch(&call, call.finished && !call.status)) bridge_finish(&call, "ort_ops cannot copy a result to its bound output.", false);
-  if (node->gpu) node->gpu->pop_context(&popped);
+  if (node->gpu) node->gpu->cuCtxPopCurrent(&popped);
   if (call.inputs != extents) free(call.inputs);
   if (call.capacity > STACK_WORDS) free(call.words);
   return outcome(&call);

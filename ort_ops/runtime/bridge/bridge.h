@@ -7,31 +7,16 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
+#include "gpu.h"
 #include "ort_api.h"
 
-#define EXPORT __attribute__((visibility("default")))
-
-enum { MAX_HOST_ELEMENTS = 4096, THREADS = 256, RECENT_SIZES = 64 };
-enum { MAILBOXES = 1024, MAILBOX_BYTES = 64 };
+enum { MAX_HOST_ELEMENTS = 4096, RECENT_SIZES = 64 };
 
 // indexmap/sizes.py has the same list.
 enum Code {
   CONSTANT, WORD, ADD, SUBTRACT, MULTIPLY, DIVIDE, MODULO, MINIMUM, MAXIMUM, LOG2_CEILING, POWER_OF_TWO, RECIPROCAL,
-  EXPECT_EQUAL, EXPECT_UNEQUAL, EXPECT_LESS, EXPECT_NOT_LESS, OUTPUT, SCRATCH, MAILBOX, LAUNCH, WAIT, MAIL,
+  EXPECT_EQUAL, EXPECT_UNEQUAL, EXPECT_LESS, EXPECT_NOT_LESS, OUTPUT, SCRATCH, MAILBOX, LAUNCH, WAIT, MAIL, CALL,
 };
-
-// A device, and the CUDA driver's entry points. Python owns it, and keeps it for good.
-typedef struct {
-  void* context;
-  char* mailboxes;
-  int (*launch)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**);
-  int (*synchronise)(void*);
-  int (*is_capturing)(void*, int*);
-  int (*push_context)(void*);
-  int (*pop_context)(void**);
-  int (*copy)(int64_t, int64_t, size_t, void*);
-  atomic_flag mailbox_taken[MAILBOXES];
-} Gpu;
 
 typedef struct {
   size_t length, registers;

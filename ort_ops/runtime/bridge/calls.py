@@ -13,11 +13,12 @@ from ort_ops import dtypes
 from ort_ops.cuda.driver import Gpu
 from ort_ops.cuda.launch import StreamRun
 from ort_ops.dtypes import DType
-from ort_ops.errors import InvalidInput
+from ort_ops.errors import DeviceError, InvalidInput
+from ort_ops.indexmap.sizes import Routine
 from ort_ops.ops import names
 from ort_ops.ops.base import HostValue
 from ort_ops.plan.signature import Layout, TensorSpec, words_of
-from ort_ops.runtime.bridge.library import library
+from ort_ops.runtime.bridge.library import gpu_table, library
 from ort_ops.runtime.host_memory import host_view
 
 # By the attribute kinds of bridge.c.
@@ -122,7 +123,16 @@ class Call:
         return address
 
 
-class OrtRun(StreamRun):
+class BridgeRun(StreamRun):
+    """Reaches NVIDIA's libraries through the bridge."""
+
+    def call(self, routine: Routine, words: Sequence[int]) -> None:
+        packed = struct.pack(f"{len(words)}q", *words)
+        if status := library().bridge_call(gpu_table(self.gpu), routine, packed, len(words), self.stream):
+            raise DeviceError(f"NVIDIA's library did not run the {routine.name.lower()} (error {status}).")
+
+
+class OrtRun(BridgeRun):
     """Replays plans in Python, on a call's memory and stream."""
 
     def __init__(self, gpu: Gpu, call: Call) -> None:

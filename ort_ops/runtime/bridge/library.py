@@ -3,15 +3,18 @@
 import ctypes
 import functools
 import importlib.util
+import threading
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
-from ort_ops.cuda.driver import MAILBOXES, Gpu
+from ort_ops.cuda.driver import Gpu
 from ort_ops.errors import Unavailable
 
 _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "start": (None, [c_void_p, c_void_p, c_void_p]),
     "finish": (None, [c_void_p, c_char_p, c_bool]),
+    "gpu": (c_void_p, [c_void_p, c_int]),
+    "call": (c_int, [c_void_p, c_int, c_char_p, c_size_t, c_void_p]),
     "output": (c_int64, [c_void_p, c_size_t, c_char_p, c_size_t]),
     "scratch": (c_int64, [c_void_p, c_size_t]),
     "shelf": (c_void_p, [c_int, c_int64]),
@@ -31,14 +34,6 @@ _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "config_entries": (c_bool, [c_void_p, c_void_p]),
     "attach": (c_bool, [c_void_p, c_void_p]),
 }
-_DRIVER_ENTRIES = [
-    "cuLaunchKernel",
-    "cuStreamSynchronize",
-    "cuStreamIsCapturing",
-    "cuCtxPushCurrent_v2",
-    "cuCtxPopCurrent_v2",
-    "cuMemcpyAsync",
-]
 
 
 def library_path() -> str:
@@ -63,21 +58,17 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
-class _GpuTable(ctypes.Structure):
-    """`Gpu` of bridge.h."""
-
-    _fields_ = (
-        ("context", c_void_p),
-        ("mailboxes", c_void_p),
-        ("entries", c_void_p * len(_DRIVER_ENTRIES)),
-        ("mailbox_taken", c_bool * MAILBOXES),
-    )
-
-
-_gpu_tables: dict[Gpu, _GpuTable] = {}
+_gpu_tables: dict[Gpu, int] = {}
+_making = threading.Lock()
 
 
 def gpu_table(gpu: Gpu) -> int:
     """The address of the bridge's view of `gpu`, which is never freed."""
-    entries = tuple(ctypes.cast(getattr(gpu.library, name), c_void_p) for name in _DRIVER_ENTRIES)
-    return ctypes.addressof(_gpu_tables.setdefault(gpu, _GpuTable(gpu.context, gpu.bridge_mailboxes, entries)))
+    with _making:
+        if gpu not in _gpu_tables:
+            if not (table := library().bridge_gpu(gpu.library._handle, gpu.ordinal)):
+                raise Unavailable(
+                    f"the C bridge cannot use GPU {gpu.ordinal}. Check nvidia-smi, and upgrade the driver."
+                )
+            _gpu_tables[gpu] = table
+        return _gpu_tables[gpu]

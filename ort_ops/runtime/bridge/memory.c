@@ -10,7 +10,7 @@ enum { ALIGNMENT = 16 };
 
 static bool copy(const Call* call, int64_t to, int64_t from, size_t size_bytes) {
   const Gpu* gpu = call->node->gpu;
-  return gpu ? !gpu->copy(to, from, size_bytes, call->stream) : !!memcpy((void*)to, (void*)from, size_bytes);
+  return gpu ? !gpu->cuMemcpyAsync(to, from, size_bytes, call->stream) : !!memcpy((void*)to, (void*)from, size_bytes);
 }
 
 static Scratch* borrow(Call* call, size_t size_bytes) {

@@ -51,7 +51,7 @@ static int64_t open_mailbox(const Call* call, int* slot) {
 }
 
 static bool act(Call* call, const int64_t* instruction, const int64_t* registers, int64_t* result, int* slot) {
-  const Gpu* gpu = call->node->gpu;
+  Gpu* gpu = call->node->gpu;
   const int64_t literal = instruction[1], count = instruction[2];
   if (count > MAX_OPERANDS) return false;
   int64_t operands[count + 1];
@@ -60,13 +60,12 @@ static bool act(Call* call, const int64_t* instruction, const int64_t* registers
     case OUTPUT: return (*result = bridge_output(call, literal, operands, count)) != -1;
     case SCRATCH: return (*result = bridge_scratch(call, operands[0])) != -1;
     case MAILBOX: return (*result = open_mailbox(call, slot)) != -1;
-    case WAIT: return !gpu->synchronise(call->stream);
+    case WAIT: return !gpu->cuStreamSynchronize(call->stream);
     case MAIL: *result = mailbox_at(gpu, *slot)[literal]; return true;
-    case LAUNCH: {
-      void* arguments = operands + 2;
+    case CALL: return !bridge_call(gpu, literal, operands, count, call->stream);
+    case LAUNCH:
       if (operands[0] == 0 || operands[0] > INT32_MAX) return operands[0] == 0;
-      return !gpu->launch((void*)literal, operands[0], 1, 1, THREADS, 1, 1, operands[1], call->stream, &arguments, NULL);
-    }
+      return !launch_kernel(gpu, (void*)literal, operands, call->stream, false);
   }
   return false;
 }
@@ -88,6 +87,6 @@ bool replay(const Plan* plan, Call* call, int* slot) {
 
 void close_mailbox(const Call* call, int slot, bool done) {
   if (slot < 0) return;
-  if (!done) call->node->gpu->synchronise(call->stream);  // A queued kernel may yet write to it.
+  if (!done) call->node->gpu->cuStreamSynchronize(call->stream);  // A queued kernel may yet write to it.
   atomic_flag_clear(&call->node->gpu->mailbox_taken[slot]);
 }

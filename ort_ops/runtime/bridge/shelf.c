@@ -108,7 +108,7 @@ bool replay_any(Call* call) {
   const uintptr_t diverted = atomic_load_explicit(&shelf->diverted, memory_order_relaxed);
   if (diverted != NO_THREAD && (diverted == EVERY_THREAD || diverted == (uintptr_t)pthread_self())) return false;
   // A capture is left to Python, which keeps the graph's kernels loaded and refuses a node that must wait.
-  if (node->gpu->is_capturing(call->stream, &capturing) || capturing) return false;
+  if (node->gpu->cuStreamIsCapturing(call->stream, &capturing) || capturing) return false;
   const uint64_t hash = hash_of_sizes(call);
   _Atomic uint64_t* recent = &node->recent[hash % RECENT_SIZES];
   uint64_t hint = atomic_load_explicit(recent, memory_order_relaxed);

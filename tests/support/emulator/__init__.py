@@ -14,9 +14,8 @@ import numpy as np
 
 from ort_ops.cuda import cache, compiler, store
 from ort_ops.cuda.driver import Gpu
-from ort_ops.cuda.launch import StreamRun
 from ort_ops.plan import signature
-from ort_ops.runtime.bridge.calls import Borrowed
+from ort_ops.runtime.bridge.calls import Borrowed, BridgeRun
 
 HERE = Path(__file__).parent
 COMPILE = ["g++", "-std=c++17", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-ffp-contract=off", f"-I{HERE}"]
@@ -69,7 +68,7 @@ def _function(name, source):
     return gpu().load(_built(text, ["-O0", *CHECKED, _driver_path()]).encode(), name)
 
 
-class Run(StreamRun):
+class Run(BridgeRun):
     def __init__(self):
         super().__init__(gpu(), 0)
         self.outputs = {}

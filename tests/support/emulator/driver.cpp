@@ -11,15 +11,18 @@
 #include <iterator>
 #include <map>
 #include <mutex>
+#include <vector>
 
 #include "shim.h"
+#include "streams.h"
 
 Coordinate threadIdx, blockIdx;
 uint4* shared_memory;
 
 namespace {
 
-constexpr size_t ARENA_BYTES = size_t(1) << 36, RED_ZONE = 1 << 20, STACK_BYTES = 1 << 18, THREADS = 256;
+constexpr size_t ARENA_BYTES = size_t(1) << 36, RED_ZONE = 1 << 20, STACK_BYTES = 1 << 18, MOST_THREADS = 1024;
+constexpr size_t MOST_SHARED_BYTES = 227 << 10;
 enum { SUCCESS, INVALID_VALUE = 1, ILLEGAL_ADDRESS = 700, MISALIGNED_ADDRESS = 716, DEADLOCK = 702 };
 
 struct Arguments { int64_t words[4096]; };
@@ -31,11 +34,12 @@ std::map<char*, size_t> allocations;
 
 void (*kernel)(Arguments);
 Arguments arguments;
-ucontext_t scheduler, threads[THREADS];
-alignas(16) char stacks[THREADS][STACK_BYTES];
-bool finished[THREADS];
-Barrier block_barrier, warp_barriers[THREADS / 32];
-uint64_t exchanged[THREADS];
+ucontext_t scheduler, threads[MOST_THREADS];
+unsigned thread_count;
+alignas(16) char stacks[MOST_THREADS][STACK_BYTES];
+bool finished[MOST_THREADS];
+Barrier block_barrier, warp_barriers[MOST_THREADS / 32];
+uint64_t exchanged[MOST_THREADS];
 unsigned long progress, blocks_run;
 int fault;
 std::mutex launching;
@@ -59,17 +63,17 @@ void run_block(bool backwards) {
   ++blocks_run;
   block_barrier = {};
   for (auto& barrier : warp_barriers) barrier = {};
-  for (unsigned thread = 0; thread < THREADS; ++thread) {
+  for (unsigned thread = 0; thread < thread_count; ++thread) {
     finished[thread] = false;
     if (!threads[thread].uc_link) getcontext(&threads[thread]);
     threads[thread].uc_stack = {stacks[thread], 0, STACK_BYTES};
     threads[thread].uc_link = &scheduler;
     makecontext(&threads[thread], run_thread, 0);
   }
-  for (unsigned left = THREADS; left && !fault;) {
+  for (unsigned left = thread_count; left && !fault;) {
     const auto before = progress;
-    for (unsigned turn = 0; turn < THREADS && !fault; ++turn) {
-      threadIdx.x = backwards ? THREADS - 1 - turn : turn;
+    for (unsigned turn = 0; turn < thread_count && !fault; ++turn) {
+      threadIdx.x = backwards ? thread_count - 1 - turn : turn;
       if (finished[threadIdx.x]) continue;
       swapcontext(&scheduler, &threads[threadIdx.x]);
       left -= finished[threadIdx.x];
@@ -88,7 +92,7 @@ void check(char* address, size_t size) {
 
 }  // namespace
 
-void __syncthreads() { wait(block_barrier, THREADS); }
+void __syncthreads() { wait(block_barrier, thread_count); }
 
 void exchange(uint64_t own, uint64_t* all) {
   exchanged[threadIdx.x] = own;
@@ -121,12 +125,11 @@ void emulator_free_all() {
   allocations.clear();
 }
 
-int cuLaunchKernel(void** function, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned,
-                   unsigned shared_bytes, void*, void** parameters, void**) {
-  if (!blocks || threads != THREADS || shared_bytes > 48 << 10) return INVALID_VALUE;
+static int run_kernel(void** function, unsigned blocks, unsigned threads, unsigned shared_bytes, const void* words) {
   const std::lock_guard alone(launching);
+  thread_count = threads;
   kernel = (void (*)(Arguments))function[0];
-  memcpy(&arguments, parameters[0], (size_t)function[1]);
+  memcpy(&arguments, words, (size_t)function[1]);
   shared_memory = (uint4*)(arena + RED_ZONE);
   allocations[(char*)shared_memory] = shared_bytes;
   fault = SUCCESS;
@@ -138,13 +141,43 @@ int cuLaunchKernel(void** function, unsigned blocks, unsigned, unsigned, unsigne
   return fault;
 }
 
+static Work kernel_work(void** function, const unsigned* sizes, void** parameters) {
+  const unsigned blocks = sizes[0], threads = sizes[3], shared_bytes = sizes[6];
+  if (!blocks || !threads || threads % 32 || threads > MOST_THREADS || shared_bytes > MOST_SHARED_BYTES) return {};
+  const std::vector<char> words((char*)parameters[0], (char*)parameters[0] + (size_t)function[1]);
+  return [=] { return run_kernel(function, blocks, threads, shared_bytes, words.data()); };
+}
+
+struct LaunchConfig { unsigned sizes[7]; void* stream; };
+struct KernelNode { void** function; unsigned sizes[7]; void** parameters; };
+
+int cuLaunchKernelEx(const LaunchConfig* config, void** function, void** parameters, void**) {
+  const Work work = kernel_work(function, config->sizes, parameters);
+  return work ? enqueue(config->stream, work) : INVALID_VALUE;
+}
+
+int cuLaunchKernel(void** function, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned,
+                   unsigned shared_bytes, void* stream, void** parameters, void**) {
+  const LaunchConfig config = {{blocks, 1, 1, threads, 1, 1, shared_bytes}, stream};
+  return cuLaunchKernelEx(&config, function, parameters, nullptr);
+}
+
+int cuGraphExecKernelNodeSetParams_v2(Graph* graph, size_t node, const KernelNode* launch) {
+  ++emulator_counts.updates;
+  return (graph->at(node - 1) = kernel_work(launch->function, launch->sizes, launch->parameters)) ? SUCCESS : INVALID_VALUE;
+}
+
 int cuModuleLoadData(void** module, const char* path) { return (*module = dlopen(path, RTLD_NOW)) ? SUCCESS : INVALID_VALUE; }
 int cuModuleGetFunction(void*** function, void* module, const char* name) {
   *function = new void*[2]{dlsym(module, name), *(void**)dlsym(module, "argument_bytes")};
   return SUCCESS;
 }
 int cuMemHostAlloc(void** address, size_t size, unsigned) { return !(*address = calloc(size, 1)); }
-int cuMemcpyAsync(void* to, void* from, size_t size, void*) { return memcpy(to, from, size), SUCCESS; }
+int cuMemAlloc_v2(void** address, size_t size) { return posix_memalign(address, 256, size); }
+int cuMemFree_v2(void* address) { return free(address), SUCCESS; }
+int cuMemcpyAsync(void* to, void* from, size_t size, void* stream) { return enqueue(stream, [=] { return memcpy(to, from, size), 0; }); }
+int cuMemsetD8Async(void* to, unsigned char byte, size_t size, void* stream) { return enqueue(stream, [=] { return memset(to, byte, size), 0; }); }
+int cuFuncGetAttribute(int* value, int, void*) { return *value = 0, SUCCESS; }
 int cuDeviceGetAttribute(int* value, int attribute, int) { return *value = attribute == 75 ? 9 : attribute == 16 ? 132 : 0, SUCCESS; }
 int cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = ARENA_BYTES / 2, SUCCESS; }
 int cuGetErrorString(int status, const char** text) {
@@ -153,12 +186,9 @@ int cuGetErrorString(int status, const char** text) {
   return SUCCESS;
 }
 
-int capturing;
-int cuStreamIsCapturing(void*, int* state) { return *state = capturing, SUCCESS; }
-
 #define NOTHING(name) int name() { return SUCCESS; }
 NOTHING(cuDeviceGet) NOTHING(cuDevicePrimaryCtxRetain) NOTHING(cuCtxPushCurrent_v2) NOTHING(cuCtxPopCurrent_v2)
-NOTHING(cuCtxSetCurrent) NOTHING(cuModuleUnload) NOTHING(cuStreamSynchronize) NOTHING(cuThreadExchangeStreamCaptureMode)
+NOTHING(cuFuncSetAttribute) NOTHING(cuCtxSetCurrent) NOTHING(cuModuleUnload) NOTHING(cuStreamSynchronize) NOTHING(cuThreadExchangeStreamCaptureMode)
 }
 
 #include "mma.cpp"

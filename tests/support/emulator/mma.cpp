@@ -4,7 +4,6 @@
 
 namespace {
 
-constexpr unsigned MOST_THREADS = 1024;
 
 // What a lane shows its warp. A lane is never two instructions ahead of another, so two of these and one barrier do.
 struct Offer { float a[4][2], b[2][2]; unsigned row[4]; };

@@ -11,7 +11,7 @@
 #define __forceinline__ inline
 #define __grid_constant__
 #define __builtin_assume(fact)
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct Coordinate { unsigned x; };

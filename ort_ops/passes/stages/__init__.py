@@ -1,0 +1,30 @@
+"""The passes that make the stages which only an engine runs. They run if `Settings.engine` is set.
+
+Each says whether it has changed the model. It may leave dead nodes, an unsorted graph and stale facts.
+"""
+
+from collections.abc import Callable, Container, Sequence
+
+import onnx_ir as ir
+
+from ort_ops import shapes
+from ort_ops.passes.simplification.cleanup import Sweeper
+from ort_ops.passes.state import State
+
+Pass = Callable[[State, Container[ir.Node]], bool]
+"""The second argument holds the nodes that must stay as they are."""
+
+EXPANSIONS: list[Pass] = []
+"""Before simplification, these write composite operators out in simpler ones."""
+
+STAGES: list[Pass] = []
+"""After it, in order: attention, convolutions, products."""
+
+
+def run(passes: Sequence[Pass], state: State, leave: Container[ir.Node]) -> None:
+    for each in passes if state.settings.engine else ():
+        sweeper = Sweeper(state.model)
+        if each(state, leave):
+            state.model.graph.sort()
+            sweeper.sweep()
+            shapes.refresh(state.model, state.facts)
