@@ -74,9 +74,13 @@ def write_outputs(device: Device, chooser: Chooser, maps: IndexMaps, outputs: Se
     targets = [
         parts.Target(tensor, Buffer(tensor.dtype, address, tensor.count))
         for tensor, address in zip(others.values(), addresses, strict=True)
-        if not prefer(tensor.count == 0)
     ]
-    _launch(device, schedule.for_targets(chooser, device.scratch, targets))
+    write_targets(device, chooser, targets)
+
+
+def write_targets(device: Device, chooser: Chooser, targets: Sequence[parts.Target]) -> None:
+    filled = [target for target in targets if not prefer(target.tensor.count == 0)]
+    _launch(device, schedule.for_targets(chooser, device.scratch, filled))
 
 
 def _write_scan(device: Device, chooser: Chooser, scan: Scan, outputs: Sequence[Any]) -> int | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from ort_ops.errors import InvalidInput
 from ort_ops.ops import standard  # noqa: F401  # It fills the table.
+from ort_ops.ops.attention import Attention
 from ort_ops.ops.base import Op, build_op
 from ort_ops.ops.cast import Cast
 from ort_ops.ops.fused import Fused
@@ -18,7 +19,7 @@ DOMAIN_VERSION = 2
 
 OPS: dict[str, type[Op]] = {op.__name__: op for op in (Cast, Fused, OneHot, Split, Tile, WhereIndex)}
 
-STAGES: dict[str, type[Op]] = {}
+STAGES: dict[str, type[Op]] = {op.__name__: op for op in (Attention,)}
 """The operators that run only inside an engine. ONNX Runtime does not know them."""
 
 __all__ = [

@@ -34,6 +34,8 @@ _MAX_CALLED_NODES = 200_000
 _MAX_CALL_DEPTH = 16
 # How often a loop's body may refute what was assumed of its states, before nothing is.
 _MAX_REFUTATIONS = 3
+# The domain's operators that have shape rules. The others are inferred through their bodies.
+_ALONE = ops.OPS.keys() - {"Fused"}
 
 
 def infer(model: ir.Model, example_inputs: Mapping[str, np.ndarray] | None = None) -> Facts:
@@ -114,7 +116,7 @@ class _Inference:
             users = definition.find(node.domain, node.op_type)
             if users and (found := user_operators.output_facts(users, node, self.facts)):
                 return found
-            if node.domain == ops.DOMAIN and node.op_type != "Fused" and site.has(0) and site.inputs[0].dtype:
+            if node.domain == ops.DOMAIN and node.op_type in _ALONE and site.has(0) and site.inputs[0].dtype:
                 return own_facts(op_of(node), site)
         if "::" in site.op and (function := self.model.functions.get(site.node.op_identifier())) is not None:
             return self._call(site, function)
