@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ort_ops.arrays import cast, one_hot, split, tile, where_index
     from ort_ops.builder import GraphBuilder
     from ort_ops.custom.checking import check_op
+    from ort_ops.custom.cuda_source import cuda_op
     from ort_ops.custom.definition import custom_op
     from ort_ops.graph.schemas import register_schemas
     from ort_ops.passes.users.rules import Rule
@@ -31,6 +32,7 @@ __all__ = [
     "Rule",
     "cast",
     "check_op",
+    "cuda_op",
     "custom_op",
     "one_hot",
     "patch",
@@ -49,6 +51,7 @@ _HOMES = {
     "InferenceSession": "session",
     "Rule": "passes.users.rules",
     "check_op": "custom.checking",
+    "cuda_op": "custom.cuda_source",
     "custom_op": "custom.definition",
     "patch": "session.patching",
     "register": "registration",

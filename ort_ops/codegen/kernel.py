@@ -118,8 +118,10 @@ class Kernel:
             self._schedules.append(schedule)
 
     def launch(self, device: Device) -> None:
-        if not self._parts:
-            return
+        if self._parts:
+            device.launch(self.assemble())
+
+    def assemble(self) -> Launch:
         body = "const i64* words = arguments.words;\nu32 block = blockIdx.x;\n"
         body += "" if self._prefetches else "await_inputs();\nlet_next_start();\n"
         for blocks, text in self._parts[:-1]:
@@ -148,7 +150,7 @@ class Kernel:
             else:
                 words.append(entry)
         blocks = total(blocks for blocks, _ in self._parts)
-        device.launch(Launch(name, source, blocks, self._threads, self._shared_bytes, tuple(words)))
+        return Launch(name, source, blocks, self._threads, self._shared_bytes, tuple(words))
 
     def _place(self, entry: Size | Divisor) -> int:
         size = entry.value if isinstance(entry, Divisor) else entry

@@ -5,8 +5,8 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,10 +18,11 @@ from ort_ops.custom.signature import OperatorFailed, Signature, Spec
 from ort_ops.errors import InvalidInput
 from ort_ops.runtime.bridge import operators
 from ort_ops.runtime.bridge.calls import NodeInfo
-from ort_ops.runtime.bridge.operators import Definition, Input
+from ort_ops.runtime.bridge.operators import Definition, Input, NodeKernel
 
 Body = Callable[..., Any]
 Outputs = Callable[..., Sequence[tuple[Sequence[int | None], Any]]]
+_Op = TypeVar("_Op", bound="CustomOp")
 
 _NAME = re.compile(r"([A-Za-z_][\w.-]*)::([A-Za-z_]\w*)", re.ASCII)
 _TAKEN_DOMAINS = re.compile(r"(ai\.onnx|com\.microsoft|com\.ms|ort_ops)(\..*)?")
@@ -49,7 +50,7 @@ class CustomOp:
             raise InvalidInput(f"{name}: the domain {parts[1]!r} belongs to another library. Choose your own.")
         functools.update_wrapper(self, body, updated=())
         self.name, self.domain, self.op_type, self.body = name, parts[1], parts[2], body
-        self._arguments = name, body, outputs, host_inputs
+        self._arguments: tuple[Any, ...] = name, body, outputs, host_inputs
         try:
             self.signature = Signature(body, outputs, host_inputs)
         except InvalidInput as error:
@@ -65,7 +66,7 @@ class CustomOp:
         name = getattr(self, "__qualname__", "")
         if self.__module__ != "__main__" and getattr(sys.modules.get(self.__module__), name, None) is self:
             return name
-        return _define, self._arguments
+        return define, (type(self), *self._arguments)
 
     def __call__(self, *inputs: Any, **attributes: Any) -> Any:
         try:
@@ -94,7 +95,15 @@ class CustomOp:
             described.append(array if array is None or on_host else Spec(array.shape, array.dtype))
         specs = self.signature.outputs(described, attributes)
         allocate = allocate or (lambda position, dtype, shape: xp.empty(shape, dtype))
-        return invoke(self.body, arrays, specs, self.signature.for_body(attributes), allocate)
+        body = self.body_for(xp, len(arrays), attributes)
+        return invoke(body, arrays, specs, self.signature.for_body(attributes), allocate)
+
+    def body_for(self, xp: Any, input_count: int, attributes: Mapping[str, Any]) -> Body:
+        """For a call on arrays of NumPy or of CuPy."""
+        return self.body
+
+    def node(self, info: NodeInfo) -> NodeKernel:
+        return UserNode(self.body, self.signature, info)
 
 
 def custom_op(name: str, *, outputs: Outputs, host_inputs: Sequence[str] = ()) -> Callable[[Body], CustomOp]:
@@ -109,7 +118,7 @@ def custom_op(name: str, *, outputs: Outputs, host_inputs: Sequence[str] = ()) -
             and the body then gets a function from the shape to the array.
         host_inputs: Names of small inputs that both functions get as NumPy arrays, on any provider.
     """
-    return lambda body: _define(name, body, outputs, host_inputs)
+    return lambda body: define(CustomOp, name, body, outputs, host_inputs)
 
 
 def find(domain: str, op_type: str) -> CustomOp | None:
@@ -120,8 +129,8 @@ def domains() -> set[str]:
     return {domain for domain, _ in list(_defined)}
 
 
-def _define(name: str, body: Body, outputs: Outputs, host_inputs: Sequence[str]) -> CustomOp:
-    op = CustomOp(name, body, outputs, host_inputs)
+def define(kind: Callable[..., _Op], *arguments: Any) -> _Op:
+    op = kind(*arguments)
     with _lock:
         previous = find(op.domain, op.op_type)
         _defined[op.domain, op.op_type] = op
@@ -142,9 +151,8 @@ def _check_not_mistaken(name: str, op_type: str, signature: Signature) -> None:
         warnings.warn(f"{message}, and may drop or fold it. Choose another name.", RuntimeWarning, stacklevel=5)
 
 
-def _create(domain: str, op_type: str, node: NodeInfo) -> UserNode:
-    op = _defined[domain, op_type]
-    return UserNode(op.body, op.signature, node)
+def _create(domain: str, op_type: str, node: NodeInfo) -> NodeKernel:
+    return _defined[domain, op_type].node(node)
 
 
 def _interface(op: CustomOp) -> tuple[tuple[Input, ...], tuple[tuple[int, ...], ...]]:

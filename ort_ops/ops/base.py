@@ -72,6 +72,8 @@ class Op:
 
     host_inputs: ClassVar[Ints] = ()
     max_inputs: ClassVar[int] = 1
+    specialises: ClassVar[bool] = True
+    """Whether a plan for given sizes can beat the general ones."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -16,7 +16,7 @@
 #include "shim.h"
 #include "streams.h"
 
-Coordinate threadIdx, blockIdx;
+Coordinate threadIdx, blockIdx, blockDim, gridDim;
 uint4* shared_memory;
 
 namespace {
@@ -127,7 +127,8 @@ void emulator_free_all() {
 
 static int run_kernel(void** function, unsigned blocks, unsigned threads, unsigned shared_bytes, const void* words) {
   const std::lock_guard alone(launching);
-  thread_count = threads;
+  blockDim.x = thread_count = threads;
+  gridDim.x = blocks;
   kernel = (void (*)(Arguments))function[0];
   memcpy(&arguments, words, (size_t)function[1]);
   shared_memory = (uint4*)(arena + RED_ZONE);

@@ -8,6 +8,7 @@
 
 #define __device__
 #define __global__
+#define __shared__ static
 #define __forceinline__ inline
 #define __grid_constant__
 #define __builtin_assume(fact)
@@ -16,7 +17,7 @@
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct Coordinate { unsigned x; };
 
-extern Coordinate threadIdx, blockIdx;
+extern Coordinate threadIdx, blockIdx, blockDim, gridDim;
 extern uint4* shared_memory;
 void __syncthreads();
 // Gives each thread of the warp the values of all 32.
