@@ -69,7 +69,7 @@ class SessionPlans:
 
         with self._warming:
             self._watch(runs, lambda shelf, call: seen.setdefault((shelf, call.sizes())), is_parallel)
-            wanted = list(seen) if self._specialises else []
+            wanted = [(shelf, words) for shelf, words in seen if shelf.specialises]
             for number, contest in background.build([Job(shelf.plans, words) for shelf, words in wanted], True):
                 wanted[number][0].plans.add(contest.plans[0])
                 wanted[number][0].stock()

@@ -19,6 +19,7 @@ class Shelf:
     """Shared by the nodes that have the same plans. It must outlive them, and it keeps their kernels loaded."""
 
     def __init__(self, plans: Plans, specialises: bool) -> None:
+        specialises = specialises and plans.op.specialises
         self.plans, self.specialises = plans, specialises
         plans.general_first = not specialises
         self.watcher: Callable[[Shelf, Call], None] | None = None
