@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ort_ops.indexmap.index import axis, weighted_sum
 from ort_ops.indexmap.lazy import Lazy, Reader
-from ort_ops.indexmap.scalar import Buffer, Load
+from ort_ops.indexmap.scalar import Buffer, Load, Scalar
 from ort_ops.indexmap.sizes import Shape, Size, as_extent, is_empty, prefer, product
 
 
@@ -24,17 +24,26 @@ def contiguous_strides(shape: Shape) -> Shape:
     return tuple(0 if prefer(size == 1) else product(shape[place + 1 :]) for place, size in enumerate(shape))
 
 
+class Grid:
+    """`index` stands for any element of a tensor, with a coordinate of its own for each axis."""
+
+    def __init__(self, shape: Shape) -> None:
+        self._axes = [axis(f"axis{place}", as_extent(size)) for place, size in enumerate(shape)]
+        self.index = weighted_sum(list(zip(self._axes, contiguous_strides(shape), strict=True)))
+
+    def view(self, element: Scalar) -> View | None:
+        """None unless what was read at `index` is a load, with one stride for each axis."""
+        if not isinstance(element, Load) or element.when is not None or element.buffer is None:
+            return None
+        weights = dict(element.index.terms)
+        strides = tuple(weights.pop(each.terms[0][0], 0) for each in self._axes)
+        return None if weights else View(element.buffer, element.index.offset, strides)
+
+
 def view_of(tensor: Lazy) -> View | None:
-    """None if it computes anything, or if its axes do not each have one stride."""
-    steps = contiguous_strides(tensor.shape)
     if isinstance(tensor.form, Buffer):
-        return View(tensor.form, 0, steps)
+        return View(tensor.form, 0, contiguous_strides(tensor.shape))
     if tensor.reductions or is_empty(tensor.shape):
         return None
-    axes = [axis(f"axis{place}", as_extent(size)) for place, size in enumerate(tensor.shape)]
-    element = Reader().read(tensor, weighted_sum(list(zip(axes, steps, strict=True))), None)
-    if not isinstance(element, Load) or element.when is not None or element.buffer is None:
-        return None
-    weights = dict(element.index.terms)
-    strides = tuple(weights.pop(each.terms[0][0], 0) for each in axes)
-    return None if weights else View(element.buffer, element.index.offset, strides)
+    grid = Grid(tensor.shape)
+    return grid.view(Reader().read(tensor, grid.index, None))

@@ -10,6 +10,7 @@ from ort_ops.ops.base import Op, build_op
 from ort_ops.ops.cast import Cast
 from ort_ops.ops.fused import Fused
 from ort_ops.ops.one_hot import OneHot
+from ort_ops.ops.product import Product
 from ort_ops.ops.split import Split
 from ort_ops.ops.tile import Tile
 from ort_ops.ops.where_index import WhereIndex
@@ -19,7 +20,7 @@ DOMAIN_VERSION = 2
 
 OPS: dict[str, type[Op]] = {op.__name__: op for op in (Cast, Fused, OneHot, Split, Tile, WhereIndex)}
 
-STAGES: dict[str, type[Op]] = {op.__name__: op for op in (Attention,)}
+STAGES: dict[str, type[Op]] = {op.__name__: op for op in (Attention, Product)}
 """The operators that run only inside an engine. ONNX Runtime does not know them."""
 
 __all__ = [

@@ -68,6 +68,14 @@ class Program:
         program.validate(host_slots)
         return program
 
+    def inputs_read(self) -> list[set[int]]:
+        """For each output, the device inputs that it depends on, counted from the first."""
+        read = [set[int]()] * self.host_inputs + [{number} for number in range(self.device_inputs)]
+        read += [set[int]()] * len(self.constants)
+        for step in self.steps:
+            read += [set[int]().union(*(read[value] for value in step.inputs if value is not None))] * step.output_count
+        return [read[value] for value in self.outputs]
+
     def validate(self, host_slots: int = HOST_SLOTS) -> None:
         for name, count, low, high in [
             ("host inputs", self.host_inputs, 0, host_slots),

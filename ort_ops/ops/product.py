@@ -11,7 +11,7 @@ from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, broadcast_shape, checked_shape, common_dtype
 from ort_ops.indexmap.sizes import Shape, prefer, product
 from ort_ops.ops.base import HostValue, Ints, Op
-from ort_ops.ops.fused import HOST_SLOTS, Fused
+from ort_ops.ops.fused import HOST_SLOTS, Fused, Program
 
 FACTOR_TYPES = dtypes.Types({dtypes.FLOAT32, *dtypes.HALVES})
 MAX_PRODUCTS = 4
@@ -38,8 +38,8 @@ class Product(Op):
     takes the same host inputs, then the products, and then what was carried. A product is MatMul's: it is summed in
     float32, multiplied by `scale`, and rounded to the type of its factors.
 
-    `tf32` lets float32 factors be rounded to TensorFloat-32. `weights` are the positions of the inputs that no kernel
-    ever writes.
+    `tf32` lets float32 factors be rounded to TensorFloat-32. `timed` lets the library's algorithm, and with it the
+    order of the sums, change once sizes recur. `weights` are the positions of the inputs that no kernel ever writes.
     """
 
     prologue: str
@@ -47,6 +47,7 @@ class Product(Op):
     count: int = 1
     scale: float = 1.0
     tf32: bool = False
+    timed: bool = False
     weights: Ints = ()
 
     host_inputs = Fused.host_inputs
@@ -61,6 +62,11 @@ class Product(Op):
     @property
     def output_count(self) -> int:
         return Fused(self.epilogue).output_count
+
+    @property
+    def products_read(self) -> list[set[int]]:
+        """For each output, the products that it depends on."""
+        return [read & set(range(self.count)) for read in Program.decode(self.epilogue).inputs_read()]
 
     def factors(self, t: Algebra, inputs: Sequence[Tensor | HostValue | None]) -> Factors:
         """Runs the prologue."""

@@ -22,3 +22,13 @@ def product_of(before, after=lambda r, *products: products, count=1, **attribute
     taken = [second._operand(np.empty(0)) for _ in given[1:]]
     epilogue, *_ = second.build(*after(second, *taken))
     return Product(prologue.program, epilogue.program, count, **attributes), *inputs
+
+
+def assert_close(actual, expected):
+    """Sums in another order, and the roundings that an epilogue skips, move a result by a few last places."""
+    assert [(each.dtype, each.shape) for each in actual] == [(each.dtype, each.shape) for each in expected]
+    for got, wanted in zip(actual, expected, strict=True):
+        wide = wanted.astype(np.float64)
+        last_place = {"float16": 2**-10, "bfloat16": 2**-7}.get(wanted.dtype.name, 2**-19)
+        largest = np.abs(wide[np.isfinite(wide)]).max(initial=0)
+        np.testing.assert_allclose(got.astype(np.float64), wide, rtol=0, atol=2 * last_place * largest)

@@ -25,7 +25,7 @@ def _gelu(x: Term) -> Term:
     return x * (x.call("rough_normal_cdf") if x.rough else ((x * math.sqrt(0.5)).call("erf") + 1) * 0.5)
 
 
-def _tanh_gelu(x: Term) -> Term:
+def tanh_gelu(x: Term) -> Term:
     # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and keeps its precision in the negative tail.
     scale = 2 * math.sqrt(2 / math.pi)
     return x * _sigmoid(x * (x * x * (0.044715 * scale) + scale))
@@ -102,7 +102,7 @@ def hard_swish(t: Algebra, x: Tensor) -> Tensor:
 
 @step("Gelu", Kind.POINTWISE, 30, REALS, traits=_GELU)
 def gelu(t: Algebra, x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
-    return (_gelu if approximate == "none" else _tanh_gelu)(term(t, x)).to(x.dtype)
+    return (_gelu if approximate == "none" else tanh_gelu)(term(t, x)).to(x.dtype)
 
 
 @step("BiasGelu", Kind.POINTWISE, 30, REALS, shapes=same_shape, traits=_GELU)
@@ -112,7 +112,7 @@ def bias_gelu(t: Algebra, x: Tensor, bias: Tensor) -> Tensor:
 
 @step("FastGelu", Kind.POINTWISE, 24, REALS, shapes=same_shape, traits=_GELU)
 def fast_gelu(t: Algebra, x: Tensor, bias: Tensor = None) -> Tensor:
-    return _tanh_gelu(_biased(t, x, bias)).to(x.dtype)
+    return tanh_gelu(_biased(t, x, bias)).to(x.dtype)
 
 
 @step("QuickGelu", Kind.POINTWISE, 20, REALS, traits=_GELU)

@@ -30,10 +30,17 @@ static bool open_gpu(Gpu* gpu, void* driver) {
 EXPORT Gpu* bridge_gpu(void* driver, int ordinal) {
   Gpu* gpu = calloc(1, sizeof(Gpu));
   if (!gpu) return NULL;
-  gpu->ordinal = ordinal;
+  gpu->driver = driver, gpu->ordinal = ordinal;
   if (open_gpu(gpu, driver)) return gpu;
   free(gpu);
   return NULL;
+}
+
+void* cuda_library(const Gpu* gpu, const char* const* names, const char* symbol) {
+  void* found = dlsym(gpu->driver, symbol) ? gpu->driver : NULL;
+  for (const char* const* name = names; *name && !found; ++name) found = dlopen(*name, RTLD_NOW | RTLD_NOLOAD);
+  for (const char* const* name = names; *name && !found; ++name) found = dlopen(*name, RTLD_NOW);
+  return found;
 }
 
 int launch_kernel(const Gpu* gpu, void* function, const int64_t* words, void* stream, bool overlaps) {
@@ -51,6 +58,8 @@ int launch_kernel(const Gpu* gpu, void* function, const int64_t* words, void* st
 }
 
 EXPORT int bridge_call(Gpu* gpu, int routine, const int64_t* words, size_t count, void* stream) {
-  switch (routine) {}
+  switch (routine) {
+    case PRODUCT: return run_product(gpu, words, count, stream);
+  }
   return INVALID_VALUE;
 }

@@ -41,6 +41,8 @@ typedef struct {
   ENTRY(cuThreadExchangeStreamCaptureMode, "", (int*))                                                  \
   ENTRY(cuMemAlloc, "_v2", (void**, size_t))                                                            \
   ENTRY(cuMemFree, "_v2", (void*))                                                                      \
+  ENTRY(cuMemAllocAsync, "", (void**, size_t, void*))                                                   \
+  ENTRY(cuMemFreeAsync, "", (void*, void*))                                                             \
   ENTRY(cuMemHostAlloc, "", (void**, size_t, unsigned))                                                 \
   ENTRY(cuMemcpyAsync, "", (int64_t, int64_t, size_t, void*))                                           \
   ENTRY(cuMemsetD8Async, "", (void*, unsigned char, size_t, void*))                                     \
@@ -65,13 +67,13 @@ typedef struct {
   ENTRY(cuGraphExecDestroy, "", (void*))                                                                \
   ENTRY(cuGraphDestroy, "", (void*))
 
-enum { STREAM_NON_BLOCKING = 1, EVENT_WITHOUT_TIMING = 2, RELAXED_CAPTURE = 2 };
+enum { STREAM_NON_BLOCKING = 1, EVENT_BLOCKING = 1, EVENT_WITHOUT_TIMING = 2, RELAXED_CAPTURE = 2 };
 
 // One device's primary context, which ORT uses too. It is kept for good.
 typedef struct {
 #define DRIVER_DECLARE(name, version, parameters) int(*name) parameters;
   DRIVER_ENTRIES(DRIVER_DECLARE)
-  void* context;
+  void *driver, *context;
   int ordinal, architecture, multiprocessors;
   char* mailboxes;  // Pinned host memory that kernels write to.
   atomic_flag mailbox_taken[MAILBOXES];
@@ -79,6 +81,10 @@ typedef struct {
 
 // `driver` is the CUDA driver, as dlopen gives it, after cuInit. Returns null if the device cannot be used.
 EXPORT Gpu* bridge_gpu(void* driver, int ordinal);
+
+// The first of the files `names`, which null ends, that is loaded already, or else that can be. A driver that has
+// `symbol` is taken for the library too. Returns null if there is none.
+void* cuda_library(const Gpu* gpu, const char* const* names, const char* symbol);
 
 // `words` are the blocks, the threads, the bytes of shared memory, and then the kernel's arguments. A kernel that
 // `overlaps` may start before the one in front of it has ended.

@@ -15,6 +15,8 @@ _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "finish": (None, [c_void_p, c_char_p, c_bool]),
     "gpu": (c_void_p, [c_void_p, c_int]),
     "call": (c_int, [c_void_p, c_int, c_char_p, c_size_t, c_void_p]),
+    "open_products": (c_int, [c_void_p]),
+    "warm_libraries": (None, [c_bool]),
     "output": (c_int64, [c_void_p, c_size_t, c_char_p, c_size_t]),
     "scratch": (c_int64, [c_void_p, c_size_t]),
     "shelf": (c_void_p, [c_int, c_int64]),

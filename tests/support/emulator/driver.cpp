@@ -176,6 +176,8 @@ int cuModuleGetFunction(void*** function, void* module, const char* name) {
 int cuMemHostAlloc(void** address, size_t size, unsigned) { return !(*address = calloc(size, 1)); }
 int cuMemAlloc_v2(void** address, size_t size) { return posix_memalign(address, 256, size); }
 int cuMemFree_v2(void* address) { return free(address), SUCCESS; }
+int cuMemAllocAsync(void** address, size_t size, void*) { return cuMemAlloc_v2(address, size); }
+int cuMemFreeAsync(void* address, void*) { return cuMemFree_v2(address); }
 int cuMemcpyAsync(void* to, void* from, size_t size, void* stream) { return enqueue(stream, [=] { return memcpy(to, from, size), 0; }); }
 int cuMemsetD8Async(void* to, unsigned char byte, size_t size, void* stream) { return enqueue(stream, [=] { return memset(to, byte, size), 0; }); }
 int cuFuncGetAttribute(int* value, int, void*) { return *value = 0, SUCCESS; }
@@ -193,3 +195,4 @@ NOTHING(cuFuncSetAttribute) NOTHING(cuCtxSetCurrent) NOTHING(cuModuleUnload) NOT
 }
 
 #include "mma.cpp"
+#include "cublaslt.cpp"

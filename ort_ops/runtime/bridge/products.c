@@ -1,0 +1,249 @@
+// Runs matrix products in cuBLASLt, and remembers an algorithm for each.
+
+#include "products.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <string.h>
+
+#include "timing.h"
+
+enum { MOST_DEVICES = 64, SETS = 512, WAYS = 8, WIDEST_ALIGNMENT = 16 };
+// From this many rows on, one answer of the heuristics, which take 180 µs, serves an eighth of an octave.
+enum { FEWEST_SHARING_ROWS = 32, RANGES_AN_OCTAVE = 8 };
+
+static struct {
+#define LT_DECLARE(name, parameters) int(*name) parameters;
+  LT_ENTRIES(LT_DECLARE)
+  Gpu* gpu;
+  void* _Atomic handle;
+} libraries[MOST_DEVICES];
+
+typedef struct {
+  Problem problem;
+  Algorithm algorithm;
+  uint64_t last_used, calls;
+  bool timed;
+} Choice;
+
+static Choice choices[SETS][WAYS];
+static uint64_t now;
+static pthread_mutex_t choosing = PTHREAD_MUTEX_INITIALIZER, opening = PTHREAD_MUTEX_INITIALIZER;
+
+typedef __typeof__(libraries[0]) Library;
+
+// Null until the device's library is open.
+static Library* library_of(const Gpu* gpu) {
+  for (Library* each = libraries; each < libraries + MOST_DEVICES && each->handle; ++each) {
+    if (each->gpu == gpu) return each;
+  }
+  return NULL;
+}
+
+static int open_library(Library* lt, Gpu* gpu) {
+  static const char* const names[] = {"libcublasLt.so.13", "libcublasLt.so.12", NULL};
+  void *file = cuda_library(gpu, names, "cublasLtMatmul"), *handle, *popped;
+#define LT_LOAD(name, parameters) \
+  if (!file || !(lt->name = dlsym(file, "cublasLt" #name))) return LT_NOT_SUPPORTED;
+  LT_ENTRIES(LT_LOAD)
+  if (gpu->cuCtxPushCurrent(gpu->context)) return LT_INVALID_VALUE;
+  int mode = RELAXED_CAPTURE;  // It allocates, and the caller may be capturing.
+  gpu->cuThreadExchangeStreamCaptureMode(&mode);
+  const int status = lt->Create(&handle);
+  gpu->cuThreadExchangeStreamCaptureMode(&mode);
+  gpu->cuCtxPopCurrent(&popped);
+  if (!status) lt->gpu = gpu, lt->handle = handle;
+  return status;
+}
+
+EXPORT int bridge_open_products(Gpu* gpu) {
+  if (library_of(gpu)) return 0;
+  pthread_mutex_lock(&opening);
+  Library* unused = libraries;
+  while (unused < libraries + MOST_DEVICES && unused->handle) ++unused;
+  const int status = library_of(gpu) ? 0 : unused < libraries + MOST_DEVICES ? open_library(unused, gpu) : LT_NOT_SUPPORTED;
+  pthread_mutex_unlock(&opening);
+  return status;
+}
+
+void stored_sizes(const Form* form, int matrix, int64_t* rows, int64_t* columns) {
+  const bool transposed = form->layouts[matrix].transposed;
+  *(transposed ? columns : rows) = matrix == RIGHT ? form->inner : form->rows;
+  *(transposed ? rows : columns) = matrix == LEFT ? form->inner : form->columns;
+}
+
+// A row-major product is the column-major one of its factors in the other order: A is the right one, and B the left.
+typedef struct {
+  const Library* lt;
+  void *operation, *layouts[MATRICES];
+} Description;
+
+#define SET(function, object, name, type, value) (lt->function##SetAttribute(object, name, &(type){value}, sizeof(type)))
+#define LAYOUTS(d) (d).layouts[RIGHT], (d).layouts[LEFT], (d).layouts[ADDEND], (d).layouts[OUTPUT_MATRIX]
+
+static int describe(Description* description, const Problem* problem, int64_t bias) {
+  const Form* form = &problem->form;
+  const Library* lt = library_of(problem->gpu);
+  *description = (Description){lt};
+  const int type = form->type == 1 ? LT_FLOAT32 : form->type == 10 ? LT_FLOAT16 : LT_BFLOAT16;
+  const int compute = type == LT_FLOAT32 && form->tf32 ? LT_COMPUTE_TF32 : LT_COMPUTE_FLOAT32;
+  const uint32_t epilogue = (form->has_bias ? LT_BIAS : 0) | form->activation;
+  if (lt->MatmulDescCreate(&description->operation, compute, LT_FLOAT32)) return LT_INVALID_VALUE;
+  void* operation = description->operation;
+  bool failed = SET(MatmulDesc, operation, LT_TRANSPOSE_A, int32_t, form->layouts[RIGHT].transposed) ||
+                SET(MatmulDesc, operation, LT_TRANSPOSE_B, int32_t, form->layouts[LEFT].transposed) ||
+                SET(MatmulDesc, operation, LT_EPILOGUE, uint32_t, epilogue ? epilogue : LT_PLAIN) ||
+                (form->has_bias && SET(MatmulDesc, operation, LT_BIAS_POINTER, int64_t, bias));
+  for (int matrix = 0; matrix < MATRICES && !failed; ++matrix) {
+    int64_t rows, columns;
+    stored_sizes(form, matrix, &rows, &columns);
+    const Layout* given = &form->layouts[matrix];
+    void** layout = &description->layouts[matrix];
+    failed = lt->MatrixLayoutCreate(layout, type, columns, rows, given->leading) ||
+             (form->batch > 1 && (SET(MatrixLayout, *layout, LT_LAYOUT_BATCH_COUNT, int32_t, form->batch) ||
+                                  SET(MatrixLayout, *layout, LT_LAYOUT_BATCH_STRIDE, int64_t, given->batch_stride)));
+  }
+  return failed ? LT_INVALID_VALUE : 0;
+}
+
+static void discard(Description* description) {
+  if (description->operation) description->lt->MatmulDescDestroy(description->operation);
+  for (int matrix = 0; matrix < MATRICES; ++matrix) {
+    if (description->layouts[matrix]) description->lt->MatrixLayoutDestroy(description->layouts[matrix]);
+  }
+}
+
+int suggest(const Problem* problem, Suggestion* suggestions, int* count) {
+  Description d;
+  void* preference = NULL;
+  int status = describe(&d, problem, WIDEST_ALIGNMENT);  // The heuristics look at the alignment of the bias.
+  const Library* lt = d.lt;
+  status = status ?: lt->MatmulPreferenceCreate(&preference);
+  status = status ?: SET(MatmulPreference, preference, LT_MOST_WORKSPACE, uint64_t, problem->form.workspace_bytes);
+  // Any other way to split the inner axis rounds the partial sums to the output's type.
+  status = status ?: SET(MatmulPreference, preference, LT_REDUCTION_SCHEMES, uint32_t, LT_REDUCE_IN_COMPUTE_TYPE);
+  static const int order[] = {RIGHT, LEFT, ADDEND, OUTPUT_MATRIX};
+  for (int n = 0; n < MATRICES; ++n) {
+    status = status ?: SET(MatmulPreference, preference, LT_ALIGNMENT_A + n, uint32_t, problem->alignments[order[n]]);
+  }
+  status = status ?: lt->MatmulAlgoGetHeuristic(lt->handle, d.operation, LAYOUTS(d), preference, *count, suggestions, count);
+  if (preference) lt->MatmulPreferenceDestroy(preference);
+  discard(&d);
+  return status ?: *count ? 0 : LT_NOT_SUPPORTED;
+}
+
+static bool suits(const Problem* problem, const Algorithm* algorithm) {
+  Description d;
+  Suggestion needs;
+  const bool runs = !describe(&d, problem, WIDEST_ALIGNMENT) &&
+                    !d.lt->MatmulAlgoCheck(d.lt->handle, d.operation, LAYOUTS(d), algorithm, &needs);
+  discard(&d);
+  return runs && needs.workspace_bytes <= (size_t)problem->form.workspace_bytes;
+}
+
+int multiply(const Problem* problem, const Operands* operands, const Algorithm* algorithm, void* stream) {
+  Description d;
+  const float alpha = operands->alpha, beta = problem->form.has_addend ? operands->beta : 0;
+#define MATRIX(name) operands->matrices[name], d.layouts[name]
+  const int status = describe(&d, problem, operands->bias)
+                         ?: d.lt->Matmul(d.lt->handle, d.operation, &alpha, MATRIX(RIGHT), MATRIX(LEFT), &beta, MATRIX(ADDEND),
+                                         MATRIX(OUTPUT_MATRIX), algorithm, operands->workspace, problem->form.workspace_bytes, stream);
+  discard(&d);
+  return status;
+}
+
+// The problem's entry, or else the one that it may replace. The caller holds `choosing`.
+static Choice* place_of(const Problem* problem, bool* found) {
+  uint64_t words[sizeof(Problem) / 8], hash = 0;
+  memcpy(words, problem, sizeof words);
+  for (size_t n = 0; n < sizeof words / 8; ++n) hash = (hash ^ hash >> 32 ^ words[n]) * 0x9e3779b97f4a7c15;
+  Choice *set = choices[(hash >> 32) % SETS], *oldest = set;
+  for (Choice* each = set; each < set + WAYS; ++each) {
+    if ((*found = !memcmp(&each->problem, problem, sizeof(Problem)))) return each;
+    if (each->last_used < oldest->last_used) oldest = each;
+  }
+  return oldest;
+}
+
+// Gives the problem's algorithm if it has one. Unless the choice is final, `offered` is taken for it.
+static bool recall(const Problem* problem, Algorithm* algorithm, const Algorithm* offered, bool final) {
+  bool found;
+  pthread_mutex_lock(&choosing);
+  Choice* choice = place_of(problem, &found);
+  if (offered && (final || !found)) *choice = (Choice){*problem, *offered, .timed = final}, found = true;
+  if (found) choice->last_used = ++now, *algorithm = choice->algorithm;
+  pthread_mutex_unlock(&choosing);
+  return found;
+}
+
+void adopt(const Problem* problem, const Algorithm* algorithm) {
+  recall(problem, &(Algorithm){0}, algorithm, true);
+  atomic_fetch_add(&routine_edition, 1);
+}
+
+// The problem with the most rows of its range. It is the same whichever came first, so that results are too.
+static Problem representative(const Problem* problem) {
+  Problem widest = *problem;
+  const int64_t rows = problem->form.rows;
+  widest.form.may_time = false;  // What a timing finds is right for one size only.
+  if (rows >= FEWEST_SHARING_ROWS && problem->form.batch == 1 && !problem->form.layouts[LEFT].transposed) {
+    const int64_t step = ((int64_t)1 << (63 - __builtin_clzll(rows))) / RANGES_AN_OCTAVE;
+    widest.form.rows = (rows + step - 1) / step * step;
+  }
+  return widest;
+}
+
+static int choose(const Problem* problem, Algorithm* algorithm) {
+  if (recall(problem, algorithm, NULL, false)) return 0;
+  const Problem widest = representative(problem);
+  const bool is_own = !memcmp(&widest, problem, sizeof widest);
+  Suggestion first;
+  if (is_own || choose(&widest, &first.algorithm) || (widest.form.rows != problem->form.rows && !suits(problem, &first.algorithm))) {
+    const int status = suggest(problem, &first, &(int){1});
+    if (status) return status;
+  }
+  recall(problem, algorithm, &first.algorithm, false);
+  return 0;
+}
+
+static void count_call(const Problem* problem, void* stream) {
+  bool found;
+  pthread_mutex_lock(&choosing);
+  Choice* choice = place_of(problem, &found);
+  if (found && !choice->timed && recurs(problem->gpu, ++choice->calls, stream)) {
+    choice->timed = queue_timing(problem, &choice->algorithm);
+  }
+  pthread_mutex_unlock(&choosing);
+}
+
+static bool is_valid(const Form* form) {
+  const int64_t sizes[] = {form->batch, form->rows, form->columns, form->inner};
+  bool valid = (form->type == 1 || form->type == 10 || form->type == 16) && form->workspace_bytes >= 0;
+  for (int n = 0; n < 4; ++n) valid &= sizes[n] >= 0 && sizes[n] <= INT32_MAX;
+  return valid && (form->inner || !(form->has_bias || form->has_addend));
+}
+
+int run_product(Gpu* gpu, const int64_t* words, size_t count, void* stream) {
+  Problem problem = {gpu};
+  Operands operands;
+  Form* form = &problem.form;
+  if (count * sizeof *words != sizeof(Form) + sizeof operands) return LT_INVALID_VALUE;
+  memcpy(form, words, sizeof(Form));
+  memcpy(&operands, (const char*)words + sizeof(Form), sizeof operands);
+  if (!form->batch || !form->rows || !form->columns) return 0;
+  if (!is_valid(form)) return LT_INVALID_VALUE;
+  if (!form->inner) {
+    const size_t size_bytes = form->batch * form->rows * form->columns * element_bytes(form);
+    return gpu->cuMemsetD8Async((void*)operands.matrices[OUTPUT_MATRIX], 0, size_bytes, stream);
+  }
+  for (int matrix = 0; matrix < MATRICES; ++matrix) {
+    Layout* layout = &form->layouts[matrix];
+    if (form->batch == 1) layout->batch_stride = 0;
+    const uint64_t steps = (uint64_t)(layout->leading | layout->batch_stride) * element_bytes(form);
+    problem.alignments[matrix] = 1 << __builtin_ctzll(operands.matrices[matrix] | steps | WIDEST_ALIGNMENT);
+  }
+  Algorithm algorithm;
+  const int status = bridge_open_products(gpu) ?: choose(&problem, &algorithm) ?: multiply(&problem, &operands, &algorithm, stream);
+  if (!status && form->may_time) count_call(&problem, stream);
+  return status;
+}

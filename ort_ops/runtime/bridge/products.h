@@ -1,0 +1,52 @@
+// Matrix products through cuBLASLt: products.c runs them, and product_timing.c finds their fastest algorithms.
+
+#pragma once
+
+#include "cublaslt.h"
+#include "gpu.h"
+
+// output = activation(alpha * left * right + beta * addend + bias), for each of a batch.
+enum { LEFT, RIGHT, ADDEND, OUTPUT_MATRIX, MATRICES };
+
+// In elements. `leading` is the step from row to row, or from column to column if the matrix is `transposed`.
+typedef struct {
+  int64_t transposed, leading, batch_stride;
+} Layout;
+
+typedef struct {
+  int64_t type;  // ONNX's code.
+  int64_t tf32, activation, has_bias, has_addend;
+  int64_t may_time;  // Whether the algorithm, and so the rounding, may change while the process runs.
+  int64_t batch, rows, columns, inner;
+  Layout layouts[MATRICES];
+  int64_t workspace_bytes;
+} Form;
+
+typedef struct {
+  int64_t matrices[MATRICES], bias, workspace;  // Addresses. Those of the last two are multiples of 16 and 256.
+  double alpha, beta;
+} Operands;
+
+// The words of a call, as codegen/products.py writes them, are a Form and then the Operands.
+// A problem is all that an algorithm depends on.
+typedef struct {
+  Gpu* gpu;
+  Form form;
+  int64_t alignments[MATRICES];  // In bytes, up to 16.
+} Problem;
+
+static inline int64_t element_bytes(const Form* form) { return form->type == 1 ? 4 : 2; }
+
+// The rows and columns of a matrix as it lies in memory, row by row.
+void stored_sizes(const Form* form, int matrix, int64_t* rows, int64_t* columns);
+
+// These return cuBLASLt's status. `suggest` gives up to `*count` algorithms, the most promising first.
+int suggest(const Problem* problem, Suggestion* suggestions, int* count);
+int multiply(const Problem* problem, const Operands* operands, const Algorithm* algorithm, void* stream);
+
+// Has a thread time the problem's algorithms, which calls `adopt` if one beats `current`. False if too many wait.
+bool queue_timing(const Problem* problem, const Algorithm* current);
+void adopt(const Problem* problem, const Algorithm* algorithm);
+
+// Loads the library, which the first product would otherwise wait for.
+EXPORT int bridge_open_products(Gpu* gpu);

@@ -1,0 +1,186 @@
+#include "timing.h"
+
+#include <math.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MOST_WAITING = 128, MOST_REPEATS = 8, FEWEST_ROUNDS = 4, MOST_ROUNDS = 24 };
+// Like layers make many calls in one run, so it takes this many to show that a size recurs. So does a capture.
+enum { RECURRING_CALLS = 512 };
+// Every element is a small number that is no zero: the card multiplies zeros faster.
+enum { FILL = 0x2d };
+// Larger work is left to the heuristics, so that timing never takes much of the card.
+static const double MOST_BYTES = 192 << 20, MOST_OPERATIONS = 1e12;
+// One timing holds about this many operations, in repeats of small work.
+static const double OPERATIONS_A_TIMING = 2e10;
+static const float MARGIN = 0.97f;
+
+struct Bench {
+  const Gpu* gpu;
+  void *stream, *events[2], *memory;
+};
+
+typedef struct {
+  const Gpu* gpu;
+  void (*run)(Bench*, const void*);
+  void* item;
+} Job;
+
+typedef struct {
+  void* graph;  // Launches from the host would take longer than small work does.
+  float best, second;
+} Candidate;
+
+static atomic_int warming;
+static Job jobs[MOST_WAITING];
+static size_t first_job, job_count;  // The first is the one that is being timed.
+static pthread_t thread;
+static bool has_thread;
+static atomic_bool stopping;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
+
+bool recurs(const Gpu* gpu, uint64_t calls, void* stream) {
+  int capturing = 0;
+  return calls >= RECURRING_CALLS || warming || (stream && !gpu->cuStreamIsCapturing(stream, &capturing) && capturing);
+}
+
+// Unlike cuMemFree, freeing in stream order makes no other stream wait.
+void* bench_memory(Bench* bench, size_t size_bytes) {
+  if (size_bytes > MOST_BYTES || bench->gpu->cuMemAllocAsync(&bench->memory, size_bytes, bench->stream)) return bench->memory = NULL;
+  return bench->gpu->cuMemsetD8Async(bench->memory, FILL, size_bytes, bench->stream) ? NULL : bench->memory;
+}
+
+static bool time_once(const Bench* bench, Candidate* candidate) {
+  const Gpu* gpu = bench->gpu;
+  void *const *events = bench->events, *stream = bench->stream;
+  float elapsed;
+  if (gpu->cuEventRecord(events[0], stream) || gpu->cuGraphLaunch(candidate->graph, stream) || gpu->cuEventRecord(events[1], stream) ||
+      gpu->cuEventSynchronize(events[1]) || gpu->cuEventElapsedTime(&elapsed, events[0], events[1])) {
+    return false;
+  }
+  const float slower = elapsed < candidate->best ? candidate->best : elapsed;
+  if (elapsed < candidate->best) candidate->best = elapsed;
+  if (slower < candidate->second) candidate->second = slower;
+  return true;
+}
+
+// Other work on the card only ever adds to a time. So a rival has to beat the first candidate's best time twice, and
+// that counts only once a second timing has confirmed it. Returns 0 if the card is never quiet enough.
+static int winner_of(const Bench* bench, Candidate* candidates, int count) {
+  for (int round = 1; round <= MOST_ROUNDS; ++round) {
+    int leader = 0;
+    for (int n = 0; n < count; ++n) {
+      if (stopping || (candidates[n].graph && !time_once(bench, &candidates[n]))) return 0;
+      if (candidates[n].second < candidates[leader].second) leader = n;
+    }
+    if (round >= FEWEST_ROUNDS && candidates[0].second * MARGIN <= candidates[0].best) {
+      return candidates[leader].second < candidates[0].best * MARGIN ? leader : 0;
+    }
+  }
+  return 0;
+}
+
+int fastest(Bench* bench, int count, double operations, int (*queue)(void*, int, void*), void* context) {
+  const Gpu* gpu = bench->gpu;
+  Candidate candidates[MOST_CANDIDATES];
+  if (count < 2 || count > MOST_CANDIDATES || operations > MOST_OPERATIONS) return 0;
+  for (int n = 0; n < count; ++n) {
+    candidates[n] = (Candidate){NULL, INFINITY, INFINITY};
+    if (stopping || gpu->cuStreamBeginCapture(bench->stream, RELAXED_CAPTURE)) continue;
+    int status = 0;
+    for (int repeat = 0; repeat < MOST_REPEATS && repeat * operations <= OPERATIONS_A_TIMING && !status; ++repeat) {
+      status = queue(context, n, bench->stream);
+    }
+    void* graph;
+    if (gpu->cuStreamEndCapture(bench->stream, &graph)) continue;
+    if (status || gpu->cuGraphInstantiateWithFlags(&candidates[n].graph, graph, 0)) candidates[n].graph = NULL;
+    gpu->cuGraphDestroy(graph);
+  }
+  const int winner = candidates[0].graph ? winner_of(bench, candidates, count) : 0;
+  for (int n = 0; n < count; ++n) {
+    if (candidates[n].graph) gpu->cuGraphExecDestroy(candidates[n].graph);
+  }
+  return winner;
+}
+
+static void run_job(const Job* job) {
+  const Gpu* gpu = job->gpu;
+  Bench bench = {gpu};
+  if (gpu->cuCtxPushCurrent(gpu->context)) return;
+  gpu->cuThreadExchangeStreamCaptureMode(&(int){RELAXED_CAPTURE});  // Or it would end the captures of other threads.
+  if (!gpu->cuStreamCreate(&bench.stream, STREAM_NON_BLOCKING) && !gpu->cuEventCreate(&bench.events[0], EVENT_BLOCKING) &&
+      !gpu->cuEventCreate(&bench.events[1], EVENT_BLOCKING)) {
+    job->run(&bench, job->item);
+    if (bench.memory) gpu->cuMemFreeAsync(bench.memory, bench.stream);
+    gpu->cuStreamSynchronize(bench.stream);
+  }
+  for (int n = 0; n < 2 && bench.events[n]; ++n) gpu->cuEventDestroy(bench.events[n]);
+  if (bench.stream) gpu->cuStreamDestroy(bench.stream);
+  gpu->cuCtxPopCurrent(&(void*){NULL});
+}
+
+static void* work(void* unused) {
+  pthread_mutex_lock(&lock);
+  while (!stopping) {
+    if (job_count) {
+      pthread_mutex_unlock(&lock);
+      run_job(&jobs[first_job]);
+      free(jobs[first_job].item);
+      pthread_mutex_lock(&lock);
+      first_job = (first_job + 1) % MOST_WAITING, --job_count;
+      pthread_cond_broadcast(&changed);
+    } else {
+      pthread_cond_wait(&changed, &lock);
+    }
+  }
+  pthread_mutex_unlock(&lock);
+  return unused;
+}
+
+// At exit, or when this library is unloaded. It was registered after the CUDA libraries started, so it runs before they end.
+static void stop(void) {
+  if (!has_thread) return;
+  pthread_mutex_lock(&lock);
+  stopping = true;
+  pthread_cond_broadcast(&changed);
+  pthread_mutex_unlock(&lock);
+  pthread_join(thread, NULL);
+}
+
+// A child of fork has no such thread, and cannot use CUDA.
+static void forget(void) {
+  lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+  has_thread = false, stopping = true;
+}
+
+static bool start(void) {
+  sigset_t all, before;  // Signals are for the host program's threads.
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  has_thread = !pthread_create(&thread, NULL, work, NULL);
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  if (has_thread) atexit(stop), pthread_atfork(NULL, NULL, forget);
+  return has_thread;
+}
+
+bool time_later(const Gpu* gpu, void (*job)(Bench*, const void*), const void* item, size_t size_bytes) {
+  void* copy = NULL;
+  pthread_mutex_lock(&lock);
+  const bool queued = !stopping && job_count < MOST_WAITING && (has_thread || start()) && (copy = malloc(size_bytes));
+  if (queued) {
+    jobs[(first_job + job_count++) % MOST_WAITING] = (Job){gpu, job, memcpy(copy, item, size_bytes)};
+    pthread_cond_broadcast(&changed);
+  }
+  pthread_mutex_unlock(&lock);
+  return queued;
+}
+
+EXPORT void bridge_warm_libraries(bool begins) {
+  warming += begins ? 1 : -1;
+  pthread_mutex_lock(&lock);
+  while (!begins && job_count && !stopping) pthread_cond_wait(&changed, &lock);
+  pthread_mutex_unlock(&lock);
+}

@@ -1,0 +1,260 @@
+"""Products through cuBLASLt, or the emulator's stand-in for it."""
+
+import ctypes
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from ort_ops.codegen import products
+from ort_ops.indexmap.sizes import Code
+from ort_ops.plan.recording import record
+from ort_ops.runtime.bridge.library import library
+from ort_ops.runtime.execute import run_numpy
+from ort_ops.schedule.card import H100
+from tests.support import emulator
+from tests.support.kernels import on_kernels, run_kernels, words_of
+from tests.support.products import assert_close, normal, product_of
+
+F16, BF16, F32 = np.float16, ml_dtypes.bfloat16, np.float32
+
+
+class Counts(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_long)
+        for name in ["calls", "heuristics", "last_algorithm", "last_epilogue", "last_compute_type", "slow_algorithms"]
+    )
+
+
+@pytest.fixture(autouse=True)
+def only_the_library():
+    with mock.patch.object(products, "_GENERATED", []):
+        yield
+
+
+@pytest.fixture
+def counts():
+    return Counts.in_dll(emulator.gpu().library, "emulator_products")
+
+
+def work(op, *inputs):
+    """In order, C for each call of the library and K for each kernel."""
+    letters = {Code.CALL: "C", Code.LAUNCH: "K"}
+    return "".join(letters.get(each.code, "") for each in record(op, words_of(op, inputs), H100).instructions)
+
+
+def check(machine, op, *inputs, skew=0):
+    assert_close(run_kernels(machine, op, inputs, skew), run_numpy(op, inputs))
+    return work(op, *inputs)
+
+
+@on_kernels
+@pytest.mark.parametrize("dtype", [F16, BF16, F32])
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((40, 64), (64, 48)),
+        ((2, 35, 33), (33, 7)),
+        ((3, 5, 16), (3, 16, 9)),
+        ((5, 16), (2, 3, 16, 8)),
+        ((2, 3, 1, 16), (2, 3, 16, 1)),
+        ((4, 1), (1, 6)),
+        ((17,), (2, 17, 5)),
+        ((2, 3, 17), (17,)),
+        ((17,), (17,)),
+        ((3, 0), (0, 5)),
+        ((0, 4), (4, 5)),
+        ((0, 3, 4), (0, 4, 5)),
+        ((3, 4), (4, 0)),
+    ],
+)
+def test_plain_products_take_one_call(machine, dtype, left, right):
+    a, b = normal(left, dtype), normal(right, dtype, seed=1)
+
+    assert check(machine, *product_of(lambda r: [a, b])) == "C"
+
+
+@on_kernels
+@pytest.mark.parametrize("skew", [1, 2, 4])
+def test_factors_need_no_alignment(machine, skew):
+    a, b, bias = normal((40, 64)), normal((64, 48)), normal((48,))
+
+    check(machine, *product_of(lambda r: [a, b]), skew=skew)
+    check(machine, *product_of(lambda r: [a, b, bias], lambda r, y, bias: [r.Add(y, bias)]), skew=skew)
+
+
+def transposed(r, x, *perm):
+    return r.Transpose(x, perm=perm)
+
+
+FACTORS = {
+    "both transposed": ((16, 9), (7, 16), lambda r, a, b: [transposed(r, a, 1, 0), transposed(r, b, 1, 0)], "C"),
+    "heads": (
+        (1, 9, 3, 8),
+        (1, 5, 3, 8),
+        lambda r, a, b: [transposed(r, a, 0, 2, 1, 3), transposed(r, b, 0, 2, 3, 1)],
+        "C",
+    ),
+    "two batch strides": ((2, 9, 3, 8), (2, 3, 8, 5), lambda r, a, b: [transposed(r, a, 0, 2, 1, 3), b], "KC"),
+    "partly broadcast": ((2, 1, 4, 8), (3, 8, 5), lambda r, a, b: [a, b], "KC"),
+    "columns": ((9, 40), (16, 8), lambda r, a, b: [r.Slice(a, [3], [19], [1]), b], "C"),
+    "every other row": ((9, 16), (16, 8), lambda r, a, b: [r.Slice(a, [1], [9], [0], [2]), b], "C"),
+    "every other column": ((9, 32), (16, 8), lambda r, a, b: [r.Slice(a, [0], [32], [1], [2]), b], "KC"),
+    "rows backwards": ((9, 16), (16, 8), lambda r, a, b: [r.Slice(a, [-1], [-99], [0], [-1]), b], "KC"),
+    "batch backwards": ((3, 4, 8), (3, 8, 5), lambda r, a, b: [r.Slice(a, [-1], [-99], [0], [-1]), b], "KC"),
+    "repeated row": ((1, 16), (16, 8), lambda r, a, b: [r.Expand(a, [5, 16]), b], "KC"),
+    "computed": ((9, 16), (16, 8), lambda r, a, b: [r.Neg(a), r.Abs(b)], "KC"),
+}
+
+
+@on_kernels
+@pytest.mark.parametrize("case", FACTORS)
+def test_a_factor_is_written_out_only_if_strides_cannot_give_it(machine, case):
+    left, right, before, expected = FACTORS[case]
+    a, b = normal(left), normal(right, seed=1)
+
+    assert check(machine, *product_of(lambda r: before(r, a, b))) == expected
+
+
+EPILOGUES = {
+    "bias": (lambda r, y, bias, x, n: r.Add(bias, y), "C"),
+    "residual": (lambda r, y, bias, x, n: r.Add(x, y), "C"),
+    "all": (lambda r, y, bias, x, n: r.Sub(r.Add(r.Mul(y, n(0.5)), bias), r.Div(x, n(4))), "C"),
+    "reshaped": (lambda r, y, bias, x, n: r.Reshape(r.Add(y, bias), [18, 4, 6]), "C"),
+    "relu": (lambda r, y, bias, x, n: r.Relu(r.Add(r.Add(y, bias), x)), "C"),
+    "scaled bias": (lambda r, y, bias, x, n: r.Mul(r.Add(y, bias), n(2)), "CK"),
+    "two residuals": (lambda r, y, bias, x, n: r.Add(r.Add(y, x), x), "CK"),
+    "twice": (lambda r, y, bias, x, n: r.Sub(y, y), "CK"),
+    "times zero": (lambda r, y, bias, x, n: r.Add(y, r.Mul(x, n(0))), "CK"),
+    "number": (lambda r, y, bias, x, n: r.Add(y, n(3)), "CK"),
+    "erf": (lambda r, y, bias, x, n: r.Gelu(r.Add(y, bias)), "CK"),
+    "after the activation": (lambda r, y, bias, x, n: r.Add(r.Relu(y), x), "CK"),
+    "rounded to integers": (lambda r, y, bias, x, n: r.Cast(r.Cast(y, to=6), to=10), "CK"),
+    "transposed": (lambda r, y, bias, x, n: transposed(r, y, 1, 0, 2), "CK"),
+}
+
+
+@on_kernels
+@pytest.mark.parametrize("case", EPILOGUES)
+def test_the_library_runs_the_epilogues_that_it_has(machine, case):
+    after, expected = EPILOGUES[case]
+    a, b, bias, x = normal((2, 9, 16)).round(), normal((16, 24)).round(), normal((24,)), normal((2, 9, 24))
+    a[0, 1, 2], x[1, 2, 3], x[1, 3, 4] = np.nan, np.nan, np.inf
+
+    op = product_of(lambda r: [a, b, bias, x], lambda r, *given: [after(r, *given, F16)])
+
+    assert check(machine, *op) == expected
+
+
+@on_kernels
+@pytest.mark.parametrize(("dtype", "expected"), [(F16, "C"), (BF16, "C"), (F32, "CK")])
+def test_tanh_gelu_is_the_librarys_for_16_bits(machine, dtype, expected):
+    a, b, bias = normal((40, 16), dtype), normal((16, 24), dtype), normal((24,), dtype)
+    a[3, 3] = np.nan
+
+    for after in (lambda r, y, c: [r.FastGelu(y, c)], lambda r, y, c: [r.Gelu(r.Add(y, c), approximate="tanh")]):
+        assert check(machine, *product_of(lambda r: [a, b, bias], after)) == expected
+
+
+@on_kernels
+def test_a_rounding_of_float32_to_float16_is_kept(machine):
+    a, b = normal((9, 16), F32), normal((16, 24), F32)
+
+    op, *inputs = product_of(lambda r: [a, b], lambda r, y: [r.Cast(r.Cast(y, to=10), to=1)])
+
+    (y,) = run_kernels(machine, op, inputs)
+    np.testing.assert_array_equal(y, y.astype(F16))
+
+
+@on_kernels
+@pytest.mark.parametrize("dtype", [F16, BF16, F32])
+@pytest.mark.parametrize(
+    ("batch", "rows", "inner", "columns"), [(1, 1, 7, 3), (3, 5, 9, 1), (2, 33, 1, 5), (2, 70, 64, 72)]
+)
+def test_a_bias_and_a_residual_at_odd_sizes(machine, dtype, batch, rows, inner, columns):
+    a, b = normal((batch, rows, inner), dtype), normal((batch, inner, columns), dtype, seed=1)
+    bias, x = normal((columns,), dtype), normal((rows, columns), dtype, seed=2)
+
+    op = product_of(lambda r: [a, b, bias, x], lambda r, y, bias, x: [r.Add(r.Add(y, bias), x)], scale=0.5)
+
+    assert check(machine, *op) == ("CK" if columns == 1 else "C")
+
+
+@on_kernels
+def test_a_sum_of_no_terms_still_gets_its_bias(machine):
+    a, b, bias = normal((3, 0)), normal((0, 8)), normal((8,))
+
+    assert check(machine, *product_of(lambda r: [a, b, bias], lambda r, y, bias: [r.Add(y, bias)])) == "CK"
+
+
+@on_kernels
+def test_a_norm_that_is_an_output_too_is_written_once(machine):
+    x, scale, bias = normal((2, 9, 32)), normal((32,)), normal((16,))
+    weights = [normal((32, columns), seed=seed) for seed, columns in enumerate([16, 8, 8])]
+
+    def before(r):
+        normed = r.LayerNormalization(x, scale)
+        return [normed, *weights, bias, normed]
+
+    op, *inputs = product_of(before, lambda r, q, k, v, bias, normed: [r.Add(q, bias), k, v, normed], count=3)
+
+    assert check(machine, op, *inputs) == "KCCC"
+    plan = record(op, words_of(op, inputs), H100)
+    assert sum(each.code is Code.SCRATCH for each in plan.instructions) == 1  # The library's workspace.
+
+
+@on_kernels
+def test_an_output_of_two_products_takes_a_kernel(machine):
+    x, gate, up = normal((9, 32)), normal((32, 16), scale=0.2), normal((32, 16), seed=1, scale=0.2)
+
+    assert check(machine, *product_of(lambda r: [x, gate, up], lambda r, a, b: [r.Add(a, b), a], count=2)) == "CCK"
+
+
+@on_kernels
+@pytest.mark.parametrize("tf32", [False, True])
+def test_float32_is_rounded_to_tf32_only_if_allowed(machine, tf32):
+    a, b = np.full((256, 256), 1 + 2**-15, F32), np.eye(256, dtype=F32)
+
+    op, *inputs = product_of(lambda r: [a, b], tf32=tf32)
+
+    np.testing.assert_array_equal(run_kernels(machine, op, inputs)[0], 1 if tf32 else a)
+
+
+@on_kernels
+def test_long_sums_are_in_float32(machine):
+    a, b = np.ones((8, 32768), F16), np.full((32768, 8), 64, F16)
+    b[16384:], b[0] = -64, 65  # Any partial sum in float16 would overflow.
+
+    op, *inputs = product_of(lambda r: [a, b])
+
+    np.testing.assert_array_equal(run_kernels(machine, op, inputs)[0], 1)
+
+
+def run_rows(rows, columns, **attributes):
+    op, *inputs = product_of(lambda r: [normal((rows, 8)), normal((8, columns))], **attributes)
+    assert_close(run_kernels("emulator", op, inputs), run_numpy(op, inputs))
+
+
+def test_the_heuristics_are_asked_once_for_a_range_of_rows(counts):
+    before = counts.heuristics
+
+    for rows in range(257, 321):
+        run_rows(rows, 104)
+
+    assert counts.heuristics - before == 2
+
+
+@pytest.mark.parametrize(("timed", "columns", "expected"), [(True, 112, 2), (False, 120, 0)])
+def test_warming_adopts_the_fastest_algorithm_where_timing_is_allowed(counts, timed, columns, expected):
+    counts.slow_algorithms = 0b011
+    library().bridge_warm_libraries(True)
+    try:
+        run_rows(3, columns, timed=timed)
+    finally:
+        library().bridge_warm_libraries(False)
+        counts.slow_algorithms = 0
+
+    run_rows(3, columns, timed=timed)
+
+    assert counts.last_algorithm == expected
