@@ -59,7 +59,7 @@ template <class T, u32 ITEMS> DEVICE void copy_bands(u32 block, const Matrix& ma
   const Share<T, ITEMS * WARP> share(block, matrix, bands);
   const index_t own = share.first + threadIdx.x % WARP;
   T values[ITEMS];
-  EACH_ITEM values[i] = own + i * WARP < share.end ? __ldg(share.in + share.source(own + i * WARP)) : T{};
+  EACH_ITEM values[i] = own + i * WARP < share.end ? fetch(share.in + share.source(own + i * WARP)) : T{};
   EACH_ITEM if (own + i * WARP < share.end) share.out[own + i * WARP] = values[i];
 }
 
@@ -70,7 +70,7 @@ template <class T, u32 ITEMS> DEVICE void splice_bands(u32 block, const Matrix& 
   if (share.end % 16 || share.source(share.end - 1) + 24 > (index_t)(matrix.rows * matrix.stride)) {
     _Pragma("unroll 4")
     for (index_t at = share.first + threadIdx.x % WARP; at < share.end; at += WARP) {
-      share.out[at] = __ldg(share.in + share.source(at));
+      share.out[at] = fetch(share.in + share.source(at));
     }
     return;
   }
@@ -114,7 +114,7 @@ template <class T, u32 LANES> DEVICE void stage_bands(u32 block, const Matrix& m
     uint4 vectors[BATCH];
     UNROLL for (u32 n = 0; n < BATCH; ++n) {
       const u32 at = first + n * THREADS * 16;
-      vectors[n] = at + 16 <= bytes ? __ldg((const uint4*)(in + at)) : uint4{};
+      vectors[n] = at + 16 <= bytes ? fetch((const uint4*)(in + at)) : uint4{};
     }
     UNROLL for (u32 n = 0; n < BATCH; ++n) {
       const u32 at = first + n * THREADS * 16;
@@ -125,7 +125,7 @@ template <class T, u32 LANES> DEVICE void stage_bands(u32 block, const Matrix& m
       }
     }
   }
-  if (threadIdx.x < bytes % 16) *staged(bytes - 1 - threadIdx.x) = __ldg(in + (bytes - 1 - threadIdx.x));
+  if (threadIdx.x < bytes % 16) *staged(bytes - 1 - threadIdx.x) = fetch(in + (bytes - 1 - threadIdx.x));
   __syncthreads();
 
   const u32 warp = threadIdx.x / WARP, chunks = matrix.chunks.size(), last = chunks * (warp + 1) / WARPS;

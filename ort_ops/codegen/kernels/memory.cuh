@@ -30,6 +30,15 @@ DEVICE void await_inputs() {
 #endif
 }
 
+// Not `__ldg` where launches overlap: ptxas takes that memory never to change, and moves loads ahead of `await_inputs`.
+template <class T> DEVICE T fetch(const T* from) {
+#if __CUDA_ARCH__ >= 900
+  return *from;
+#else
+  return __ldg(from);
+#endif
+}
+
 // The next kernel's blocks may start once all of this one's have said so, or have ended.
 DEVICE void let_next_start() {
 #if __CUDA_ARCH__ >= 900
@@ -100,7 +109,7 @@ template <int COUNT, int BYTES, class T> DEVICE void load(T* values, const T* fr
   constexpr int EACH = BYTES / sizeof(T);
   UNROLL for (int chunk = 0; chunk < COUNT / EACH; ++chunk) {
     Raw raw = {};
-    if (when) raw = __ldg((const Raw*)from + chunk);
+    if (when) raw = fetch((const Raw*)from + chunk);
     UNROLL for (int n = 0; n < EACH; ++n) values[chunk * EACH + n] = unpack<T>(raw, n);
   }
 }

@@ -36,7 +36,7 @@ template <class T, u32 ITEMS> struct Gathered {
 
   DEVICE void copy(T* out, const T* in, index_t base) const {
     T values[ITEMS][LANES];
-    EACH_ITEM EACH_LANE values[i][l] = __ldg(in + base + relative[i][l]);
+    EACH_ITEM EACH_LANE values[i][l] = fetch(in + base + relative[i][l]);
     EACH_ITEM store_streaming<LANES, 4>(out + (i * WARP + threadIdx.x % WARP) * LANES, values[i]);
   }
 };
@@ -103,7 +103,7 @@ DEVICE void copy_periodic(u32 block, T* out, const T* in, const Layout<RANK>& la
     } else {
       _Pragma("unroll 4")
       for (index_t at = first + lane; at < op::minimum(first + CHUNK, count); at += WARP) {
-        out[at] = __ldg(in + layout.offset(at));
+        out[at] = fetch(in + layout.offset(at));
       }
     }
   }
@@ -142,7 +142,7 @@ DEVICE void copy_spliced(u32 block, u8* out, const u8* in, const Layout<RANK>& s
     }
     _Pragma("unroll 1")
     for (index_t byte = at; byte < op::minimum(at + 16, count); ++byte) {
-      out[byte] = __ldg(in + (starts.offset(runs.length.quotient(byte)) + runs.length.remainder(byte)));
+      out[byte] = fetch(in + (starts.offset(runs.length.quotient(byte)) + runs.length.remainder(byte)));
     }
   }
 }
