@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ort_ops import dtypes
+from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, broadcast_shape, checked_shape, common_dtype
 from ort_ops.indexmap.index import Index
@@ -20,6 +21,7 @@ from ort_ops.ops.base import HostValue, Op, zeros
 from ort_ops.ops.fused import MAX_DEVICE_INPUTS, Program, as_data
 from ort_ops.ops.standard.formula import Term, term
 from ort_ops.ops.standard.reductions import folded
+from ort_ops.ops.table import Kind
 
 HOST_SLOTS = 24
 
@@ -61,8 +63,9 @@ class Attention(Op):
     """The inputs are `HOST_SLOTS` optional host inputs, and then the device inputs.
 
     `program` has all the steps but the two products, whose results are its last two device inputs. The first product
-    is multiplied by `scale` before it is rounded. Between `SCORES` and `WEIGHTS` lie only a Softmax of the last axis,
-    casts, reshapes and, if it is `guarded`, the replacement of NaN by 0. Only reshapes and transposes lead to `RESULT`.
+    is multiplied by `scale`, and then rounded to the type of its factors, or to float32 if it is `wide`. Between
+    `SCORES` and `WEIGHTS` lie only a Softmax of the last axis, casts, reshapes and, if it is `guarded`, the replacement
+    of NaN by 0. Only reshapes and transposes lead to `RESULT`.
 
     The outputs from `FIRST_KEPT` on are what the keys and values are made of, such as a new cache or rotated keys. A
     plan may write them first, so that they are computed once. The first `written` of them are outputs of the stage.
@@ -72,6 +75,7 @@ class Attention(Op):
     scale: float = 1.0
     guarded: bool = False
     written: int = 0
+    wide: bool = False
 
     host_inputs = tuple(range(HOST_SLOTS))
     max_inputs = HOST_SLOTS + MAX_DEVICE_INPUTS
@@ -86,12 +90,10 @@ class Attention(Op):
     def output_count(self) -> int:
         return 1 + self.written
 
-    def run(self, t: Algebra, inputs: Inputs, multiply: Callable[..., Tensor] | None = None) -> list[Tensor]:
-        """`multiply` stands in for `matrix_product`."""
-        multiply = multiply or matrix_product
+    def run(self, t: Algebra, inputs: Inputs) -> list[Tensor]:
         call = _Call(self, t, inputs)
-        call.give(0, multiply(t, call[QUERIES], call[KEYS], self.scale))
-        call.give(1, multiply(t, call[WEIGHTS], call[VALUES], 1.0))
+        call.give(0, self._product(_sums(t, call[QUERIES], call[KEYS]), call[QUERIES].dtype))
+        call.give(1, _sums(t, call[WEIGHTS], call[VALUES]).to(call[VALUES].dtype))
         return [call[place] for place in range(RESULT, FIRST_KEPT + self.written)]
 
     def kept(self, maps: IndexMaps, inputs: Inputs) -> list[Lazy]:
@@ -99,28 +101,30 @@ class Attention(Op):
         return [call[place] for place in range(FIRST_KEPT, len(call.program.outputs))]
 
     def problem(self, inputs: Inputs, kept: Sequence[Lazy] = ()) -> Problem | None:
-        """None unless the call is known, or can be assumed, to be one. `kept` are the stored forms of `self.kept`."""
+        """None if the call is known to be empty, or is no such problem. `kept` are the stored forms of `self.kept`."""
         maps = _Transposes()
         call = _Call(self, maps, inputs, kept)
-        queries, keys = call[QUERIES], call[KEYS]
-        grid = _product_shape(queries, keys)
-        *batch, rows, columns = grid
+        queries, keys, values = call[QUERIES], call[KEYS], call[VALUES]
 
         def with_sums(sums: Lazy) -> _Call:
             scored = _Call(self, maps, inputs, kept)
-            scored.give(0, _scaled(Term(maps, sums), self.scale).to(queries.dtype))
+            scored.give(0, self._product(Term(maps, sums), queries.dtype))
             return scored
 
+        grid = _product_shape(queries, keys)
         trial = with_sums(zeros(maps, dtypes.FLOAT32, grid))
-        scores, weights, values = trial[SCORES], trial[WEIGHTS], call[VALUES]
+        scores, weights = trial[SCORES], trial[WEIGHTS]
         *outer, _, width = result = _product_shape(weights, values)
-        pairs = [(scores.count, product(grid)), (scores.shape[-1], columns), (product(outer), product(batch))]
-        pairs += [(weights.count, product(grid)), (weights.shape[-2], rows), (weights.shape[-1], columns)]
-        if values.dtype != queries.dtype or not all(assume(left == right) for left, right in pairs):
+        if not _reshapes_scores(call.program):
+            grid = (*result[:-1], weights.shape[-1])  # Whatever broadcasts the scores can broadcast their factors.
+        else:
+            pairs = [(scores.count, product(grid)), (scores.shape[-1], grid[-1]), (product(outer), product(grid[:-2]))]
+            pairs += [(weights.count, product(grid)), *zip(weights.shape[-2:], grid[-2:], strict=True)]
+            if not all(assume(left == right) or left == right for left, right in pairs):
+                return None
+        if values.dtype != queries.dtype or is_empty((*grid, *result)):
             return None
-        if is_empty((*grid, *result)):
-            return None
-        size, rank = queries.shape[-1], len(grid)
+        (*batch, rows, columns), size, rank = grid, queries.shape[-1], len(grid)
         keys = maps.transpose(maps.broadcast(keys, (*batch, size, columns)), [*range(rank - 2), rank - 1, rank - 2])
 
         maps.made.clear()
@@ -136,22 +140,21 @@ class Attention(Op):
             maps.undone(product(shape)),
         )
 
+    def _product(self, sums: Term, factors: DType) -> Tensor:
+        return (sums if self.scale == 1 else sums * self.scale).to(dtypes.FLOAT32 if self.wide else factors)
 
-def matrix_product(t: Algebra, left: Tensor, right: Tensor, scale: float) -> Tensor:
-    """MatMul of operands that have two axes at least, times `scale`, with sums in float32 at least."""
+
+def _sums(t: Algebra, left: Tensor, right: Tensor) -> Term:
+    """MatMul of operands that have two axes at least, in float32 at least."""
     shape = _product_shape(left, right)
     a, b = term(t, left), term(t, right)
     if isinstance(left, np.ndarray):  # The terms of the sums would not fit in memory.
-        return _scaled(Term(t, a.tensor @ b.tensor), scale).to(left.dtype)
+        return Term(t, a.tensor @ b.tensor)
     rank = len(right.shape)
     columns = t.transpose(b.tensor, [*range(rank - 2), rank - 1, rank - 2])
     rows = Term(t, t.reshape(a.tensor, (*left.shape[:-1], 1, left.shape[-1])))
     terms = rows * Term(t, t.reshape(columns, (*right.shape[:-2], 1, right.shape[-1], left.shape[-1])))
-    return t.reshape(_scaled(folded(terms, "add"), scale).to(left.dtype), shape)
-
-
-def _scaled(sums: Term, scale: float) -> Term:
-    return sums if scale == 1 else sums * scale
+    return Term(t, t.reshape(folded(terms, "add").tensor, shape))
 
 
 def _product_shape(left: Tensor, right: Tensor) -> Shape:
@@ -164,6 +167,22 @@ def _product_shape(left: Tensor, right: Tensor) -> Shape:
 @functools.lru_cache(maxsize=64)
 def _decoded(text: str) -> Program:
     return Program.decode(text, HOST_SLOTS)
+
+
+def _reshapes_scores(program: Program) -> bool:
+    """Whether anything reshapes what lies between the two products."""
+    number = program.host_inputs + program.device_inputs
+    between, number = {number - 2}, number + len(program.constants)
+    for step in program.steps:
+        if not between.isdisjoint(step.inputs):
+            if (
+                table.OPERATORS[step.op_type].kind not in (Kind.POINTWISE, Kind.REDUCTION)
+                and step.op_type != "Identity"
+            ):
+                return True
+            between.add(number)
+        number += step.output_count
+    return False
 
 
 class _Call:

@@ -47,10 +47,14 @@ def test_a_problem_says_where_each_result_belongs():
     assert offsets == np.arange(192).reshape(2, 3, 4, 8).transpose(0, 2, 1, 3).ravel().tolist()
 
 
-def test_a_mask_that_enlarges_the_scores_is_no_problem_for_a_kernel():
-    x = normal((1, 2, 3, 8))
+def test_a_mask_that_enlarges_the_scores_broadcasts_the_operands():
+    x, mask = normal((1, 2, 3, 8)), normal((4, 1, 3, 3))
     with expression_pool():
-        assert problem_of(*attention_of(lambda r: (x, x, x), lambda r, s: r.Add(s, normal((4, 1, 3, 3))))) is None
+        problem = problem_of(*attention_of(lambda r: (x, x, x), lambda r, s: r.Add(s, mask)))
+        reshaped = problem_of(*attention_of(lambda r: (x, x, x), lambda r, s: r.Add(r.Reshape(s, [2, 3, 3]), mask)))
+
+    assert problem.queries.shape == problem.keys.shape == problem.values.shape == (4, 2, 3, 8)
+    assert reshaped is None
 
 
 def test_values_of_another_length_are_refused():

@@ -76,7 +76,7 @@ def replace(
         regions.append(FusedRegion(str(node.name), labels, op_types, _bytes_saved(group, facts)))
     # Only now, since each body is copied from nodes that still read the original values.
     for old, new in outputs:
-        _take_over(old, new, facts, name_sizes)
+        hand_over(old, new, facts, name_sizes)
     return regions
 
 
@@ -116,7 +116,7 @@ def _bytes_saved(group: Group, facts: Facts) -> int:
     return max(stock - traffic(group.inputs()[1], group.written), 0)
 
 
-def _take_over(old: ir.Value, new: ir.Value, facts: Facts, name_sizes: bool) -> None:
+def hand_over(old: ir.Value, new: ir.Value, facts: Facts, name_sizes: bool) -> None:
     spare, shape = new.name, facts.declaration(old, named=name_sizes)
     new.type = ir.TensorType(facts.dtype(old) or ir.DataType.UNDEFINED)
     editing.take_over(old, new)
