@@ -1,4 +1,4 @@
-"""Reopens a file of format version 1, so that a rewrite chooses its nodes by today's rules.
+"""Reopens a file of format version 1, so that a rewrite chooses its nodes by today's rules, and any file for engines.
 
 That release gave some nodes another meaning than the nodes that they replaced, such as a OneHot before opset 11. Their
 bodies are those original nodes. A built or repaired node has no original, and stays.
@@ -29,9 +29,10 @@ def is_due(proto: onnx.ModelProto) -> bool:
     return len(bodies) > len({body[:2] for body in bodies})
 
 
-def reopen(model: ir.Model) -> set[ir.Node] | None:
-    """Puts back the original nodes, and returns those that were taken one for one. None if it is not of version 1."""
-    if all(model.opset_imports.get(domain) != 1 for domain in DOMAINS):
+def reopen(model: ir.Model, any_version: bool) -> set[ir.Node] | None:
+    """Puts back the original nodes, and returns those that were taken one for one. None if the model is to stay."""
+    versions = {model.opset_imports[domain] for domain in DOMAINS if domain in model.opset_imports}
+    if not (1 in versions or (versions and any_version)):
         return None
     extensions.to_native(model)
     rewritten = {node for node in editing.all_nodes(model.graph) if ORIGIN_KEY in node.metadata_props}

@@ -21,7 +21,7 @@ from ort_ops.passes.users import rules, user_nodes
 
 
 def _rewrite(model: ir.Model, settings: Settings) -> State:
-    state = State(model, settings, migration.reopen(model))
+    state = State(model, settings, migration.reopen(model, any_version=settings.engine is not None))
     passes: list[Callable[[State], None]] = [
         _settle_goal,
         replacing.repair,  # Early, since the nodes that it mends mislead inference.
@@ -45,7 +45,7 @@ def _settle_goal(state: State) -> None:
         state.report.notes.append("The host reads an input that a CUDA graph would freeze, so the model stays stock.")
     if state.goal is not Goal.SPEED:
         return
-    is_fresh = state.settings.optimised or state.reopened is not None
+    is_fresh = state.settings.engine or state.reopened is not None
     if state.settings.target == "extensions":
         state.goal = Goal.NEED
         state.report.notes.append("The extensions route copies tensors to the host, so no node gains speed on it.")
@@ -55,15 +55,14 @@ def _settle_goal(state: State) -> None:
 
 
 def _name_softmax_operands(state: State) -> None:
-    if not state.settings.optimised:
-        softmax_names.declare(state.model, state.facts)
+    softmax_names.declare(state.model, state.facts)
 
 
 def _fuse(state: State) -> None:
     if state.goal is not Goal.SPEED:
         return
-    model, facts, optimised = state.model, state.facts, state.settings.optimised
-    state.left_to_ort = {} if optimised else fusion.left_to_ort(model, facts)
+    model, facts = state.model, state.facts
+    state.left_to_ort = (fusion.quantised_products if state.settings.engine else fusion.left_to_ort)(model, facts)
     labels = {node: editing.label(node) for node in replacing.candidates(model)}
     # An invalid node fails with a better message on its own.
     invalid = [node for node in labels if getattr(lowering.lower(state.site(node)), "invalid", None)]
@@ -76,7 +75,6 @@ def _fuse(state: State) -> None:
         model,
         facts,
         leave=leave,
-        optimised=optimised,
         bodies=state.bodies,
         make_stages=functools.partial(stages.run, stages.STAGES, state, leave) if state.settings.engine else None,
     )
@@ -100,6 +98,7 @@ def run(load: Callable[[], ir.Model], settings: Settings) -> State:
 
     Custom nodes do not load inside functions, so a function that holds one must be inlined, and the others stay.
     Only the inlined calls show the types that decide it: a model with functions is rewritten once as a trial.
+    For engines they are all inlined, as ONNX Runtime would do next.
     """
     model = load()
     if not any(inlining.is_users(function) for function in model.functions.values()):
@@ -107,6 +106,8 @@ def run(load: Callable[[], ir.Model], settings: Settings) -> State:
 
     members = inlining.inline_functions(model, set(model.functions))
     trial = _rewrite(model, settings)
+    if settings.engine:
+        return trial
     custom = {*trial.taken, *trial.user_nodes}
     holders = {key for key, nodes in members.items() if any(node in custom for node in nodes)}
 

@@ -45,8 +45,6 @@ class Settings:
     target: str = "native"
     repair: bool = False
     example_inputs: Mapping[str, np.ndarray] | None = None
-    optimised: bool = False
-    """ONNX Runtime's optimiser has run, and will not run again."""
     user_rules: Sequence[Rule] = ()
     captured: bool = False
     """A CUDA graph is to be captured, which ONNX Runtime may refuse for the copies between host and device."""

@@ -17,7 +17,7 @@ import onnxruntime
 from onnxruntime.capi.onnxruntime_inference_collection import check_and_normalize_provider_args
 
 from ort_ops import stock_ort
-from ort_ops.errors import OrtOpsError
+from ort_ops.errors import FileError, OrtOpsError
 from ort_ops.passes.report import Report
 from ort_ops.session import ort_options
 from ort_ops.session.request import Loadable, Request, Route
@@ -29,8 +29,8 @@ if TYPE_CHECKING:
 class InferenceSession(stock_ort.StockSession):
     """Takes the arguments of `onnxruntime.InferenceSession`, and has its methods.
 
-    With CUDA as the first provider, ONNX Runtime optimises the model, and what is left of its data movement and
-    pointwise work is fused. With any other, only the nodes that stock ONNX Runtime cannot run are taken.
+    With CUDA as the first provider, the model is fused and compiled, and ONNX Runtime's optimiser sees what is left.
+    With any other, only the nodes that stock ONNX Runtime cannot run are taken.
     `select`, `repair` and `example_inputs` are those of `ort_ops.rewrite`, and `report` says what was done.
     Sizes that recur get kernels of their own in the background. `specialise=False` keeps every run on the same ones.
     """
@@ -120,8 +120,11 @@ class InferenceSession(stock_ort.StockSession):
                 made = tempfile.TemporaryDirectory(prefix="ort-ops-", ignore_cleanup_errors=True)
                 return Path(stack.enter_context(made))
 
+            before = _version(request.source)
             loadable = loading.prepare(request, route, folder)
             self._start(request, loadable)
+            if loadable.model is not request.source and _version(request.source) != before:
+                raise FileError(f"{request.source!r} changed while it was loaded. Load it again.")
             if slot:
                 slot.write(loadable)
         return loadable
@@ -131,7 +134,6 @@ class InferenceSession(stock_ort.StockSession):
         from ort_ops.runtime.session_plans import SessionPlans
 
         self._plans = SessionPlans(loadable.plans or Prepared(), self._specialises)
-        # A graph that was optimised for CUDA must not be retried on the CPU.
         kwargs = {**request.kwargs, "enable_fallback": 0} if loadable.tied else request.kwargs
         try:
             with self._plans.offered():
@@ -166,6 +168,14 @@ def _cuda_starting(request: Request) -> Iterator[None]:
     finally:
         if thread.ident:
             thread.join()
+
+
+def _version(source: str | bytes) -> tuple[int, ...] | None:
+    """Our passes and ONNX Runtime read a file at different times, the second by the offsets that the first found."""
+    with contextlib.suppress(OSError, ValueError):
+        status = os.stat(source) if isinstance(source, str) else None
+        return status and (status.st_ino, status.st_size, status.st_mtime_ns)
+    return None
 
 
 def _source(given: str | bytes) -> str | bytes:

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from ort_ops.cuda import driver, libraries
 from ort_ops.runtime import native
-from ort_ops.session import ort_optimiser, ort_options, preloading
-from ort_ops.session.ort_optimiser import Failed
+from ort_ops.session import ort_options, preloading
 from ort_ops.session.request import Loadable, Request, Route
 from ort_ops.stock_ort import CPU, CUDA
 
@@ -60,39 +59,22 @@ def shortfalls(request: Request, used: Sequence[str]) -> list[str]:
 
 def prepare(request: Request, route: Route, folder: Callable[[], Path]) -> Loadable:
     """`folder` makes one for temporary files when it is first called. It lasts until the session has started."""
-    after_optimiser = route.on_cuda and request.select == "profitable" and not request.is_ort_format
-    attempt = None
-    if after_optimiser and not request.repair:
-        # Most models load as they are, and their weights then never pass through Python.
-        with preloading.rewriter():
-            attempt = ort_optimiser.optimise(request, request.source, None, folder)
+    with preloading.rewriter():
+        failure = (
+            route.on_cuda
+            and not request.is_ort_format
+            and ort_options.why_not_started(request.options, request.providers)
+        )
 
     from ort_ops.session import rewriting
 
-    rewriter = rewriting.Rewriter(request, route, folder)
-    if request.is_ort_format:
-        return rewriter.in_ort_format()
+    rewriter = rewriting.Rewriter(request, dataclasses.replace(route, on_cuda=False) if failure else route, folder)
     try:
-        if not after_optimiser:
-            return rewriter.directly()
-        if isinstance(attempt, Failed):
-            needs_help = not attempt.for_want_of_cuda
-        else:
-            needs_help = attempt is None or rewriting.has_lost_nodes(attempt, request.source)
-        before = None
-        if needs_help or attempt is None:
-            model, data_folder, before = rewriter.for_optimiser()
-            attempt = ort_optimiser.optimise(request, model, data_folder, folder)
-        if not isinstance(attempt, Failed):
-            return rewriter.after_optimiser(attempt, before)
-        if attempt.for_want_of_cuda:
-            loadable = rewriting.Rewriter(request, dataclasses.replace(route, on_cuda=False), folder).directly()
-            message = f"Nothing is fused, because ONNX Runtime did not start on CUDA: {attempt.reason!r}"
-        else:
-            loadable = rewriter.directly()
-            message = f"Rewritten before ONNX Runtime's optimiser, which may fuse less. After it: {attempt.reason!r}"
+        loadable = rewriter.in_ort_format() if request.is_ort_format else rewriter.rewritten()
+    except rewriting.Refused as refused:
+        loadable = rewriter.as_it_is(refused.error)
+    if failure:
+        message = f"Nothing is fused, because ONNX Runtime did not start on CUDA: {failure!r}"
         loadable.report.notes.append(message)
         loadable.warnings.append(message)
-        return loadable
-    except rewriting.Refused as refused:
-        return rewriter.as_it_is(refused.error)
+    return loadable

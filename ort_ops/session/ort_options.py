@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnxruntime import OrtValue, SessionOptions
+from onnxruntime import ExecutionOrder, OrtValue, SessionOptions
 from onnxruntime.capi import _pybind_state
 
 from ort_ops import stock_ort
-from ort_ops.session import raw_proto
+from ort_ops.storage import raw_proto
 
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+DATA_FILE_NAME = "session.optimized_model_external_initializers_file_name"
 
 
 def copy(options: SessionOptions | None) -> SessionOptions:
@@ -92,6 +93,24 @@ def overridden_inputs(options: SessionOptions, inputs: Sequence[bytes]) -> list[
         return []
     session = stock_ort.StockSession(raw_proto.model_of(inputs), _for_probe(options), enable_fallback=0)
     return [value.shape for value in session.get_inputs()]
+
+
+def why_not_started(options: SessionOptions | None, providers: Sequence[tuple[str, dict[str, str]]]) -> str | None:
+    """Why ONNX Runtime would go on without the first of these providers. Asking loads that provider's libraries."""
+    trial = _for_probe(options)
+    providers = [(name, {key: given[key] for key in given.keys() - {"enable_cuda_graph"}}) for name, given in providers]
+    try:
+        session = stock_ort.StockSession(raw_proto.model_of_constant(), trial, providers, enable_fallback=0)
+    except stock_ort.ERRORS as error:
+        # Stock takes a RuntimeError for a provider's failure. Any other is about options that this model does not suit.
+        return str(error) if isinstance(error, RuntimeError) else None
+    return None if providers[0][0] in session.get_providers() else "ONNX Runtime fell back to the CPU."
+
+
+def follow_the_graphs_order(options: SessionOptions) -> None:
+    """That of a model with engines keeps few tensors alive at once."""
+    if options.execution_order == ExecutionOrder.DEFAULT:
+        options.execution_order = ExecutionOrder.PRIORITY_BASED
 
 
 def _for_probe(options: SessionOptions) -> SessionOptions:

@@ -1,4 +1,4 @@
-"""Imports the rewriter on a thread of its own, while ONNX Runtime optimises the model."""
+"""Imports the rewriter on a thread of its own, while ONNX Runtime starts its provider."""
 
 import contextlib
 import importlib

@@ -16,6 +16,7 @@ from ort_ops.session import ort_options
 
 if TYPE_CHECKING:
     from ort_ops.cuda.preparation import Prepared
+    from ort_ops.session.weights import Graph
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,11 @@ class Request:
     def device_id(self) -> int:
         """That of the first provider."""
         return int(self.providers[0][1].get("device_id", 0))
+
+    def is_on(self, option: str, default: bool = False) -> bool:
+        """Whether the first provider has this switch on."""
+        given = self.providers[0][1] if self.providers else {}
+        return given[option] in ("1", "True", "true") if option in given else default
 
     @property
     def providers_are_in_options(self) -> bool:
@@ -85,11 +91,11 @@ class Loadable:
     report: Report
     plans: "Prepared | None" = None
     tied: bool = False
-    """ONNX Runtime has optimised the model already, for the request's providers."""
+    """The model has engines, and must not be retried on the CPU."""
     warnings: list[str] = dataclasses.field(default_factory=list)
     refusal: OrtOpsError | None = None
     """Why the model was not rewritten. It is the error to raise if ONNX Runtime refuses the model too."""
     hint: str | None = None
     """To add to ONNX Runtime's error, if it refuses the model."""
-    made_weights: Path | None = None
-    """The temporary file that holds the model's external data, if the optimiser wrote that anew."""
+    graph: "Graph | None" = None
+    """What `model` was made of, if the same request can always make it so."""

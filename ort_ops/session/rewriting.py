@@ -1,8 +1,7 @@
-"""Rewrites a session's model: as a file would be, or after ONNX Runtime's optimiser."""
+"""Rewrites a session's model. ONNX Runtime's optimiser then sees what is left."""
 
 import contextlib
 import dataclasses
-import mmap
 import os
 from collections.abc import Callable, Iterator, Set
 from pathlib import Path
@@ -11,27 +10,26 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
-from ort_ops import ops
-from ort_ops.cuda import preparation
+from ort_ops import ops, stock_ort
+from ort_ops.cuda import driver, preparation
 from ort_ops.custom import definition
 from ort_ops.errors import FileError, InvalidModel, NewerFormat, OrtOpsError
 from ort_ops.extensions import python_ops as extensions_route
-from ort_ops.graph import inlining
+from ort_ops.graph import editing, inlining
 from ort_ops.graph.bodies import DOMAINS
-from ort_ops.passes import extensions, migration, pipeline
+from ort_ops.passes import constants, extensions, migration, pipeline
 from ort_ops.passes.descriptions import described_nodes
 from ort_ops.passes.report import Report
-from ort_ops.passes.simplification.copies import strip_copies
 from ort_ops.passes.single_nodes import lowering
 from ort_ops.passes.standard_form import write_out_in_standard_nodes
-from ort_ops.passes.state import Goal
+from ort_ops.passes.state import Goal, State, Target
 from ort_ops.passes.users.user_nodes import InvalidUserNode
 from ort_ops.rewrite import api
 from ort_ops.runtime import native
-from ort_ops.session import ort_optimiser, ort_options
-from ort_ops.session.ort_optimiser import Optimised
+from ort_ops.session import ort_options, weights
 from ort_ops.session.request import Loadable, Request, Route
-from ort_ops.storage import damage, external_data, files, protos
+from ort_ops.shapes.inputs import UNKNOWN_WEIGHT
+from ort_ops.storage import damage, external_data, files, protos, raw_proto
 
 _BUILT_IN_DOMAINS = ("ai.onnx.ml", "ai.onnx.preview", "ai.onnx.training", "com.microsoft", "com.ms.")
 
@@ -49,8 +47,8 @@ class _Rewritten:
     report: Report
     changed: bool
     plans: preparation.Prepared
-    portable: Callable[[], onnx.ModelProto]
-    """Makes the form that a file must have."""
+    transient: Set[int]
+    """See `weights.Graph`."""
 
 
 class Rewriter:
@@ -82,119 +80,111 @@ class Rewriter:
             loadable.options, loadable.warnings = self._with_our_nodes(self.request.options), []
         return loadable
 
-    def for_optimiser(self) -> tuple[bytes, Path | None, Report]:
-        """The model with only those nodes taken that keep ONNX Runtime from loading it, and the folder of its data."""
-        rewritten, supplied = self._rewrite_source(dataclasses.replace(self.settings, goal=Goal.NEED))
-        with _refusing():
-            data_folder = self._data_folder(rewritten.proto, supplied)
-            return files.serialize(rewritten.proto), data_folder, rewritten.report
-
-    def after_optimiser(self, optimised: Optimised, before: Report | None) -> Loadable:
-        with _refusing():
-            proto = files.read(optimised.path.read_bytes())
-            origin = Path(os.fsdecode(self.request.source)) if optimised.in_place else optimised.path
-            if optimised.in_place:
-                external_data.check_and_load_small(proto, origin)
-        # Without a copy to lose, stock captures the model too.
-        captured = self.settings.captured and any(node.op_type.startswith("Memcpy") for node in proto.graph.node)
-        settings = dataclasses.replace(self.settings, repair=False, optimised=True, captured=captured)
-        rewritten = self._rewrite(proto, origin, settings, set(), strip_copies)
-        rewritten.report.taken[:0] = before.taken if before else []
-
-        options = optimised.options
-        native.register(options)
-        ort_optimiser.finish_options(options)
-        with _refusing():
-            data_folder = self._data_folder(rewritten.proto, False) if optimised.in_place else origin.parent
-            ort_options.set_entry(options, ort_options.DATA_FOLDER, data_folder)
-            if options.optimized_model_filepath and not ort_options.saves_ort_format(options):
-                # ONNX Runtime's own copy would point into the temporary folder, and lack the bodies.
-                data_name = ort_options.entry(self.request.options, ort_optimiser.DATA_FILE_NAME)
-                files.save(rewritten.portable(), options.optimized_model_filepath, optimised.path, data_name=data_name)
-                options.optimized_model_filepath = ""
-            loadable = _loadable(files.serialize(rewritten.proto), options, rewritten, tied=True)
-        loadable.made_weights = None if optimised.in_place else origin.parent / ort_optimiser.WEIGHTS
-        return loadable
-
-    def directly(self) -> Loadable:
-        """Rewrites the model as `ort_ops.rewrite` does, and leaves the optimiser to the session itself."""
-        request = self.request
-        rewritten, supplied = self._rewrite_source(self.settings)
-        proto = rewritten.proto
+    def rewritten(self) -> Loadable:
+        request, settings = self.request, self.settings
+        if self.route.on_cuda and settings.goal is Goal.SPEED and not self._is_saved_by_ort():
+            target = Target(driver.gpu(request.device_id).card.architecture, request.is_on("use_tf32", default=True))
+            settings = dataclasses.replace(settings, engine=target)
+        rewritten = self._rewrite(settings, self._prepare_plans)
         if not rewritten.changed:
             return _loadable(request.source, request.options, rewritten)
         with _refusing():
-            has_library = request.options is not None and _has_foreign_nodes(proto)
-            if has_library or request.providers_are_in_options or request.reads_config_from_model:
-                # No copy can stand in for these options, and they must not keep an entry for our folder.
-                told = supplied or ort_options.entry(request.options, ort_options.DATA_FOLDER)
-                if told or isinstance(request.source, bytes):
-                    return _loadable(files.serialize(proto), self._with_our_nodes(request.options), rewritten)
-                path = files.save(proto, self.folder() / "rewritten.onnx", request.source)[0]
-                return _loadable(str(path), self._with_our_nodes(request.options), rewritten)
+            graph = weights.Graph(files.serialize(rewritten.proto), rewritten.transient)
+            if self._needs_callers_options(rewritten.proto):
+                options = self._with_our_nodes(request.options)
+                return _loadable(self._whole(rewritten.proto, graph), options, rewritten, bool(settings.engine))
             options = self._with_our_nodes(ort_options.copy(request.options))
-            ort_options.set_entry(options, ort_options.DATA_FOLDER, self._data_folder(proto, supplied))
+            if settings.engine:
+                ort_options.follow_the_graphs_order(options)
+                if options.optimized_model_filepath:
+                    self._save(options.optimized_model_filepath)
+                    options.optimized_model_filepath = ""
             if isinstance(request.source, str) and ort_options.entry(options, "ep.context_enable") == "1":
                 # Stock puts a compiled model beside the source, and cannot tell where that is from bytes.
                 wanted = ort_options.entry(options, "ep.context_file_path")
                 default = f"{os.path.splitext(request.source)[0]}_ctx.onnx"
                 ort_options.set_entry(options, "ep.context_file_path", wanted or default)
-            return _loadable(files.serialize(proto), options, rewritten)
+            loadable = _loadable(weights.attach(request, graph, options), options, rewritten, bool(settings.engine))
+        loadable.graph = graph
+        return loadable
 
-    def _rewrite_source(self, settings: pipeline.Settings) -> tuple[_Rewritten, bool]:
-        """The flag says that the options supply external data, so that the files may be stale or missing."""
-        origin = self.request.data_origin
-        supplied = self.request.supplies_external_data
+    def _is_saved_by_ort(self) -> bool:
+        """Whether the options ask for a file that only ONNX Runtime can write. No file may hold an engine."""
+        request, options = self.request, self.request.options
+        if options is None or not options.optimized_model_filepath:
+            return False
+        splits_bytes = isinstance(request.source, bytes) and ort_options.entry(options, ort_options.DATA_FILE_NAME)
+        if ort_options.saves_ort_format(options) or request.supplies_external_data or splits_bytes:
+            return True
         with _refusing():
-            proto = files.read(self.request.source, with_data=False)
-            unknown = {tensor.name for tensor in proto.graph.initializer if supplied and tensor.external_data}
+            return self._needs_callers_options(files.read(request.source, with_data=False, with_weights=False))
+
+    def _save(self, path: str) -> None:
+        """Writes the model as `ort_ops.rewrite` would."""
+        request = self.request
+        proto = self._rewrite(self.settings, lambda outcome: preparation.Prepared()).proto
+        if request.data_origin is None or str(request.data_origin) != request.source:
+            proto = files.read(weights.attach(request, weights.Graph(files.serialize(proto)), None))
+        data_name = ort_options.entry(request.options, ort_options.DATA_FILE_NAME) or f"{os.path.basename(path)}.data"
+        files.save(proto, path, request.data_origin, data_name=data_name)
+
+    def _needs_callers_options(self, proto: onnx.ModelProto) -> bool:
+        """No copy can stand in for such options, and they must not keep an entry for our folder."""
+        request = self.request
+        has_library = request.options is not None and _has_foreign_nodes(proto)
+        return has_library or request.providers_are_in_options or request.reads_config_from_model
+
+    def _whole(self, proto: onnx.ModelProto, graph: weights.Graph) -> str | bytes:
+        """The model in a form that finds its weights with the caller's options."""
+        request = self.request
+        is_told = request.supplies_external_data or ort_options.entry(request.options, ort_options.DATA_FOLDER)
+        if (
+            is_told
+            or isinstance(request.source, bytes)
+            or not any(map(_is_beside, external_data.external_tensors(proto)))
+        ):
+            return weights.attach(request, graph, None)
+        return str(files.save(proto, self.folder() / "rewritten.onnx", request.source)[0])
+
+    def _rewrite(self, settings: pipeline.Settings, prepare: Callable[[State], preparation.Prepared]) -> _Rewritten:
+        origin, supplied = self.request.data_origin, self.request.supplies_external_data
+        with _refusing():
+            proto = files.read(self.request.source, with_data=False, with_weights=False)
+            # If the options supply external data, the files may be stale or missing.
+            unknown = {each.name for each in proto.graph.initializer if supplied and _is_beside(each)}
             if origin and not supplied:
                 external_data.check_and_load_small(proto, origin)
-
-        def runs_as_body(node: ir.Node) -> bool:
-            if self.route.target != "native":
-                return True
-            # Off the GPU, stock's kernels beat a region's NumPy twin.
-            return not self.route.on_cuda and migration.is_region(node)
-
-        def undo_routes(model: ir.Model) -> None:
-            extensions.to_native(model)
-            inlining.inline_bodies(model, runs_as_body)
-
-        edit = undo_routes if files.our_domains(proto) else None
-        return self._rewrite(proto, origin, settings, unknown, edit), supplied
-
-    def _rewrite(
-        self,
-        proto: onnx.ModelProto,
-        origin: Path | None,
-        settings: pipeline.Settings,
-        unknown: Set[str],
-        edit: Callable[[ir.Model], None] | None,
-    ) -> _Rewritten:
-        """`unknown` names initializers whose values the model may not tell. `edit` comes before the passes."""
         api.check_input_names(proto, settings.example_inputs)
+        if settings.engine:
+            _override_sizes(proto.graph, self.request.options)
+        feed_count = len(proto.graph.input)
         put_back = _make_inputs(proto.graph, {*unknown, *self._shared_initializers(proto)})
+        was_rewritten = bool(files.our_domains(proto))
 
         def load() -> ir.Model:
             model = files.to_ir(proto, origin)
-            if edit:
-                edit(model)
+            for value in model.graph.inputs[feed_count : len(proto.graph.input)]:
+                value.meta[UNKNOWN_WEIGHT] = True
+            if was_rewritten:
+                extensions.to_native(model)
+                inlining.inline_bodies(model, self._runs_as_body)
             return model
 
         with _refusing(), damage.refusing(proto):
             outcome = pipeline.run(load, settings)
-        plans = self._prepare_plans(outcome)
-        changed = bool(edit) or outcome.report.changed
-
-        def stored(portable: bool = True) -> onnx.ModelProto:
-            return put_back(files.to_proto(outcome.model, portable=portable) if changed else proto)
-
+        plans = prepare(outcome)
+        changed = was_rewritten or outcome.report.changed or bool(plans.plans)
+        transient = _transient_weights(outcome) if settings.engine else set()
         with _refusing(), damage.refusing(proto):
             if self.route.target == "standard" and changed:
                 write_out_in_standard_nodes(outcome.model)
                 outcome.report.notes.append("Our nodes run as standard ONNX, for these providers.")
-            return _Rewritten(stored(not settings.optimised), outcome.report, changed, plans, stored)
+            stored = files.to_proto(outcome.model, portable=not settings.engine) if changed else proto
+        return _Rewritten(put_back(stored), outcome.report, changed, plans, transient)
+
+    def _runs_as_body(self, node: ir.Node) -> bool:
+        """Off the GPU, stock's kernels beat a region's NumPy twin."""
+        return self.route.target != "native" or (not self.route.on_cuda and migration.is_region(node))
 
     def _shared_initializers(self, proto: onnx.ModelProto) -> set[str]:
         """ONNX Runtime puts the values of `add_initializer` in place last, by name."""
@@ -215,8 +205,7 @@ class Rewriter:
 
     def _prepare_plans(self, outcome: pipeline.State) -> preparation.Prepared:
         """Gives each of our nodes its general plans, and puts back the nodes of a region that does not compile."""
-        awaits_optimiser = outcome.settings.goal is Goal.NEED and not outcome.settings.optimised
-        if not self.route.on_cuda or awaits_optimiser:
+        if not self.route.on_cuda:
             return preparation.Prepared()
         nodes = [preparation.Node(*each) for each in described_nodes(outcome.model, outcome.facts)]
         plans = preparation.prepare(nodes, self.request.device_id)
@@ -230,13 +219,6 @@ class Rewriter:
             inlining.inline_bodies(outcome.model, lambda node: node.op_type == "Fused" and node.name in failed)
         return plans
 
-    def _data_folder(self, proto: onnx.ModelProto, supplied: bool) -> Path | None:
-        """Where ONNX Runtime finds the external data of `proto`, whose locations are edited to suit."""
-        origin = self.request.data_origin
-        if ort_options.entry(self.request.options, ort_options.DATA_FOLDER) or origin is None:
-            return None
-        return origin.parent if supplied else external_data.point_at_real_files(proto, origin)
-
     def _with_our_nodes(self, options: onnxruntime.SessionOptions | None) -> onnxruntime.SessionOptions:
         options = options or onnxruntime.SessionOptions()
         if self.route.target == "extensions":
@@ -246,12 +228,37 @@ class Rewriter:
         return options
 
 
-def has_lost_nodes(optimised: Optimised, source: str | bytes) -> bool:
-    """The optimiser drops the bodies that version 1 is migrated from, and inlines those of the extensions form."""
-    proto = onnx.ModelProto.FromString(optimised.path.read_bytes())
-    # The optimiser also imports every domain that any session of the process has registered.
-    imported = {extensions_route.DOMAIN} & {opset.domain for opset in proto.opset_import}
-    return migration.is_due(proto) or _mentions(source, imported)
+def _is_beside(tensor: onnx.TensorProto) -> bool:
+    """Whether the model itself keeps it in a data file."""
+    return any(entry.key == "location" and entry.value != raw_proto.INLINE for entry in tensor.external_data)
+
+
+def _override_sizes(graph: onnx.GraphProto, options: onnxruntime.SessionOptions | None) -> None:
+    """Gives the inputs the sizes that the options fix, as ONNX Runtime's optimiser would after our passes."""
+    inputs = [value for value in graph.input if value.type.tensor_type.HasField("shape")] if options else []
+    with contextlib.suppress(*stock_ort.ERRORS):  # The session names what is wrong with the inputs.
+        shapes = ort_options.overridden_inputs(options, [value.SerializeToString() for value in inputs])
+        for value, shape in zip(inputs, shapes, strict=False):
+            for dim, size in zip(value.type.tensor_type.shape.dim, shape, strict=False):
+                if isinstance(size, int):
+                    dim.dim_value = size
+
+
+def _transient_weights(outcome: State) -> set[int]:
+    """The offsets of the inline tensors that only go to our nodes on the GPU, perhaps by way of folding."""
+    folded, nodes = constants.folded(outcome.model, outcome.facts), list(editing.all_nodes(outcome.model.graph))
+    holders = [
+        (value, value.const_value) for g in editing.all_graphs(outcome.model.graph) for value in g.initializers.values()
+    ]
+    holders += [
+        (n.outputs[0], n.attributes.get_tensor("value")) for n in nodes if n.op_type == "Constant" and n.outputs
+    ]
+    return {
+        tensor.offset or 0
+        for value, tensor in holders
+        if isinstance(tensor, ir.ExternalTensor) and tensor.location == raw_proto.INLINE and not value.is_graph_output()
+        if all(reader.domain == ops.DOMAIN or reader in folded for reader in value.consumers())
+    }
 
 
 @contextlib.contextmanager
@@ -309,7 +316,7 @@ def _mentions(source: str | bytes, words: Set[str]) -> bool:
     if isinstance(source, bytes):
         return any(word.encode() in source for word in words)
     # ONNX Runtime names the fault of a file that is missing or empty.
-    with contextlib.suppress(OSError, ValueError), open(source, "rb") as file:
-        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    with contextlib.suppress(OSError, ValueError):
+        content = raw_proto.mapped(Path(source))
         return any(content.find(word.encode()) >= 0 for word in words)
     return False

@@ -8,6 +8,9 @@ from ort_ops.symbolic.dims import Dim, Dims, guess
 from ort_ops.symbolic.facts import Fact, Facts, tensor_dtype
 from ort_ops.symbolic.site import TYPICAL_SIZE
 
+UNKNOWN_WEIGHT = "ort_ops.unknown_weight"
+"""In the `meta` of an input that stands for an initializer, whose value a session's options may replace."""
+
 TYPICAL_BATCH = 8
 # The guess for a signal that strided convolutions would otherwise shrink to almost nothing: five seconds of speech.
 _TYPICAL_SAMPLES = 80_000
@@ -28,6 +31,8 @@ def describe(graph: ir.Graph, facts: Facts) -> dict[str, int]:
         dims = _dims(value, facts, by_name)
         is_proven = bool(dims) or facts.believes_scalars
         facts[value] = Fact(tensor_dtype(value), dims if is_proven else None, fed=True, guessed_dims=dims)
+        if value.meta.get(UNKNOWN_WEIGHT):
+            facts[value] = Fact(tensor_dtype(value), dims, fixed=True)
     _keep_unique_names(graph, facts)
     return by_name
 

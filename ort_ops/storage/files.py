@@ -15,7 +15,7 @@ from ort_ops.errors import FileError, InvalidModel, NewerFormat
 from ort_ops.graph import editing
 from ort_ops.graph.bodies import DOMAINS
 from ort_ops.graph.editing import MAX_NESTING
-from ort_ops.storage import aliases, external_data, protos
+from ort_ops.storage import aliases, external_data, protos, raw_proto
 from ort_ops.storage.data_files import LFS_POINTER
 
 PathLike = str | os.PathLike[str]
@@ -24,16 +24,19 @@ ModelLike = PathLike | bytes | onnx.ModelProto
 _SET_ASIDE = "ort_ops.set_aside"
 
 
-def read(model: ModelLike, *, with_data: bool = True) -> onnx.ModelProto:
-    """The checked proto of a path, of bytes or of a proto, which is returned as it is. Large weights stay on disk."""
+def read(model: ModelLike, *, with_data: bool = True, with_weights: bool = True) -> onnx.ModelProto:
+    """The checked proto of a path, of bytes or of a proto, which is returned as it is. Large weights stay on disk.
+
+    Without `with_weights`, so do those inside the file or the bytes. Their location is then `raw_proto.INLINE`.
+    """
     if isinstance(model, onnx.ModelProto):
         proto, what = model, "The model"
     elif isinstance(model, bytes):
-        proto, what = _parse(model, "The model"), "The model"
+        proto, what = _parse(model if with_weights else _graph_alone(model), "The model"), "The model"
     elif isinstance(model, str | os.PathLike):
         what = repr(os.fspath(model))
         try:
-            content = Path(model).read_bytes()
+            content = Path(model).read_bytes() if with_weights else _graph_alone(Path(model))
         except OSError as error:
             raise FileError(f"Cannot read {what}: {error.strerror}. Check the path.") from None
         proto = _parse(content, what)
@@ -49,6 +52,12 @@ def read(model: ModelLike, *, with_data: bool = True) -> onnx.ModelProto:
     if with_data and isinstance(model, str | os.PathLike):
         external_data.check_and_load_small(proto, Path(model))
     return proto
+
+
+def _graph_alone(model: Path | bytes) -> bytes:
+    with contextlib.suppress(InvalidModel, OSError, ValueError):  # Parsing the whole names what is wrong with it.
+        return raw_proto.without_weights(model if isinstance(model, bytes) else raw_proto.mapped(model))
+    return model if isinstance(model, bytes) else model.read_bytes()
 
 
 def _parse(content: bytes, what: str) -> onnx.ModelProto:
@@ -172,6 +181,7 @@ def save(
 
     `source` is the file that the model came from, against which its external data is found. An output beside it
     shares that data. One elsewhere gets a copy in `NAME.data`, while `progress` hears (bytes done, bytes in all).
+    With `data_name` there is always a copy, in that file.
     """
     path = Path(path)
     origin = None if source is None else Path(source)
@@ -182,10 +192,9 @@ def save(
     data_files = external_data.files_of(model, origin)
     protected = [*data_files.values(), *([origin] if origin else [])]
     _refuse_overwrite(path, protected)
-    shares_data = origin is not None and all(
-        path.parent.resolve() == origin.parent.resolve() and file.is_relative_to(path.parent.resolve())
-        for file in data_files.values()
-    )
+    is_beside = origin is not None and path.parent.resolve() == origin.parent.resolve()
+    may_share = is_beside and not data_name and raw_proto.INLINE not in data_files
+    shares_data = may_share and all(file.is_relative_to(path.parent.resolve()) for file in data_files.values())
     written, data_name = [path], data_name or f"{path.name}.data"
     if data_files and not shares_data:
         written.append(path.parent / data_name)

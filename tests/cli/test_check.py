@@ -207,7 +207,7 @@ def test_a_sound_fusion_raises_no_alarm_behind_a_step(verdict, seed):
             model.graph.node.append(onnx.helper.make_node("Reciprocal", [name], [f"{name} large"]))
             model.graph.node.append(onnx.helper.make_node("Floor", [f"{name} large"], [output.name]))
 
-    assert verdict(model, fused(model, optimised=False)[0], **arrays).status != "differs"
+    assert verdict(model, fused(model, portable=True)[0], **arrays).status != "differs"
 
 
 NAN_INSIDE = np.array([[1, -1, 4, 9], [0, 1, 4, -1]] * 64, np.float32)

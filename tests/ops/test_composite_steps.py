@@ -114,7 +114,7 @@ def test_a_group_norm_is_one_region_with_its_activation(machine, side, kernels):
 def test_a_file_keeps_the_original_node_as_its_body(opset, call):
     model = model_of(opset, call)
     feeds = feeds_for(model, 2, 3, 5)
-    result, (region,) = fused(model, optimised=False, example_inputs=feeds)
+    result, (region,) = fused(model, portable=True, example_inputs=feeds)
     assert region.op_types == ("Neg", model.graph.node[-1].op_type)
     assert_close(*run_stock(result, feeds), *run_stock(model, feeds), exact=True)
 

@@ -10,8 +10,7 @@ import pytest
 import ort_ops
 from ort_ops.graph import editing
 from ort_ops.passes import pipeline
-from ort_ops.passes.simplification.copies import strip_copies
-from ort_ops.passes.state import Goal
+from ort_ops.passes.state import Goal, Target
 from ort_ops.storage import files
 from tests.support.graph_shapes import SHAPES
 
@@ -25,12 +24,8 @@ def sine(x, out):
 
 
 def as_a_session(model):
-    def load():
-        loaded = files.to_ir(model)
-        strip_copies(loaded)
-        return loaded
-
-    files.to_proto(pipeline.run(load, pipeline.Settings(Goal.SPEED, optimised=True)).model, portable=False)
+    settings = pipeline.Settings(Goal.SPEED, engine=Target(90))
+    files.to_proto(pipeline.run(lambda: files.to_ir(model), settings).model, portable=False)
 
 
 def as_a_file(model):

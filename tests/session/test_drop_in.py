@@ -291,7 +291,6 @@ def test_a_compiled_model_is_asked_for_beside_the_source(tmp_path):
     )
 
 
-@pytest.mark.filterwarnings("ignore:Rewritten before")
 def test_options_are_read_from_the_model(tmp_path, providers, monkeypatch):
     monkeypatch.setenv("ORT_LOAD_CONFIG_FROM_MODEL", "1")
     model = chain(20_000, hot=True)

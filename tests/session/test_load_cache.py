@@ -22,8 +22,9 @@ from ort_ops import release
 from ort_ops.cuda import compiler, driver, nvrtc, preparation
 from ort_ops.errors import InvalidInput, InvalidModel
 from ort_ops.runtime import native
-from ort_ops.session import loading, ort_optimiser, raw_proto
+from ort_ops.session import loading
 from ort_ops.session.caching import cache_key, fingerprints, load_cache
+from ort_ops.storage import raw_proto
 from tests.support import emulator, models, stored_weights
 
 STEPS = "cuda's steps on the cpu"
@@ -88,8 +89,6 @@ def hits(tmp_path, monkeypatch, providers, setting):
     monkeypatch.delenv("ORT_OPS_LOAD_CACHE_BYTES", raising=False)
     monkeypatch.setattr(loading, "prepare", counted)
     monkeypatch.setattr(release, "digest", lambda: "these sources")
-    # The weight that the optimiser makes is then too large for the graph, and gets a file.
-    monkeypatch.setattr(ort_optimiser, "_LARGEST_GRAPH_BYTES", W.nbytes // 2)
     if setting == STEPS:
         monkeypatch.setattr(driver, "gpu", lambda ordinal: emulator.gpu())
     return loads
@@ -118,10 +117,9 @@ def test_the_second_load_is_like_the_first(tmp_path, hits, file_size, form):
 
 
 @pytest.mark.parametrize("layout", [stored_weights.write, stored_weights.write_as_hub_cache])
-def test_a_moved_model_and_cache_still_hit_and_keep_no_second_copy(tmp_path, hits, file_size, layout, monkeypatch):
+def test_a_moved_model_and_cache_still_hit(tmp_path, hits, file_size, layout, monkeypatch):
     path = layout(tmp_path / "built")
     assert not hits(path)
-    assert hits.files(".weights") == []
     for old, new in ((tmp_path / "built", tmp_path / "image"), (hits.folder, tmp_path / "baked")):
         shutil.copytree(old, new, symlinks=True)
         shutil.rmtree(old)
@@ -130,25 +128,13 @@ def test_a_moved_model_and_cache_still_hit_and_keep_no_second_copy(tmp_path, hit
     models.assert_same(hits.session.run(None, stored_weights.FEEDS), stored_weights.EXPECTED)
 
 
-@only_steps
-def test_only_the_weights_that_the_optimiser_made_are_kept(tmp_path, hits):
-    hits(write(tmp_path))
-    assert [file.read_bytes() for file in hits.files(".weights")] == [(-W).tobytes()]
-
-
 @pytest.mark.parametrize("setting", [STEPS, pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("limit", "attempts"), [(2 * W.nbytes, [True]), (W.nbytes // 2, [True, False])])
-@pytest.mark.parametrize("changed", ["u", "w"])
-def test_weights_are_written_anew_only_if_much_of_them_changes(tmp_path, hits, monkeypatch, limit, attempts, changed):
-    in_place, attempt = [], ort_optimiser._attempt
-    monkeypatch.setattr(ort_optimiser, "_LARGEST_GRAPH_BYTES", limit)
-    monkeypatch.setattr(ort_optimiser, "_attempt", lambda *a, **k: in_place.append(k["in_place"]) or attempt(*a, **k))
-    path = write(tmp_path)
-    assert (hits(path), hits(path), in_place) == (False, True, attempts)
-    assert (len(hits.files(".weights")), len(hits.session.report.regions)) == (len(attempts) - 1, 1)
-    np.testing.assert_array_equal(hits.y(), 2 * W)
-    assert not hits(write(tmp_path, **{changed: 3 * W}))
-    np.testing.assert_array_equal(hits.y(), 4 * W)
+@pytest.mark.parametrize("form", ["external", "inline", "bytes"])
+def test_an_entry_holds_no_weights(tmp_path, hits, form):
+    path = write(tmp_path, external=form == "external")
+    hits(path.read_bytes() if form == "bytes" else path)
+    (entry,) = (file.read_bytes() for file in hits.files())
+    assert hits.session.report.regions and W[-99:].tobytes() not in entry and (-W[-99:]).tobytes() not in entry
 
 
 @pytest.mark.parametrize("external", [True, False])
@@ -329,12 +315,11 @@ def test_a_model_with_a_users_operator_is_not_kept(hits):
 
 
 @only_steps
-@pytest.mark.parametrize("kind", [".load", ".weights"])
 @pytest.mark.parametrize("damage", ["byte", "cut", "gone", "pipe", "open to all"])
-def test_damage_costs_one_rewrite(tmp_path, hits, file_size, kind, damage):
+def test_damage_costs_one_rewrite(tmp_path, hits, file_size, damage):
     path = write(tmp_path)
     hits(path)
-    (file,) = hits.files(kind)
+    (file,) = hits.files()
     if damage == "byte":
         overwrite(file, 500, b"\xa5")
     elif damage == "cut":
@@ -350,11 +335,11 @@ def test_damage_costs_one_rewrite(tmp_path, hits, file_size, kind, damage):
 
 
 @only_steps
-def test_an_entry_that_is_evicted_as_it_is_used_costs_one_rewrite(tmp_path, hits, monkeypatch):
+def test_an_entry_may_be_evicted_as_it_is_used(tmp_path, hits, monkeypatch):
     path, read = write(tmp_path), load_cache.Slot.read
     hits(path, models.quiet_options())
     monkeypatch.setattr(load_cache.Slot, "read", lambda slot: (read(slot), shutil.rmtree(hits.folder))[0])
-    assert not hits(path, models.quiet_options())
+    assert hits(path, models.quiet_options())
     np.testing.assert_array_equal(hits.y(), 2 * W)
 
 
@@ -365,10 +350,10 @@ def test_the_entries_used_longest_ago_make_room(tmp_path, hits, monkeypatch):
     entry_bytes = sum(file.stat().st_size for file in hits.files())
     monkeypatch.setenv("ORT_OPS_LOAD_CACHE_BYTES", str(entry_bytes * 5 // 2))
     hits(b)
-    (hits.folder / "models" / "killed.weights-partial").write_bytes(bytes(entry_bytes))
+    (hits.folder / "models" / "killed.load-partial").write_bytes(bytes(entry_bytes))
     for file in hits.files():
         os.utime(file, (1, 1))
-    assert (hits(a), hits(c), hits(a), hits(c), len(hits.files())) == (True, False, True, True, 4)
+    assert (hits(a), hits(c), hits(a), hits(c), len(hits.files())) == (True, False, True, True, 2)
     monkeypatch.setenv("ORT_OPS_LOAD_CACHE_BYTES", str(entry_bytes // 2))
     assert (hits(b), hits(b), hits(a)) == (False, False, True)
 
@@ -376,7 +361,9 @@ def test_the_entries_used_longest_ago_make_room(tmp_path, hits, monkeypatch):
 @only_steps
 def test_loads_stay_right_while_others_write_and_evict(tmp_path, hits, monkeypatch):
     paths = [write(tmp_path / str(n), u=W + n) for n in range(2)]
-    monkeypatch.setenv("ORT_OPS_LOAD_CACHE_BYTES", str(W.nbytes * 3 // 2))
+    hits(paths[0], models.quiet_options())
+    limit_bytes = hits.files()[0].stat().st_size * 3 // 2
+    monkeypatch.setenv("ORT_OPS_LOAD_CACHE_BYTES", str(limit_bytes))
 
     def first_value(n):
         return ort_ops.InferenceSession(paths[n], models.quiet_options(), models.CPU).run(None, FEEDS)[0][0, 0]
@@ -384,7 +371,7 @@ def test_loads_stay_right_while_others_write_and_evict(tmp_path, hits, monkeypat
     order = [0, 0, 1, 0, 1, 1] * 3
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(first_value, order)) == order
-    assert sum(file.stat().st_size for file in hits.files()) <= W.nbytes * 3 // 2
+    assert sum(file.stat().st_size for file in hits.files()) <= limit_bytes
 
 
 @only_steps
@@ -405,7 +392,7 @@ def test_an_entry_is_no_easier_to_read_than_its_model(tmp_path, hits):
     path = write(tmp_path / "private")
     path.parent.chmod(0o700)
     hits(path)
-    assert [file.stat().st_mode & 0o777 for file in hits.files()] == [0o600] * 2
+    assert [file.stat().st_mode & 0o777 for file in hits.files()] == [0o600]
 
 
 @only_steps

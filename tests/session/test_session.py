@@ -1,13 +1,11 @@
 """`InferenceSession` stands in for ONNX Runtime's own."""
 
-import contextlib
 import json
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
-import onnx_ir
 import onnxruntime
 import onnxruntime_extensions
 import pytest
@@ -15,9 +13,8 @@ import pytest
 import ort_ops
 from ort_ops.cuda import driver, preparation
 from ort_ops.errors import DeviceError, FileError
-from ort_ops.passes.simplification.copies import strip_copies
 from ort_ops.runtime import native
-from ort_ops.session import ort_optimiser, ort_options
+from ort_ops.session import ort_options
 from tests.support import models, stored_weights
 
 CUDA = ["CUDAExecutionProvider"]
@@ -142,7 +139,7 @@ def test_set_providers_starts_again_from_the_original(source, providers, monkeyp
     models.assert_same(session.run(None, {"x": X}), expected())
 
 
-def test_the_callers_own_library_still_runs(providers, setting):
+def test_the_callers_own_library_still_runs(providers):
     model = models.parse(
         """g (string[1] s, int32[1] i) => (string[1] u, int32[1,2] y) <int32 d = {2}, int32[2] v = {0, 1}> {
             u = ai.onnx.contrib.StringUpper(s) y = OneHot(i, d, v)
@@ -152,8 +149,7 @@ def test_the_callers_own_library_still_runs(providers, setting):
     options = models.quiet_options()
     options.register_custom_ops_library(onnxruntime_extensions.get_library_path())
     for _ in range(2):
-        with contextlib.nullcontext() if setting == "cpu" else pytest.warns(RuntimeWarning, match="may fuse less"):
-            session = ort_ops.InferenceSession(model.SerializeToString(), options, providers)
+        session = ort_ops.InferenceSession(model.SerializeToString(), options, providers)
         u, y = session.run(None, {"s": np.array(["a"]), "i": np.array([1], np.int32)})
         assert (u.tolist(), y.tolist()) == (["A"], [[0, 1]])
 
@@ -184,15 +180,6 @@ def test_a_rules_node_in_extensions_form_runs_as_the_users_operator(providers):
     stored = ort_ops.rewrite(model, "extensions", rules=[ort_ops.Rule(lambda g, x: g.op("Neg", x), marked)]).model
     session = ort_ops.InferenceSession(stored.SerializeToString(), providers=providers)
     assert (session.run(None, {"x": X[0, :2]})[0].tolist(), session.report.notes) == ([7, 7], [])
-
-
-@pytest.mark.parametrize("setting", ["cuda's steps on the cpu"])
-def test_another_session_on_the_extensions_route_costs_no_second_optimisation(source, providers, monkeypatch):
-    models.Library("cpu").session(ort_ops.rewrite(source, "extensions", select="all").model)
-    runs, optimise = [], ort_optimiser.optimise
-    monkeypatch.setattr(ort_optimiser, "optimise", lambda *given: runs.append(1) or optimise(*given))
-    ort_ops.InferenceSession(source, providers=providers)
-    assert len(runs) == 1
 
 
 def test_on_the_cpu_a_fused_node_runs_as_its_body(source, tmp_path):
@@ -247,16 +234,6 @@ def test_a_missing_file_is_named(tmp_path, providers):
         ort_ops.InferenceSession(tmp_path / "absent.onnx", providers=providers)
 
 
-def test_copies_between_devices_are_stripped_and_outputs_keep_their_names():
-    text = """g (float[2] x) => (float[2] y, float[2] z) {
-        a = MemcpyToHost(x) b = Neg(a) y = MemcpyFromHost(b) z = MemcpyFromHost(x)
-    }"""
-    model = onnx_ir.from_proto(models.parse(text))
-    strip_copies(model)
-    nodes = [(node.op_type, *node.input, *node.output) for node in onnx_ir.to_proto(model).graph.node]
-    assert nodes == [("Neg", "x", "y"), ("Identity", "x", "z")]
-
-
 @pytest.mark.gpu
 def test_provider_options_reach_the_session(source):
     given = {"device_id": 0, "use_tf32": 0}
@@ -276,10 +253,9 @@ def test_a_node_that_stock_moves_to_the_cpu_stays_on_the_gpu():
     models.assert_same(session.run(None, {"x": x}), [np.tile(x, (1, 2))])
 
 
-def test_it_loads_where_no_temporary_folder_can_be_made(source, providers, setting, tmp_path, monkeypatch):
+def test_it_loads_where_no_temporary_folder_can_be_made(source, providers, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
-    with contextlib.nullcontext() if setting == "cpu" else pytest.warns(RuntimeWarning, match="Rewritten before"):
-        session = ort_ops.InferenceSession(source, providers=providers)
+    session = ort_ops.InferenceSession(source, providers=providers)
     models.assert_same(session.run(None, {"x": X}), expected())
 
 

@@ -11,12 +11,13 @@ from ort_ops.passes import fusion
 from tests.support.models import nodes
 
 
-def fused(model, *, optimised=True, example_inputs=None):
-    """The model after fusion, and its regions. `model` is not changed."""
+def fused(model, *, portable=False, example_inputs=None):
+    """The model after fusion, as for a file or else for a session with no stages, and its regions."""
     edited = ir.from_proto(onnx.ModelProto.FromString(model.SerializeToString()))
     facts = shapes.infer(edited, example_inputs)
-    leave = {} if optimised else fusion.left_to_ort(edited, facts)
-    regions = fusion.fuse(edited, facts, leave=leave, optimised=optimised, bodies=Bodies(edited))
+    leave = fusion.left_to_ort(edited, facts) if portable else {}
+    make_stages = None if portable else lambda: None
+    regions = fusion.fuse(edited, facts, leave=leave, bodies=Bodies(edited), make_stages=make_stages)
     return ir.to_proto(edited), regions
 
 

@@ -1,5 +1,6 @@
-"""Finds, in a model that ORT has not optimised yet, the nodes that its CUDA optimiser would fuse or fold.
+"""Finds the nodes that ORT's CUDA optimiser, which runs after our passes, would fuse or fold.
 
+A file leaves them all to it, since its products, attention and convolutions stay stock. Engines leave only one kind.
 The matches are looser than ORT's own. A node that is left needlessly costs a little speed, and never a result.
 """
 
@@ -30,6 +31,12 @@ def left_to_ort(model: ir.Model, facts: Facts) -> dict[ir.Node, str]:
         for result, members in _fusions(node, facts):
             left |= {member: f"ONNX Runtime fuses it into {result}" for member in members if member not in left}
     return left
+
+
+def quantised_products(model: ir.Model, facts: Facts) -> dict[ir.Node, str]:
+    """Those that ORT makes a MatMulNBits of, which never writes the weight out."""
+    matches = (_QUANTISED_PRODUCT.find(node, facts) for node in editing.all_nodes(model.graph))
+    return {node: "ONNX Runtime fuses it into a quantised operator" for m in matches if m for node in m.nodes}
 
 
 def _fusions(node: ir.Node, facts: Facts) -> Iterator[tuple[str, Iterable[ir.Node]]]:
@@ -166,10 +173,12 @@ _MATRIX = _with_rank(_PRODUCT, 2)
 _SIZED = _PRODUCT.where(lambda value, match: all(isinstance(dim, int) for dim in match.facts[value].dims or [None]))
 _PAD = op("Pad").where(lambda value, match: attribute(_makers([value])[0], "mode", "constant") == "constant")
 _CONV = op("Conv") >> maybe("Add|Mul|BatchNormalization", FIXED, times=_REACH)
+_QUANTISED_PRODUCT = op("MatMul|Gemm", ANY, maybe("Cast|Transpose|Reshape", op("DequantizeLinear", FIXED), times=3))
+BIAS_SOFTMAX = op("Add").where(_is_softmax_bias) >> op("Softmax")
 
 _PATTERNS: list[tuple[str, Pattern]] = [
     ("Attention", _attention()),
-    ("BiasSoftmax", op("Add").where(_is_softmax_bias) >> op("Softmax")),
+    ("BiasSoftmax", BIAS_SOFTMAX),
     ("a norm", _spelled_norm(op("Sub", ANY, op("ReduceMean", _residual(2) | maybe("Cast")))) >> maybe("Add")),
     ("a norm", _spelled_norm(ANY)),
     ("a norm with its residual", op(_NORMS, _residual(1))),

@@ -14,11 +14,15 @@ from ort_ops.passes import cost
 from ort_ops.passes.bindings import Bindings
 from ort_ops.passes.ranges import give_ranges_scalars
 from ort_ops.passes.simplification.branches import inline_branch
+from ort_ops.passes.simplification.plain_nodes import make_plain
 from ort_ops.passes.simplification.shape_tensors import ShapeTensors
 from ort_ops.passes.single_nodes import lowering
 from ort_ops.shapes import Facts, placement
 from ort_ops.symbolic.dims import product
 from ort_ops.symbolic.site import NO_ANSWER, Site, attribute, operator
+
+# ORT shares equal nodes of the other stock operators, but cannot once they are stages.
+_PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 
 
 def simplify(model: ir.Model, facts: Facts, leave: Container[ir.Node], names: editing.Names) -> None:
@@ -64,15 +68,14 @@ class _Simplifier:
                 continue  # The walk reaches the nodes of the branch next.
             if reads_sizes(node) and node.inputs[0] is not None and not self.facts[node.inputs[0]].host:
                 tensors.offer(node.inputs[0], pins=True)
-            if has_trait(node, Trait.MEMCPY) and self._bypass(
-                node
-            ):  # ORT inserts again the copies that are still needed.
-                continue
+            if has_trait(node, Trait.MEMCPY) and self._bypass(node):
+                continue  # ORT inserts again the copies that are still needed.
             can_build = all(tensors.can_build(self.facts[v]) and not v.is_graph_output() for v in node.outputs)
             if can_build and node not in self.anchors:
                 self.rebuilt.update(dict.fromkeys(node.outputs, tensors))
                 continue
             if node not in self.leave and node not in self.anchors:
+                make_plain(node, self.facts)
                 if self._same_value(node) and not bindings.needs_copy(node) and self._bypass(node):
                     continue
                 self._fix_reshape_target(node, tensors)
@@ -154,13 +157,14 @@ class _Simplifier:
 
     def _reuse_twin(self, node: ir.Node, seen: dict[Hashable, ir.Node]) -> bool:
         """Gives the readers of a node the outputs of an earlier one that computes the same."""
-        if entry(node).kind is None and not reads_sizes(node):
+        is_product = operator(node) in _PRODUCTS
+        if entry(node).kind is None and not reads_sizes(node) and not is_product:
             return False
         if any(value.is_graph_output() or not value.name for value in node.outputs):
             return False
         # Sharing a broadcast would keep a large tensor alive, to save a kernel that reads next to nothing.
         read = max((self.facts.count(value) for value in node.inputs if value is not None), default=0)
-        if self.facts.count(node.outputs[0]) > max(read, cost.SMALL_BYTES):
+        if not is_product and self.facts.count(node.outputs[0]) > max(read, cost.SMALL_BYTES):
             return False
         operands = tuple(
             value if (array := self.facts[value].constant) is None else (array.dtype, array.shape, array.tobytes())

@@ -11,8 +11,9 @@ import onnxruntime
 from ort_ops import release, stock_ort
 from ort_ops.cuda import driver, nvrtc
 from ort_ops.runtime.bridge import operators
-from ort_ops.session import ort_options, raw_proto
+from ort_ops.session import ort_options
 from ort_ops.session.request import Request, Route
+from ort_ops.storage import raw_proto
 
 LIMIT_VARIABLE = "ORT_OPS_LOAD_CACHE_BYTES"
 
@@ -38,7 +39,6 @@ def is_possible(request: Request, route: Route) -> bool:
         or request.reads_config_from_model
         or (request.options is not None and request.options.optimized_model_filepath)
         or not isinstance(request.example_inputs, Mapping | None)
-        or ort_options.entry(request.options, "session.x64quantprecision") == "1"  # It depends on the CPU.
     )
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ort_ops.cuda import cache, compiler
 from ort_ops.errors import FileError
+from ort_ops.storage import raw_proto
 
 SMALL_BYTES = 32 << 20
 """This much is hashed in some 20 ms, so it takes no shortcut."""
@@ -77,13 +78,6 @@ class Content:
         """It may wait for the disk."""
         return self.looks_unchanged() and (self._is_settled or Content(self.source, True).digest(1) == self.digest(1))
 
-    def was_renamed(self, path: Path) -> None:
-        """For a file that only this process has written: the next one need not read it for its digest."""
-        moved = Content(path)
-        if moved._identity[:-1] == self._identity[:-1]:
-            moved._digest = self.digest()
-            moved._note_digest()
-
     def is_public(self) -> bool:
         """Whether every user of the machine may read it."""
         if isinstance(self.source, bytes):
@@ -105,7 +99,7 @@ class Content:
         """For a brief look at a few places."""
         if isinstance(self.source, bytes):
             return self.source
-        return self.source.read_bytes() if self.size <= SMALL_BYTES else mapped(self.source)
+        return self.source.read_bytes() if self.size <= SMALL_BYTES else raw_proto.mapped(self.source)
 
     def _is_watched(self) -> bool:
         """Whether any write from here on changes the identity.
@@ -150,11 +144,6 @@ class Content:
     def _note_digest(self) -> None:
         if self._has_identity and self._digest and os.access(cache.folder(), os.W_OK):
             cache.write(self._note_name(), self._digest.encode())
-
-
-def mapped(path: Path) -> mmap.mmap:
-    with path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def _file_system(path: Path | bytes) -> int:

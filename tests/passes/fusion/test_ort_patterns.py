@@ -100,7 +100,7 @@ def reasons(model):
 def test_ort_still_finds_its_pattern_in_a_fused_file(operator, inputs, body, tmp_path):
     model = surrounded(inputs, body)
     stock = after_optimiser(model, tmp_path)
-    ours = after_optimiser(fused(model, optimised=False)[0], tmp_path)
+    ours = after_optimiser(fused(model, portable=True)[0], tmp_path)
     assert stock[operator] == 1
     assert ours == stock - collections.Counter(Sin=1, Cos=1, Abs=2) + collections.Counter(Fused=2)
 

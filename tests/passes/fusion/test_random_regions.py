@@ -17,11 +17,11 @@ def test_fused_nodes_agree_with_stock(device, seed):
 @pytest.mark.parametrize("seed", range(100, 140))
 def test_a_fused_file_is_valid_and_runs_without_the_library(seed):
     model, feeds = random_region(seed)
-    result, _ = fused(model, optimised=False)
+    result, _ = fused(model, portable=True)
     onnx.checker.check_model(result, full_check=True)
     assert {node.domain for function in result.functions for node in function.node} <= {""}
     assert_agree(model, run_stock(result, feeds), run_stock(model, feeds))
-    assert result.SerializeToString() == fused(model, optimised=False)[0].SerializeToString()
+    assert result.SerializeToString() == fused(model, portable=True)[0].SerializeToString()
 
 
 def test_most_random_models_have_a_region():

@@ -82,4 +82,4 @@ def test_a_convolution_over_four_axes_stays():
 
 
 def test_a_portable_file_keeps_its_convolution():
-    assert stock_nodes(fused(convolution("Conv", "N,3,8,8", (4, 3, 2, 2)), optimised=False)[0]) == ["Conv"]
+    assert stock_nodes(fused(convolution("Conv", "N,3,8,8", (4, 3, 2, 2)), portable=True)[0]) == ["Conv"]

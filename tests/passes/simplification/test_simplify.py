@@ -158,7 +158,7 @@ def test_a_file_in_which_nothing_fuses_is_not_simplified():
     model = parse("""g (float[b,8] x, float[8,8] w) => (float[b,8] y) {
         shape = Shape(x)  r = Reshape(x, shape)  y = MatMul(r, w)
     }""")
-    result, regions = fused(model, optimised=False)
+    result, regions = fused(model, portable=True)
     assert (stock_nodes(result), regions) == (["Shape", "Reshape", "MatMul"], [])
     onnx.checker.check_model(result)
 
@@ -187,7 +187,7 @@ def test_a_region_runs_at_a_rank_that_is_only_declared():
 @pytest.mark.parametrize("stale", ["[7,4]", "[n]", "[n,5]"])
 def test_a_stale_declaration_does_not_pass_to_a_region(stale):
     model = parse(f"g (float[n,4] x) => (y) <float{stale} t> {{ a = Abs(x)  t = Neg(a)  y = Hardmax(t) }}")
-    (declared,) = (each for each in fused(model, optimised=False)[0].graph.value_info if each.name == "t")
+    (declared,) = (each for each in fused(model, portable=True)[0].graph.value_info if each.name == "t")
     assert [dim.dim_param or dim.dim_value for dim in declared.type.tensor_type.shape.dim] == ["n", 4]
 
 

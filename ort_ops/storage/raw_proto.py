@@ -1,18 +1,22 @@
-"""The few parts of ONNX's protobuf encoding that a session needs where it has not imported onnx."""
+"""Reads and edits a serialised model without onnx, which is slow to import, and would copy every weight."""
 
 import mmap
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from ort_ops.errors import InvalidModel
 
 Buffer = bytes | mmap.mmap
 
+INLINE = "ort_ops.inline"
+"""The location of a tensor that `without_weights` has left in the serialised model."""
+
 # Field numbers of onnx.proto.
 _IR_VERSION, _GRAPH, _OPSET_IMPORT = 1, 7, 8
 _GRAPH_NAME, _INITIALIZER, _INPUT, _OUTPUT = 2, 5, 11, 12
 _NODE_OUTPUT, _OP_TYPE, _DOMAIN = 2, 4, 7
-_DIMS, _DATA_TYPE, _TENSOR_NAME, _EXTERNAL_DATA, _DATA_LOCATION = 1, 2, 8, 13, 14
+_DIMS, _DATA_TYPE, _TENSOR_NAME, _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 1, 2, 8, 9, 13, 14
 _UINT8, _EXTERNAL = 2, 1
 # For each kind of message, the fields that can lead to a tensor.
 _PARTS = {
@@ -27,6 +31,7 @@ _VARINT, _BYTES = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 _MAX_DEPTH = 100  # Protobuf's own.
 _SEARCHED_BYTES = 1 << 16  # In a larger node, a search would read weights.
+_INLINE_BYTES = 32 << 10  # Up to this size a tensor stays in the model, where shape inference can read it.
 
 
 class External(NamedTuple):
@@ -41,6 +46,15 @@ class _Field(NamedTuple):
     """Where its tag starts."""
     start: int
     end: int
+
+
+_Pieces = list[bytes | memoryview]
+
+
+def mapped(path: Path) -> mmap.mmap:
+    """For a brief look at a few places: to read a file that is cut short meanwhile ends the process."""
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def external_tensors(model: Buffer) -> list[External]:
@@ -64,28 +78,62 @@ def graph_inputs(model: Buffer) -> list[bytes]:
     return [value for graph in graphs for value in _values(model, graph, _INPUT)]
 
 
-def may_have_nodes_of(model: bytes, domain: bytes) -> bool:
-    return _field(_DOMAIN, domain) in model
+def without_weights(model: Buffer) -> bytes:
+    """The model with each large tensor made external, at the place in `model` where its data lie."""
+
+    def edit(tensor: _Field) -> _Pieces | None:
+        data = [each for each in _fields(model, tensor.start, tensor.end) if each.number == _RAW_DATA]
+        if len(data) != 1 or data[0].end - data[0].start <= _INLINE_BYTES or _external(model, tensor):
+            return None
+        offset, length = data[0].start, data[0].end - data[0].start
+        record = {b"location": INLINE.encode(), b"offset": b"%d" % offset, b"length": b"%d" % length}
+        return [_without_data(model, tensor), _record(record), _field(_DATA_LOCATION, _EXTERNAL)]
+
+    def may_hold(kind: str, part: _Field) -> bool:
+        return kind not in ("function", "sparse") and part.end - part.start > _INLINE_BYTES
+
+    return _edited(model, may_hold, edit)
 
 
-def relocated(model: bytes, move: Callable[[External], dict[bytes, bytes]]) -> bytes:
-    """The model with the record that `move` gives for each external tensor."""
+def relocated(model: bytes, move: Callable[[External], dict[bytes, bytes] | memoryview]) -> bytes:
+    """The model with what `move` gives for each external tensor: a new record, or the data to hold itself."""
 
-    def rebuilt(kind: str, part: _Field) -> bytes:
+    def edit(tensor: _Field) -> _Pieces | None:
+        if (external := _external(model, tensor)) is None:
+            return None
+        place = move(external)
+        if isinstance(place, dict):
+            return [_without_data(model, tensor), _record(place), _field(_DATA_LOCATION, _EXTERNAL)]
+        return [_without_data(model, tensor), _head(_RAW_DATA, len(place)), place]
+
+    return _edited(model, lambda kind, part: model.find(b"location", part.start, part.end) >= 0, edit)
+
+
+def _edited(model: Buffer, may_hold: Callable[[str, _Field], bool], edit: Callable[[_Field], _Pieces | None]) -> bytes:
+    """Puts what `edit` gives in the place of a tensor. Each piece is copied once."""
+
+    def rebuilt(kind: str, part: _Field, depth: int) -> _Pieces | None:
+        if depth > _MAX_DEPTH:
+            raise InvalidModel("The model is nested too deep.")
         if kind == "tensor":
-            tensor = _external(model, part)
-            if tensor is None:
-                return model[part.start : part.end]
-            kept = [field for field in _fields(model, part.start, part.end) if field.number != _EXTERNAL_DATA]
-            return b"".join(model[field.head : field.end] for field in kept) + _record(move(tensor))
-        pieces, copied = [], part.start
+            return edit(part)
+        pieces: _Pieces = []
+        copied = part.start
         for field in _fields(model, part.start, part.end):
-            if (inner := _PARTS[kind].get(field.number)) and model.find(b"location", field.start, field.end) >= 0:
-                pieces += [model[copied : field.head], _field(field.number, rebuilt(inner, field))]
+            inner = _PARTS[kind].get(field.number)
+            if inner and may_hold(inner, field) and (new := rebuilt(inner, field, depth + 1)):
+                pieces += [model[copied : field.head], _head(field.number, sum(map(len, new))), *new]
                 copied = field.end
-        return b"".join([*pieces, model[copied : part.end]])
+        return [*pieces, model[copied : part.end]] if pieces else None
 
-    return rebuilt("model", _Field(0, 0, 0, len(model)))
+    return b"".join(rebuilt("model", _Field(0, 0, 0, len(model)), 0) or [model[:]])
+
+
+def _without_data(model: Buffer, tensor: _Field) -> bytes:
+    fields = _fields(model, tensor.start, tensor.end)
+    return b"".join(
+        model[f.head : f.end] for f in fields if f.number not in (_RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION)
+    )
 
 
 def model_of(inputs: Iterable[bytes] = (), rest: bytes = b"") -> bytes:
@@ -94,11 +142,19 @@ def model_of(inputs: Iterable[bytes] = (), rest: bytes = b"") -> bytes:
     return _field(_IR_VERSION, 8) + _field(_GRAPH, graph) + _field(_OPSET_IMPORT, _field(2, 13))
 
 
+def model_of_constant() -> bytes:
+    """Its output is a tensor of one byte."""
+    return _model_of_byte(_field(_RAW_DATA, b"\0"))
+
+
 def model_of_one_byte(location: bytes) -> bytes:
     """Its output is an external tensor: the first byte of that file."""
+    return _model_of_byte(_record({b"location": location}) + _field(_DATA_LOCATION, _EXTERNAL))
+
+
+def _model_of_byte(data: bytes) -> bytes:
     name = b"ort_ops.probe"
-    tensor = _field(_DIMS, 1) + _field(_DATA_TYPE, _UINT8) + _field(_TENSOR_NAME, name)
-    tensor += _record({b"location": location}) + _field(_DATA_LOCATION, _EXTERNAL)
+    tensor = _field(_DIMS, 1) + _field(_DATA_TYPE, _UINT8) + _field(_TENSOR_NAME, name) + data
     return model_of(rest=_field(_INITIALIZER, tensor) + _field(_OUTPUT, _field(1, name)))
 
 
@@ -169,7 +225,11 @@ def _record(entries: dict[bytes, bytes]) -> bytes:
 def _field(number: int, value: int | bytes) -> bytes:
     if isinstance(value, int):
         return _varint(number << 3 | _VARINT) + _varint(value)
-    return _varint(number << 3 | _BYTES) + _varint(len(value)) + value
+    return _head(number, len(value)) + value
+
+
+def _head(number: int, length: int) -> bytes:
+    return _varint(number << 3 | _BYTES) + _varint(length)
 
 
 def _varint(value: int) -> bytes:
