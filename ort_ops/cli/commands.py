@@ -15,6 +15,7 @@ import typer
 from ort_ops.cli import bench, check, comparison, doctor, feeds, reports, running, seeding, terminal, user_code
 from ort_ops.cli.bench import charts, timing
 from ort_ops.errors import InvalidInput, InvalidModel, OrtOpsError
+from ort_ops.passes.wishes import Wishes
 from ort_ops.rewrite import api
 from ort_ops.storage import files
 
@@ -37,6 +38,10 @@ Output = Annotated[Path, typer.Option("--output", "-o", help="Where to write the
 TargetOption = Annotated[Target, typer.Option(help="The route whose nodes to write.")]
 SelectOption = Annotated[Select, typer.Option(help="Take the nodes that gain, or all that the domain can express.")]
 Repair = Annotated[bool, typer.Option("--repair", help="Give paddle2onnx's invalid nodes their meaning in Paddle.")]
+Keep = Annotated[list[str] | None, typer.Option(metavar="NODE_OR_TYPE", help="Leave these nodes as they are.")]
+Fix = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=SIZE", help="Fix a dynamic axis. No other size then runs.")
+]
 Inputs = Annotated[Path | None, typer.Option(metavar="X.npz", help="Arrays named after the model's inputs.")]
 Dims = Annotated[list[str] | None, typer.Option("--dim", metavar="NAME=SIZE", help="The size of a dynamic axis.")]
 Shapes = Annotated[list[str] | None, typer.Option("--shape", metavar="INPUT=2,3", help="The shape of an input.")]
@@ -57,6 +62,8 @@ def rewrite(
     target: TargetOption = Target.native,
     select: SelectOption = Select.profitable,
     repair: Repair = False,
+    keep: Keep = None,
+    fix: Fix = None,
     inputs: Inputs = None,
     dims: Dims = None,
     shapes: Shapes = None,
@@ -68,8 +75,8 @@ def rewrite(
 ) -> None:
     """Write a copy of a model that uses our operators. If it gives another answer, write nothing and exit 1."""
     user_code.load(imports)
-    examples = _examples(model, inputs, feeds.Recipe.parse(dims or (), shapes or (), ranges or ()))
-    result = _rewritten(model, target, select, repair, examples)
+    examples = _examples(model, inputs, feeds.Recipe.parse(dims or (), shapes or (), ranges or ()), fix)
+    result = _rewritten(model, target, select, repair, examples, keep, fix)
     with terminal.progress("Checking"):
         verdict = (
             check.check(model, result, examples, imports or ()) if verify else check.Verdict("skipped", "--no-verify")
@@ -91,6 +98,8 @@ def inspect(
     target: TargetOption = Target.native,
     select: SelectOption = Select.profitable,
     repair: Repair = False,
+    keep: Keep = None,
+    fix: Fix = None,
     inputs: Inputs = None,
     dims: Dims = None,
     shapes: Shapes = None,
@@ -100,9 +109,8 @@ def inspect(
 ) -> None:
     """Say what rewrite would take and decline, and write nothing."""
     user_code.load(imports)
-    result = _rewritten(
-        model, target, select, repair, _examples(model, inputs, feeds.Recipe.parse(dims or (), shapes or ()))
-    )
+    examples = _examples(model, inputs, feeds.Recipe.parse(dims or (), shapes or ()), fix)
+    result = _rewritten(model, target, select, repair, examples, keep, fix)
     if as_json:
         terminal.print_json(result.report.to_dict())
     else:
@@ -172,6 +180,8 @@ def time_sessions(
     rewritten: Annotated[
         Path | None, typer.Argument(metavar="REWRITTEN", help="Time this file, and not ort_ops.InferenceSession(IN).")
     ] = None,
+    keep: Keep = None,
+    fix: Fix = None,
     inputs: Inputs = None,
     dims: Dims = None,
     shapes: Shapes = None,
@@ -196,9 +206,13 @@ def time_sessions(
     original, recipe = files.read(model), feeds.Recipe.parse(dims or (), shapes or (), ranges or (), seed)
     if vary and inputs:
         raise InvalidInput("--vary generates inputs. Use it or --inputs, not both.")
+    if rewritten and (keep or fix):
+        raise InvalidInput("--keep and --fix steer a rewrite. Give them to the command that wrote REWRITTEN.")
+    wishes = Wishes.of(keep or (), feeds.fixed_sizes(fix))
+    recipe = recipe if inputs else recipe.within(dict(wishes.sizes))
     recipe, others = timing.varied(original, recipe, vary or (), sizes)
     arrays = feeds.obtain(original, inputs, recipe)
-    contest = bench.Contest(model, rewritten, running.choose_device(device.value), arrays, imports or ())
+    contest = bench.Contest(model, rewritten, running.choose_device(device.value), arrays, imports or (), wishes)
     with running.explained("A run failed", _input_remedy(inputs is None)):
         result = bench.measure(contest, (feeds.generate(original, each) for each in others), rounds, seconds)
     if contest.device == "cpu" and not rewritten:
@@ -227,15 +241,18 @@ def check_machine(as_json: Json = False) -> None:
     raise typer.Exit(0 if sound else EXIT_NEGATIVE)
 
 
-def _examples(model: Path, inputs: Path | None, recipe: feeds.Recipe) -> feeds.Feeds | None:
+def _examples(model: Path, inputs: Path | None, recipe: feeds.Recipe, fix: Fix) -> feeds.Feeds | None:
+    recipe = recipe.within(feeds.fixed_sizes(fix)) if recipe else recipe
     return feeds.obtain(files.read(model), inputs, recipe) if inputs or recipe else None
 
 
 def _rewritten(
-    model: Path, target: Target, select: Select, repair: bool, examples: feeds.Feeds | None
+    model: Path, target: Target, select: Select, repair: bool, examples: feeds.Feeds | None, keep: Keep, fix: Fix
 ) -> api.RewriteResult:
     with terminal.progress("Rewriting"):
-        return api.rewrite(model, target.value, select.value, repair, examples)
+        return api.rewrite(
+            model, target.value, select.value, repair, examples, keep=keep or (), sizes=feeds.fixed_sizes(fix)
+        )
 
 
 def _save(model: onnx.ModelProto, output: Path, source: Path) -> list[str]:

@@ -38,14 +38,23 @@ class Recipe:
         """From the values of `--dim`, `--shape` and `--range`."""
         return cls(dict(map(_dim, dims)), dict(map(_shape, shapes)), dict(map(_range, ranges)), seed)
 
+    def within(self, sizes: Mapping[str, int]) -> "Recipe":
+        """For a model that has these sizes fixed."""
+        return dataclasses.replace(self, dims={**sizes, **self.dims})
+
     def __bool__(self) -> bool:
         return bool(self.dims or self.shapes or self.ranges)
 
 
-def _dim(option: str) -> tuple[str, int]:
+def fixed_sizes(options: Iterable[str] | None) -> dict[str, int]:
+    """From the values of `--fix`."""
+    return dict(_dim(option, "--fix") for option in options or ())
+
+
+def _dim(option: str, flag: str = "--dim") -> tuple[str, int]:
     name, _, size = option.rpartition("=")
     if not name or not size.isdecimal():
-        raise InvalidInput(f"--dim {option!r} is not NAME=SIZE. Write, say, --dim batch=8.")
+        raise InvalidInput(f"{flag} {option!r} is not NAME=SIZE. Write, say, {flag} batch=8.")
     return name, int(size)
 
 

@@ -9,7 +9,7 @@ from ort_ops.cli.check import Verdict
 from ort_ops.cli.comparison import Outcome
 from ort_ops.cli.doctor import Finding
 from ort_ops.cli.terminal import listed, say
-from ort_ops.passes.report import UNCHANGED, Report, by_reason, counted, fusion_summary, sections
+from ort_ops.passes.report import UNCHANGED, Report, by_reason, counted, fixed_sizes, fusion_summary, sections
 
 _SHORT_LIST = 3
 _BAR = 16  # characters
@@ -41,6 +41,8 @@ def show_rewrite(report: Report, verbose: bool) -> None:
             say(f"{'':>8} {listed([decision.name for decision in group], limit)}", "dim")
     if repaired := [decision.name for decision in report.repaired]:
         say(f"Repaired to Paddle's meaning: {listed(repaired, len(repaired))}", "bold")
+    if report.sizes:
+        say(fixed_sizes(report), "bold")
     if report.inlined_functions:
         say(f"Inlined functions: {listed(report.inlined_functions, max(limit, 5))}")
     for note in report.notes:

@@ -12,21 +12,28 @@ import onnx_ir as ir
 from ort_ops import shapes
 from ort_ops.graph import editing, inlining
 from ort_ops.graph.bodies import ORIGIN_KEY
-from ort_ops.passes import extensions, fusion, migration, stages
+from ort_ops.passes import extensions, fusion, migration, stages, steering
 from ort_ops.passes.fusion import softmax_names
 from ort_ops.passes.report import Decision
+from ort_ops.passes.simplification.cleanup import Sweeper
+from ort_ops.passes.simplification.simplify import simplify
 from ort_ops.passes.single_nodes import lowering, replacing
 from ort_ops.passes.state import Goal, Settings, State
 from ort_ops.passes.users import rules, user_nodes
 
 
-def _rewrite(model: ir.Model, settings: Settings) -> State:
-    state = State(model, settings, migration.reopen(model, any_version=settings.engine is not None))
+def _rewrite(model: ir.Model, settings: Settings, is_first: bool = True) -> State:
+    reopened = migration.reopen(model, any_version=settings.engine is not None)
+    if is_first:
+        steering.check_kept(model, settings.wishes)
+    steering.fix_sizes(model.graph, settings.wishes, settings.example_inputs)
+    state = State(model, settings, reopened)
     passes: list[Callable[[State], None]] = [
         _settle_goal,
         replacing.repair,  # Early, since the nodes that it mends mislead inference.
         rules.apply,
         user_nodes.describe,
+        _fold_fixed_sizes,
         _name_softmax_operands,
         _fuse,
         replacing.replace_single_nodes,
@@ -54,6 +61,21 @@ def _settle_goal(state: State) -> None:
         state.report.notes.append("The model was rewritten before. Restore it first to choose its nodes anew.")
 
 
+def _fold_fixed_sizes(state: State) -> None:
+    """For any goal: a branch that is no longer taken may be invalid now, and ONNX Runtime would refuse it."""
+    model, facts = state.model, state.facts
+    state.report.sizes = dict(state.settings.wishes.sizes)
+    if not state.report.sizes or state.opset < lowering.OLDEST_OPSET:
+        return
+    facts.believes_scalars, sweeper = False, Sweeper(model)
+    shapes.refresh(model, facts)
+    steering.declare_outputs(model.graph, facts)
+    simplify(model, facts, state.sealed, state.bodies.names, state.kept)
+    sweeper.sweep()
+    facts.believes_scalars = True
+    shapes.refresh(model, facts)
+
+
 def _name_softmax_operands(state: State) -> None:
     softmax_names.declare(state.model, state.facts)
 
@@ -75,6 +97,7 @@ def _fuse(state: State) -> None:
         model,
         facts,
         leave=leave,
+        kept=state.kept,
         bodies=state.bodies,
         make_stages=functools.partial(stages.run, stages.STAGES, state, leave) if state.settings.engine else None,
     )
@@ -104,7 +127,8 @@ def run(load: Callable[[], ir.Model], settings: Settings) -> State:
     if not any(inlining.is_users(function) for function in model.functions.values()):
         return _rewrite(model, settings)
 
-    members = inlining.inline_functions(model, set(model.functions))
+    kept = {node.op_identifier() for node in steering.kept_nodes(model, settings.wishes)}
+    members = inlining.inline_functions(model, set(model.functions) - kept)
     trial = _rewrite(model, settings)
     if settings.engine:
         return trial
@@ -112,8 +136,8 @@ def run(load: Callable[[], ir.Model], settings: Settings) -> State:
     holders = {key for key, nodes in members.items() if any(node in custom for node in nodes)}
 
     model = load()
-    inlined = inlining.inline_functions(model, inlining.with_callers(model, holders))
-    outcome = _rewrite(model, settings)
+    inlined = inlining.inline_functions(model, inlining.with_callers(model, holders) - kept)
+    outcome = _rewrite(model, settings, is_first=False)
     outcome.report.inlined_functions = [f"{domain}::{name}" for domain, name, _ in inlined]
     for key, nodes in members.items():
         if key not in inlined:

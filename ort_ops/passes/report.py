@@ -43,10 +43,12 @@ class Report:
     notes: list[str] = dataclasses.field(default_factory=list)
     user_nodes: list[str] = dataclasses.field(default_factory=list)
     """The nodes of operators that `custom_op` has defined. They were checked, and their outputs given types."""
+    sizes: dict[str, int] = dataclasses.field(default_factory=dict)
+    """The free axes that were fixed."""
 
     @property
     def changed(self) -> bool:
-        return bool(self.taken or self.regions or self.user_nodes)
+        return bool(self.taken or self.regions or self.user_nodes or self.sizes)
 
     @property
     def repaired(self) -> list[Decision]:
@@ -70,6 +72,8 @@ class Report:
             lines += (f"  {len(group)} {kind}: {reason}" for (kind, reason), group in by_reason(decisions).items())
         if self.user_nodes:
             lines.append(f"Checked: {counted(len(self.user_nodes), 'node')} of your own operators")
+        if self.sizes:
+            lines.append(fixed_sizes(self))
         if self.inlined_functions:
             lines.append(f"Inlined functions: {', '.join(map(repr, self.inlined_functions))}")
         return "\n".join([*([] if self.changed else [UNCHANGED]), *lines, *self.notes])
@@ -81,6 +85,10 @@ def fusion_summary(report: Report) -> str:
     amount = f"{saved / 1e6:.1f} MB" if saved >= 1e6 else f"{saved / 1e3:.1f} kB"
     regions = counted(len(report.regions), "region")
     return f"Fused: {nodes} merged into {regions}, saving about {amount} of memory traffic a run"
+
+
+def fixed_sizes(report: Report) -> str:
+    return f"Fixed: {', '.join(f'{name!r} = {size}' for name, size in report.sizes.items())}"
 
 
 def sections(report: Report) -> list[tuple[str, list[Decision]]]:

@@ -13,7 +13,9 @@ import onnx_ir as ir
 from ort_ops import shapes
 from ort_ops.graph import editing
 from ort_ops.graph.bodies import Bodies
+from ort_ops.passes import steering
 from ort_ops.passes.report import Decision, Report
+from ort_ops.passes.wishes import Wishes
 from ort_ops.symbolic.site import Site
 
 if TYPE_CHECKING:
@@ -50,6 +52,7 @@ class Settings:
     """A CUDA graph is to be captured, which ONNX Runtime may refuse for the copies between host and device."""
     engine: Target | None = None
     """None for a portable file, which has no engines."""
+    wishes: Wishes = dataclasses.field(default_factory=Wishes)
 
 
 class State:
@@ -66,14 +69,15 @@ class State:
         self.user_nodes: list[ir.Node] = []
         # The nodes that ONNX Runtime's own fusions need, each with the reason.
         self.left_to_ort: dict[ir.Node, str] = {}
-        # The nodes in whose place ONNX Runtime could load none of ours, each with the reason.
+        self.kept = set(steering.kept_nodes(model, settings.wishes))
+        # Those, and the nodes in whose place ONNX Runtime could load none of ours, each with the reason.
         self.sealed = {
             node: f"it is inside a {outer.op_type}, which ONNX Runtime expands as a function"
             for outer in editing.all_nodes(model.graph)
             if not outer.domain and outer.op_type not in ("If", "Loop", "Scan")
             for graph in editing.subgraphs(outer)
             for node in editing.all_nodes(graph)
-        }
+        } | dict.fromkeys(self.kept, steering.KEPT)
 
     def site(self, node: ir.Node) -> Site:
         return Site(node, self.facts, self.opset)

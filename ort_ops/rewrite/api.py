@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,7 @@ from ort_ops.passes import extensions, migration, pipeline
 from ort_ops.passes.report import Report
 from ort_ops.passes.state import Goal
 from ort_ops.passes.users.rules import Rule
+from ort_ops.passes.wishes import Wishes
 from ort_ops.storage import damage, files
 
 _GOALS = {"profitable": Goal.SPEED, "all": Goal.ALL}
@@ -41,6 +42,9 @@ def rewrite(
     repair: bool = False,
     example_inputs: Mapping[str, np.ndarray] | None = None,
     rules: Sequence[Rule] = (),
+    *,
+    keep: Collection[str] = (),
+    sizes: Mapping[str, int] | None = None,
 ) -> RewriteResult:
     """A copy of `model` that uses our operators, and a report of every node taken or declined.
 
@@ -52,12 +56,16 @@ def rewrite(
         repair: Give the invalid Tile and Split nodes that paddle2onnx writes their meaning in Paddle.
         example_inputs: Arrays by input name. Their shapes guide the estimates of cost, and nothing else.
         rules: Each puts a user's operator in the place of a pattern. They come first, in their order.
+        keep: Names of nodes, and operator types, to leave as they are.
+        sizes: Fixes the inputs' free axes of these names. A feed of another size is then an error.
     """
     if target not in _TARGETS:
         raise InvalidInput(f"target {target!r} is not known. Use 'native' or 'extensions'.")
     if not isinstance(rules, Sequence) or not all(isinstance(rule, Rule) for rule in rules):
         raise InvalidInput(f"rules is {rules!r:.80}. Give a list of ort_ops.Rule.")
-    settings = pipeline.Settings(goal_of(select), target, repair, example_inputs, user_rules=rules)
+    settings = pipeline.Settings(
+        goal_of(select), target, repair, example_inputs, user_rules=rules, wishes=Wishes.of(keep, sizes)
+    )
     proto, source = files.read(model), files.source_path(model)
     check_input_names(proto, example_inputs)
     migrates = migration.is_due(proto)

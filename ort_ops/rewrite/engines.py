@@ -1,6 +1,6 @@
 """Rewrites a model as a CUDA session does, for whoever compiles its nodes."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +9,7 @@ from ort_ops import ops
 from ort_ops.passes import pipeline
 from ort_ops.passes.descriptions import described_nodes
 from ort_ops.passes.state import Goal, Settings, State, Target
+from ort_ops.passes.wishes import Wishes
 from ort_ops.plan.description import Descriptions
 from ort_ops.rewrite import api
 from ort_ops.storage import damage, files
@@ -20,11 +21,15 @@ def for_engine(
     *,
     example_inputs: Mapping[str, np.ndarray] | None = None,
     repair: bool = False,
+    keep: Collection[str] = (),
+    sizes: Mapping[str, int] | None = None,
 ) -> tuple[State, list[tuple[str, ops.Op, Descriptions]]]:
     """The outcome of the passes, and its `described_nodes`. The weights stay on disk, where `files.save` finds them."""
     proto = files.read(path, with_weights=False)
     api.check_input_names(proto, example_inputs)
-    settings = Settings(Goal.SPEED, repair=repair, example_inputs=example_inputs, engine=target)
+    settings = Settings(
+        Goal.SPEED, repair=repair, example_inputs=example_inputs, engine=target, wishes=Wishes.of(keep, sizes)
+    )
     with damage.refusing(proto):
         outcome = pipeline.run(lambda: files.to_ir(proto, Path(path).absolute()), settings)
         return outcome, described_nodes(outcome.model, outcome.facts)

@@ -8,7 +8,7 @@ import os
 import tempfile
 import threading
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,7 @@ from onnxruntime.capi.onnxruntime_inference_collection import check_and_normaliz
 from ort_ops import stock_ort
 from ort_ops.errors import FileError, OrtOpsError
 from ort_ops.passes.report import Report
+from ort_ops.passes.wishes import Wishes
 from ort_ops.session import ort_options
 from ort_ops.session.request import Loadable, Request, Route
 
@@ -31,7 +32,7 @@ class InferenceSession(stock_ort.StockSession):
 
     With CUDA as the first provider, the model is fused and compiled, and ONNX Runtime's optimiser sees what is left.
     With any other, only the nodes that stock ONNX Runtime cannot run are taken.
-    `select`, `repair` and `example_inputs` are those of `ort_ops.rewrite`, and `report` says what was done.
+    `select`, `repair`, `example_inputs`, `keep` and `sizes` are `ort_ops.rewrite`'s, and `report` says what was done.
     Sizes that recur get kernels of their own in the background. `specialise=False` keeps every run on the same ones.
     """
 
@@ -47,6 +48,8 @@ class InferenceSession(stock_ort.StockSession):
         select: str = "profitable",
         repair: bool = False,
         example_inputs: Mapping[str, np.ndarray] | None = None,
+        keep: Collection[str] = (),
+        sizes: Mapping[str, int] | None = None,
         specialise: bool = True,
         **kwargs: Any,
     ) -> None:
@@ -57,7 +60,8 @@ class InferenceSession(stock_ort.StockSession):
         if kwargs.get("disabled_optimizers") is not None:
             kwargs["disabled_optimizers"] = set(kwargs["disabled_optimizers"])  # It is read more than once.
         self._given = path_or_bytes if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
-        self._request = Request(_source(self._given), sess_options, (), kwargs, select, repair, example_inputs)
+        wishes = Wishes.of(keep, sizes)
+        self._request = Request(_source(self._given), sess_options, (), kwargs, select, repair, example_inputs, wishes)
         self._specialises = specialise and not (sess_options and sess_options.use_deterministic_compute)
         self._open(providers, provider_options)
 

@@ -12,6 +12,7 @@ import onnxruntime
 
 from ort_ops.errors import OrtOpsError
 from ort_ops.passes.report import Report
+from ort_ops.passes.wishes import Wishes
 from ort_ops.session import ort_options
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ class Request:
     select: str
     repair: bool
     example_inputs: Mapping[str, np.ndarray] | None
+    wishes: Wishes
 
     @property
     def provider_names(self) -> list[str]:

@@ -24,6 +24,7 @@ from ort_ops.passes.single_nodes import lowering
 from ort_ops.passes.standard_form import write_out_in_standard_nodes
 from ort_ops.passes.state import Goal, State, Target
 from ort_ops.passes.users.user_nodes import InvalidUserNode
+from ort_ops.passes.wishes import Wishes
 from ort_ops.rewrite import api
 from ort_ops.runtime import native
 from ort_ops.session import ort_options, weights
@@ -61,6 +62,7 @@ class Rewriter:
             request.repair,
             request.example_inputs,
             captured=any(given.get("enable_cuda_graph") in ("1", "True", "true") for _, given in request.providers),
+            wishes=request.wishes,
         )
 
     def as_it_is(self, refusal: OrtOpsError) -> Loadable:
@@ -156,7 +158,7 @@ class Rewriter:
                 external_data.check_and_load_small(proto, origin)
         api.check_input_names(proto, settings.example_inputs)
         if settings.engine:
-            _override_sizes(proto.graph, self.request.options)
+            settings = _with_overridden_sizes(settings, proto.graph, self.request.options)
         feed_count = len(proto.graph.input)
         put_back = _make_inputs(proto.graph, {*unknown, *self._shared_initializers(proto)})
         was_rewritten = bool(files.our_domains(proto))
@@ -233,15 +235,20 @@ def _is_beside(tensor: onnx.TensorProto) -> bool:
     return any(entry.key == "location" and entry.value != raw_proto.INLINE for entry in tensor.external_data)
 
 
-def _override_sizes(graph: onnx.GraphProto, options: onnxruntime.SessionOptions | None) -> None:
-    """Gives the inputs the sizes that the options fix, as ONNX Runtime's optimiser would after our passes."""
+def _with_overridden_sizes(
+    settings: pipeline.Settings, graph: onnx.GraphProto, options: onnxruntime.SessionOptions | None
+) -> pipeline.Settings:
+    """Adds the sizes that the options fix by name, which ONNX Runtime's optimiser would apply only after our passes."""
     inputs = [value for value in graph.input if value.type.tensor_type.HasField("shape")] if options else []
+    named: dict[str, set[int | str | None]] = {}
     with contextlib.suppress(*stock_ort.ERRORS):  # The session names what is wrong with the inputs.
         shapes = ort_options.overridden_inputs(options, [value.SerializeToString() for value in inputs])
         for value, shape in zip(inputs, shapes, strict=False):
             for dim, size in zip(value.type.tensor_type.shape.dim, shape, strict=False):
-                if isinstance(size, int):
-                    dim.dim_value = size
+                named.setdefault(dim.dim_param, set()).add(size)
+    sizes = {name: size for name, (size, *others) in named.items() if name and isinstance(size, int) and not others}
+    wishes = Wishes.of(settings.wishes.keep, sizes | dict(settings.wishes.sizes))
+    return dataclasses.replace(settings, wishes=wishes)
 
 
 def _transient_weights(outcome: State) -> set[int]:

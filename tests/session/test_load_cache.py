@@ -252,6 +252,8 @@ def test_whatever_else_a_rewrite_depends_on_is_in_the_key(tmp_path, hits, monkey
         {},
         {"select": "all"},
         {"repair": True},
+        {"keep": ["Abs"]},
+        {"sizes": {"n": 1}},
         {"example_inputs": FEEDS},
         {"example_inputs": {"x": np.zeros((2, SIZE))}},
         {"disabled_optimizers": ["ConstantFolding"]},

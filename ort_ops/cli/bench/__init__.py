@@ -12,6 +12,7 @@ import onnxruntime
 from ort_ops.cli import apart, feeds, running, terminal, user_code
 from ort_ops.cli.bench import profiles, timing
 from ort_ops.cuda import background
+from ort_ops.passes.wishes import Wishes
 from ort_ops.session import InferenceSession
 from ort_ops.storage import files
 
@@ -24,12 +25,18 @@ class Contest:
     device: str
     inputs: feeds.Feeds
     imports: Sequence[str]
+    wishes: Wishes
 
     def open(self, side: str, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
         path = self.rewritten if side == "rewritten" else self.model
         if path is None:
             with running.explained(f"ONNX Runtime cannot load {str(self.model)!r}"):
-                session = InferenceSession(self.model, options, running.providers(self.device, use_tf32=True))
+                providers, keep, sizes = (
+                    running.providers(self.device, use_tf32=True),
+                    self.wishes.keep,
+                    self.wishes.sizes,
+                )
+                session = InferenceSession(self.model, options, providers, keep=keep, sizes=dict(sizes))
             return running.on_device(session, self.device)
         model = files.read(path)
         with_ops = side == "rewritten" or user_code.is_used_by(model)

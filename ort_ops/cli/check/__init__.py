@@ -28,7 +28,7 @@ def check(source: Path, result: RewriteResult, examples: feeds.Feeds | None, imp
     if original == result.model:
         return Verdict("skipped", "the model is unchanged")
     try:
-        inputs = feeds.assorted(original) if examples is None else [examples]
+        inputs = feeds.assorted(result.model if result.report.sizes else original) if examples is None else [examples]
     except OrtOpsError as error:
         return Verdict("undecided", f"no inputs can be made: {error}".rstrip("."))
     job = trial.Job(source, files.serialize(result.model), inputs, imports)

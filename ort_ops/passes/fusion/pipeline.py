@@ -31,12 +31,15 @@ def fuse(
     *,
     leave: Container[ir.Node],
     bodies: Bodies,
+    kept: Container[ir.Node] = (),
     make_stages: Callable[[], None] | None = None,
 ) -> list[FusedRegion]:
     """Replaces regions of the main graph and its subgraphs by Fused nodes. `facts` is out of date afterwards.
 
-    The nodes in `leave` are not touched. `make_stages` is given for a model that will have engines. Any other is to be
-    a portable file, which gains none of ORT's own operators, and stays as it is unless something in it fuses.
+    The nodes in `leave` are not touched, and those of them in `kept` not even bypassed.
+
+    `make_stages` is given for a model that will have engines. Any other is to be a portable file, which gains none of
+    ORT's own operators, and stays as it is unless something in it fuses.
     """
     opset = model.opset_imports.get("", 0)
     if opset < lowering.OLDEST_OPSET:
@@ -54,13 +57,13 @@ def fuse(
 
     if is_portable and not any(groups for _, groups in choose()):
         return []
-    if not is_portable and multiply_patches(model, facts, bodies.names):
+    if not is_portable and multiply_patches(model, facts, leave, bodies.names):
         shapes.refresh(model, facts)
     sweeper = Sweeper(model)
-    simplify(model, facts, leave, bodies.names)
+    simplify(model, facts, leave, bodies.names, kept)
     sweeper.sweep()
     if not is_portable:
-        absorb_transposes(model, facts)
+        absorb_transposes(model, facts, leave)
     shapes.refresh(model, facts)
     if make_stages:
         recognise(model, facts, leave)

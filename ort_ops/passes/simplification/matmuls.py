@@ -1,5 +1,7 @@
 """Lets a matrix product do the part of a Transpose that moves the last axis, such as that of attention's keys."""
 
+from collections.abc import Container
+
 import onnx_ir as ir
 import onnxruntime
 from packaging.version import Version
@@ -20,14 +22,14 @@ _KEYS = op("Transpose") >> maybe("Mul|Div", _FACTOR, times=8)
 _PRODUCT = op(f"MatMul|{CONTRIB}::FusedMatMul", _MATRICES, _KEYS.private())
 
 
-def absorb_transposes(model: ir.Model, facts: Facts) -> None:
+def absorb_transposes(model: ir.Model, facts: Facts, leave: Container[ir.Node]) -> None:
     """What is left of each Transpose reads and writes whole rows. For models that may hold ORT's contrib operators."""
     for match in filter(None, (_PRODUCT.find(node, facts) for node in editing.all_nodes(model.graph))):
         transpose, *scales, product = match.nodes
         perm = list(attribute(transpose, "perm", ()))
         if len(perm) < 3 or perm[-2] != len(perm) - 1 or any(attribute(product, f"transBatch{side}") for side in "AB"):
             continue
-        if not RIGHT_WHEN_EMPTY and not _has_terms(product, facts):
+        if any(node in leave for node in match.nodes) or not (RIGHT_WHEN_EMPTY or _has_terms(product, facts)):
             continue
         transpose.attributes.add(ir.AttrInt64s("perm", [*perm[:-2], perm[-1], perm[-2]]))
         for node in (transpose, *scales):

@@ -4,6 +4,7 @@ On a vision transformer's patch embedding, cuDNN is several times slower than th
 """
 
 import math
+from collections.abc import Container
 
 import onnx_ir as ir
 
@@ -19,11 +20,12 @@ _RANKS = (3, 4, 5)
 OP_TYPES = ("Conv", "ConvTranspose") if RIGHT_WHEN_EMPTY else ("Conv",)
 
 
-def multiply_patches(model: ir.Model, facts: Facts, names: editing.Names) -> bool:
+def multiply_patches(model: ir.Model, facts: Facts, leave: Container[ir.Node], names: editing.Names) -> bool:
     """For models that may hold ORT's contrib operators. Returns whether it changed anything."""
     if model.opset_imports.get("", 0) < _OLDEST_OPSET:
         return False
-    found = [(node, sizes) for node in editing.all_nodes(model.graph) if (sizes := _weight_sizes(node, facts))]
+    nodes = (node for node in editing.all_nodes(model.graph) if node not in leave)
+    found = [(node, sizes) for node in nodes if (sizes := _weight_sizes(node, facts))]
     for node, sizes in found:
         writer = _Writer()
         x, weight, bias = (*node.inputs, None)[:3]

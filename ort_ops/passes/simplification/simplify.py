@@ -25,10 +25,15 @@ from ort_ops.symbolic.site import NO_ANSWER, Site, attribute, operator
 _PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 
 
-def simplify(model: ir.Model, facts: Facts, leave: Container[ir.Node], names: editing.Names) -> None:
-    """Edits the model, but for the nodes in `leave`. The nodes that lose their readers are left for a sweep."""
+def simplify(
+    model: ir.Model, facts: Facts, leave: Container[ir.Node], names: editing.Names, kept: Container[ir.Node] = ()
+) -> None:
+    """Edits the model, but for the nodes in `leave`. The nodes that lose their readers are left for a sweep.
+
+    Shape arithmetic in `leave` may lose them too, unless it is in `kept`.
+    """
     _rename_shadows(model.graph, [], names)
-    _Simplifier(model, facts, leave, names).walk(model.graph, None)
+    _Simplifier(model, facts, leave, names, kept).walk(model.graph, None)
     give_ranges_scalars(model, facts, names)
 
 
@@ -44,9 +49,11 @@ def _rename_shadows(graph: ir.Graph, outer: list[set[str | None]], names: editin
 
 
 class _Simplifier:
-    def __init__(self, model: ir.Model, facts: Facts, leave: Container[ir.Node], names: editing.Names) -> None:
+    def __init__(
+        self, model: ir.Model, facts: Facts, leave: Container[ir.Node], names: editing.Names, kept: Container[ir.Node]
+    ) -> None:
         self.facts = facts
-        self.leave = leave
+        self.leave, self.kept = leave, kept
         self.names = names
         self.opset = model.opset_imports[""]
         # The values that need not be computed as the model says, and the graph that can build each.
@@ -71,7 +78,7 @@ class _Simplifier:
             if has_trait(node, Trait.MEMCPY) and self._bypass(node):
                 continue  # ORT inserts again the copies that are still needed.
             can_build = all(tensors.can_build(self.facts[v]) and not v.is_graph_output() for v in node.outputs)
-            if can_build and node not in self.anchors:
+            if can_build and node not in self.anchors and node not in self.kept:
                 self.rebuilt.update(dict.fromkeys(node.outputs, tensors))
                 continue
             if node not in self.leave and node not in self.anchors:

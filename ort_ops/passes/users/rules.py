@@ -147,8 +147,8 @@ def _try(state: State, rule: Rule, root: ir.Node, match: patterns.Match, bound: 
             return f"{value.name!r} is also needed elsewhere"
     if any(member.graph is not root.graph for member in members):
         return "it crosses into a subgraph"
-    if root in state.sealed:
-        return state.sealed[root]
+    if reasons := [state.sealed[member] for member in members if member in state.sealed]:
+        return reasons[0]
     name = root.name or state.bodies.names.node(editing.label(root))
     # A node counts as a use of its inputs, so it gets them only when the match is taken.
     stand_ins = [ir.Value() for _ in inputs]
