@@ -39,6 +39,8 @@ class Target:
     """Of the oldest card that they must run on."""
     tf32: bool = True
     """The provider's `use_tf32`."""
+    timed: bool = False
+    """Whether NVIDIA's libraries may change to an algorithm that timing finds faster, once sizes recur."""
 
 
 @dataclasses.dataclass(frozen=True)

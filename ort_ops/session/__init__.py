@@ -61,8 +61,10 @@ class InferenceSession(stock_ort.StockSession):
             kwargs["disabled_optimizers"] = set(kwargs["disabled_optimizers"])  # It is read more than once.
         self._given = path_or_bytes if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
         wishes = Wishes.of(keep, sizes)
-        self._request = Request(_source(self._given), sess_options, (), kwargs, select, repair, example_inputs, wishes)
         self._specialises = specialise and not (sess_options and sess_options.use_deterministic_compute)
+        self._request = Request(
+            _source(self._given), sess_options, (), kwargs, select, repair, example_inputs, wishes, self._specialises
+        )
         self._open(providers, provider_options)
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:

@@ -32,6 +32,7 @@ class Request:
     repair: bool
     example_inputs: Mapping[str, np.ndarray] | None
     wishes: Wishes
+    specialises: bool = False
 
     @property
     def provider_names(self) -> list[str]:

@@ -85,7 +85,8 @@ class Rewriter:
     def rewritten(self) -> Loadable:
         request, settings = self.request, self.settings
         if self.route.on_cuda and settings.goal is Goal.SPEED and not self._is_saved_by_ort():
-            target = Target(driver.gpu(request.device_id).card.architecture, request.is_on("use_tf32", default=True))
+            architecture = driver.gpu(request.device_id).card.architecture
+            target = Target(architecture, request.is_on("use_tf32", default=True), request.specialises)
             settings = dataclasses.replace(settings, engine=target)
         rewritten = self._rewrite(settings, self._prepare_plans)
         if not rewritten.changed:

@@ -1,13 +1,27 @@
 """Builds Product operators for tests."""
 
 import numpy as np
+import onnx
 
 from ort_ops.ops.product import Product
+from tests.support import models
 from tests.support.kernels import Region
 
 
 def normal(shape, dtype=np.float16, seed=0, scale=1.0):
     return (np.random.default_rng([seed, *shape]).standard_normal(shape) * scale).astype(dtype)
+
+
+def model_with_weights(text, dtype, **shapes):
+    """A model from ONNX text, with a small random initializer for each of `shapes` that it names."""
+    model = models.parse(text, imports=', "com.microsoft" : 1')
+    read = {name for node in models.nodes(model.graph) for name in node.input}
+    for seed, (name, shape) in enumerate(shapes.items()):
+        if name in read:
+            model.graph.initializer.append(
+                onnx.numpy_helper.from_array(np.asarray(normal(shape, dtype, seed, 0.3)), name)
+            )
+    return model
 
 
 def product_of(before, after=lambda r, *products: products, count=1, **attributes):

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ort_ops import shapes
 from ort_ops.passes.simplification.cleanup import Sweeper
-from ort_ops.passes.stages import user_kernels
+from ort_ops.passes.stages import products, user_kernels
 from ort_ops.passes.state import State
 
 Pass = Callable[[State, Container[ir.Node]], bool]
@@ -18,7 +18,7 @@ Pass = Callable[[State, Container[ir.Node]], bool]
 EXPANSIONS: list[Pass] = []
 """Before simplification, these write composite operators out in simpler ones."""
 
-STAGES: list[Pass] = [user_kernels.make_stages]
+STAGES: list[Pass] = [user_kernels.make_stages, products.multiply_outer_products, products.make_stages]
 """After it, in order: attention, convolutions, products."""
 
 
