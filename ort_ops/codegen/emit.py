@@ -12,6 +12,7 @@ from ort_ops.codegen.periodic import add_periodic, add_spliced
 from ort_ops.codegen.pointwise import add_tiles, add_vectors
 from ort_ops.codegen.rows import add_held_rows, add_swept_rows
 from ort_ops.codegen.scans import add_running_sums
+from ort_ops.codegen.views import prepare_view
 from ort_ops.indexmap.algebra import out_of_depth
 from ort_ops.indexmap.lazy import Lazy, Scan
 from ort_ops.indexmap.maps import Compaction, IndexMaps
@@ -19,6 +20,7 @@ from ort_ops.indexmap.scalar import Buffer
 from ort_ops.indexmap.sizes import maximum, prefer
 from ort_ops.ops import Op
 from ort_ops.ops.base import HostValue
+from ort_ops.ops.engine import View
 from ort_ops.schedule import outputs as schedule
 from ort_ops.schedule import parts, scans
 from ort_ops.schedule.choices import Chooser
@@ -41,7 +43,9 @@ Operands = Sequence[Lazy | HostValue | None]
 Write = Callable[[Device, Chooser], None]
 
 # `prepared` for the kinds of stage that are more than index maps.
-STAGE_WRITERS: dict[type[Op], Callable[[Any, Operands], Write]] = {}
+STAGE_WRITERS: dict[type[Op], Callable[[Any, Operands], Write]] = {
+    View: prepare_view,
+}
 
 
 def prepared(op: Op, operands: Operands) -> Write:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from ort_ops.cuda import cache
@@ -65,11 +65,11 @@ def decide(contest: Contest[Loaded], words: Sequence[int], run: StreamRun) -> Lo
     return contest.plans[winner]
 
 
-def _seconds(run: StreamRun, launches: list[Callable[[StreamRun], None]]) -> float:
+def _seconds(run: StreamRun, launches: list[Any]) -> float:
     run.gpu.synchronise(run.stream)
     start = time.perf_counter()
     for launch in launches * _RUNS_A_ROUND:
-        launch(run)
+        (run.call if isinstance(launch[0], Routine) else run.launch)(*launch)
     run.gpu.synchronise(run.stream)
     return time.perf_counter() - start
 
@@ -79,7 +79,7 @@ class _Tape:
 
     def __init__(self, run: StreamRun | None = None) -> None:
         self._run = run
-        self.launches: list[Callable[[StreamRun], None]] = []
+        self.launches: list[Any] = []
         self.blocks = 0
 
     def output(self, position: int, dtype: DType, shape: tuple[int, ...]) -> int:
@@ -93,10 +93,10 @@ class _Tape:
 
     def launch(self, function: Any, blocks: int, threads: int, shared_bytes: int, words: Sequence[int]) -> None:
         self.blocks += blocks
-        self.launches.append(lambda run: run.launch(function, blocks, threads, shared_bytes, words))
+        self.launches.append((function, blocks, threads, shared_bytes, words))
 
     def call(self, routine: Routine, words: Sequence[int]) -> None:
-        self.launches.append(lambda run: run.call(routine, words))
+        self.launches.append((routine, words))
 
     def wait(self) -> Mail:
         return 0, 0

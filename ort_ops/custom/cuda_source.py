@@ -19,7 +19,7 @@ from ort_ops.custom.launches import UserKernels
 from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput
 from ort_ops.plan import signature
-from ort_ops.runtime import native, session_plans
+from ort_ops.runtime import nodes, session_plans
 from ort_ops.runtime.bridge.calls import Call, NodeInfo, OrtRun
 from ort_ops.runtime.bridge.operators import NodeKernel
 from ort_ops.schedule.card import VECTOR_BYTES
@@ -49,7 +49,7 @@ class CudaOp(CustomOp):
         return UserKernels(self._key, json.dumps(self.signature.attributes(attributes), sort_keys=True), tuple(places))
 
     def node(self, info: NodeInfo) -> NodeKernel:
-        if (gpu := native.gpu_for(info)) is None:
+        if (gpu := nodes.gpu_for(info)) is None:
             return super().node(info)
         places = (position if code else -1 for position, code in enumerate(info.output_types))
         return _Node(info.name, self.stage({name: info.attribute(name) for name in self.signature.kinds}, places), gpu)

@@ -16,7 +16,7 @@ from ort_ops.custom.invocation import invoke
 from ort_ops.custom.signature import OperatorFailed, Signature, Spec
 from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput
-from ort_ops.runtime import native
+from ort_ops.runtime import nodes
 from ort_ops.runtime.bridge.calls import Call, NodeInfo
 from ort_ops.runtime.host_memory import host_view
 
@@ -44,7 +44,7 @@ class UserNode:
         self._keywords = signature.for_body(self._attributes)
         self._output_count = len(node.output_types)
         self._wanted = frozenset(position for position, code in enumerate(node.output_types) if code)
-        self.gpu = native.gpu_for(node)
+        self.gpu = nodes.gpu_for(node)
         self._arrays = np if self.gpu is None else cupy()
         self._view = host_view if self.gpu is None else _device_view(self.gpu.ordinal)
         self._layout: _Layout | None = None  # The last one. Threads may race to replace it, so each reads it once.

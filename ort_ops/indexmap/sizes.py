@@ -53,6 +53,7 @@ class Routine(IntEnum):
 
     PRODUCT = 0
     CONVOLUTION = 1
+    COPY = 2
 
 
 class Instruction(NamedTuple):

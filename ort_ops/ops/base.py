@@ -87,6 +87,11 @@ class Op:
     def output_count(self) -> int:
         return 1
 
+    @property
+    def waits(self) -> bool:
+        """Whether the host must wait for the GPU in the middle of it, which no engine does."""
+        return False
+
     @classmethod
     def attribute_types(cls) -> dict[str, Any]:
         return {field.name: field.type for field in dataclasses.fields(cls) if field.metadata.get("attribute", True)}

@@ -12,8 +12,10 @@ from ort_ops import dtypes
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, checked_shape
 from ort_ops.ops import table
-from ort_ops.ops.base import HostValue, Ints, Op, checked_attribute
+from ort_ops.ops.base import HostValue, Ints, Op, build_op, checked_attribute
+from ort_ops.ops.one_hot import OneHot
 from ort_ops.ops.table import Kind, Step, Trait
+from ort_ops.ops.where_index import WhereIndex
 
 __all__ = ["HOST_SLOTS", "MAX_DEVICE_INPUTS", "MAX_STEPS", "Fused", "Program", "Step", "Widened"]
 
@@ -157,6 +159,12 @@ class Fused(Op):
     @property
     def output_count(self) -> int:
         return len(_prepared(self.program)[0].outputs)
+
+    @property
+    def waits(self) -> bool:
+        kinds = {kind.__name__: kind for kind in (OneHot, WhereIndex)}
+        steps = [step for step in _prepared(self.program)[0].steps if step.op_type in kinds]
+        return any(build_op(kinds[each.op_type], each.attributes, each.output_count).waits for each in steps)
 
     def run(self, t: Algebra, inputs: Sequence[Tensor | HostValue | None]) -> list[Tensor]:
         program, constants, runners, spent = _prepared(self.program)

@@ -2,6 +2,8 @@
 
 import re
 
+ENGINE = "Engine"
+
 NODE_NAME = "__node"
 """The attribute that tells a kernel its node's name, which inlining loses. ONNX's checker skips names like this."""
 

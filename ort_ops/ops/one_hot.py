@@ -34,6 +34,10 @@ class OneHot(Op):
         super().__post_init__()
         dtypes.from_onnx(self.dtype)
 
+    @property
+    def waits(self) -> bool:
+        return not self.allow_out_of_range
+
     def apply(
         self, t: Algebra, x: Tensor, depth: HostValue | None = None, values: Tensor | None = None
     ) -> list[Tensor]:

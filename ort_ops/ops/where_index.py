@@ -36,6 +36,10 @@ class WhereIndex(Op):
     def output_count(self) -> int:
         return 1 if self.size is None else 2
 
+    @property
+    def waits(self) -> bool:
+        return self.size is None
+
     def apply(self, t: Algebra, x: Tensor) -> list[Tensor]:
         if self.size is not None:
             checked_shape((self.size, len(x.shape)))

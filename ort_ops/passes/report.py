@@ -1,5 +1,6 @@
 """What a rewrite took, what it declined, and why."""
 
+import collections
 import dataclasses
 from collections.abc import Iterable
 from typing import Any
@@ -32,6 +33,15 @@ class FusedRegion:
     """Memory traffic saved in one run, at the example or guessed input sizes."""
 
 
+@dataclasses.dataclass(frozen=True)
+class Engine:
+    """One node of a session that runs a whole stretch of the model."""
+
+    name: str
+    stages: tuple[tuple[str, str], ...]
+    """The name and the kind of each, in order. `Report.regions` has the nodes that they stand for."""
+
+
 @dataclasses.dataclass
 class Report:
     target: str
@@ -45,6 +55,9 @@ class Report:
     """The nodes of operators that `custom_op` has defined. They were checked, and their outputs given types."""
     sizes: dict[str, int] = dataclasses.field(default_factory=dict)
     """The free axes that were fixed."""
+    engines: list[Engine] = dataclasses.field(default_factory=list)
+    stock_nodes: list[tuple[str, str]] = dataclasses.field(default_factory=list)
+    """In a session with engines: the name and the type of each node that ONNX Runtime still runs."""
 
     @property
     def changed(self) -> bool:
@@ -67,6 +80,7 @@ class Report:
 
     def __str__(self) -> str:
         lines = [fusion_summary(self)] if self.regions else []
+        lines += engine_summary(self)
         for heading, decisions in sections(self):
             lines.append(heading)
             lines += (f"  {len(group)} {kind}: {reason}" for (kind, reason), group in by_reason(decisions).items())
@@ -89,6 +103,15 @@ def fusion_summary(report: Report) -> str:
 
 def fixed_sizes(report: Report) -> str:
     return f"Fixed: {', '.join(f'{name!r} = {size}' for name, size in report.sizes.items())}"
+
+
+def engine_summary(report: Report) -> list[str]:
+    if not report.engines:
+        return []
+    kinds = collections.Counter(kind for engine in report.engines for _, kind in engine.stages)
+    left = collections.Counter(op_type for _, op_type in report.stock_nodes)
+    stages, stock = (", ".join(f"{count} {kind}" for kind, count in each.most_common()) for each in (kinds, left))
+    return [f"Engines: {len(report.engines)}, with the stages {stages}", f"Stock nodes: {stock or 'none'}"]
 
 
 def sections(report: Report) -> list[tuple[str, list[Decision]]]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -30,9 +31,15 @@ def shelf_for(name: str, op: Op, gpu: Gpu) -> Shelf:
     return _shared.get(plans) or _shared.setdefault(plans, Shelf(plans, specialises=False))
 
 
+def wants_graphs() -> bool:
+    """For an engine that is being created."""
+    session = _loading.get()
+    return os.environ.get("ORT_OPS_CUDA_GRAPHS") != "0" and (session is None or session.with_graphs)
+
+
 class SessionPlans:
-    def __init__(self, prepared: Prepared, specialises: bool) -> None:
-        self._prepared, self._specialises = prepared, specialises
+    def __init__(self, prepared: Prepared, specialises: bool, with_graphs: bool = True) -> None:
+        self._prepared, self._specialises, self.with_graphs = prepared, specialises, with_graphs
         self._shelves: dict[Plans | Op, Shelf] = {}
         self._warming = threading.Lock()
 

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 
 from ort_ops.cuda import background
+from ort_ops.cuda.driver import Function
 from ort_ops.cuda.store import MAX_SPECIALISED, Loaded, Plans
 from ort_ops.runtime.bridge.calls import Call
 from ort_ops.runtime.bridge.library import library
@@ -26,6 +27,7 @@ class Shelf:
         self._lock = threading.Lock()
         self._stocked: tuple[Loaded, ...] = ()
         self._repeats = 0
+        self._kept: set[Function] | None = None
         self.address = library().bridge_shelf(*(background.enrol(self) if specialises and plans.general else (-1, 0)))
         if not self.address:
             raise MemoryError
@@ -38,6 +40,12 @@ class Shelf:
         thread = _EVERY_THREAD if every_thread else threading.get_ident()
         library().bridge_divert(self.address, thread if watcher else _NO_THREAD)
 
+    def keep_kernels(self) -> None:
+        """An engine's tapes and graphs may hold a kernel after its plan has given way to others."""
+        with self._lock:
+            if self._kept is None:
+                self._kept = {function for each in self._stocked for function in each.functions}
+
     def stock(self) -> None:
         """Brings the bridge up to date with the plans."""
         with self._lock:
@@ -47,6 +55,8 @@ class Shelf:
                 specialised = plans.index(general[0]) if general else len(plans)
                 if library().bridge_stock(self.address, words, len(words), len(plans), specialised):
                     self._stocked = plans
+                    if self._kept is not None:
+                        self._kept.update(function for each in plans for function in each.functions)
 
     def request(self) -> background.Job:
         length = ctypes.c_size_t()

@@ -34,6 +34,7 @@ class InferenceSession(stock_ort.StockSession):
     With any other, only the nodes that stock ONNX Runtime cannot run are taken.
     `select`, `repair`, `example_inputs`, `keep` and `sizes` are `ort_ops.rewrite`'s, and `report` says what was done.
     Sizes that recur get kernels of their own in the background. `specialise=False` keeps every run on the same ones.
+    Such sizes also run as a CUDA graph, unless `cuda_graphs=False`.
     """
 
     report: Report
@@ -51,6 +52,7 @@ class InferenceSession(stock_ort.StockSession):
         keep: Collection[str] = (),
         sizes: Mapping[str, int] | None = None,
         specialise: bool = True,
+        cuda_graphs: bool = True,
         **kwargs: Any,
     ) -> None:
         if not isinstance(path_or_bytes, str | os.PathLike | bytes):
@@ -65,6 +67,7 @@ class InferenceSession(stock_ort.StockSession):
         self._request = Request(
             _source(self._given), sess_options, (), kwargs, select, repair, example_inputs, wishes, self._specialises
         )
+        self._cuda_graphs = cuda_graphs
         self._open(providers, provider_options)
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
@@ -139,7 +142,7 @@ class InferenceSession(stock_ort.StockSession):
         from ort_ops.cuda.preparation import Prepared
         from ort_ops.runtime.session_plans import SessionPlans
 
-        self._plans = SessionPlans(loadable.plans or Prepared(), self._specialises)
+        self._plans = SessionPlans(loadable.plans or Prepared(), self._specialises, self._cuda_graphs)
         kwargs = {**request.kwargs, "enable_fallback": 0} if loadable.tied else request.kwargs
         try:
             with self._plans.offered():

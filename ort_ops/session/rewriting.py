@@ -10,14 +10,14 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
-from ort_ops import ops, stock_ort
+from ort_ops import ops, shapes, stock_ort
 from ort_ops.cuda import driver, preparation
 from ort_ops.custom import definition
 from ort_ops.errors import FileError, InvalidModel, NewerFormat, OrtOpsError
 from ort_ops.extensions import python_ops as extensions_route
 from ort_ops.graph import editing, inlining
 from ort_ops.graph.bodies import DOMAINS
-from ort_ops.passes import constants, extensions, migration, pipeline
+from ort_ops.passes import constants, engines, extensions, migration, pipeline
 from ort_ops.passes.descriptions import described_nodes
 from ort_ops.passes.report import Report
 from ort_ops.passes.single_nodes import lowering
@@ -219,7 +219,10 @@ class Rewriter:
         for name in failed:
             outcome.report.undo_region(name, "its region's kernel did not compile")
         if failed:
-            inlining.inline_bodies(outcome.model, lambda node: node.op_type == "Fused" and node.name in failed)
+            inlining.inline_bodies(outcome.model, lambda node: node.name in failed)
+            shapes.refresh(outcome.model, outcome.facts)
+        if outcome.settings.engine:
+            engines.form(outcome, apart=bool(self.request.options and self.request.options.enable_profiling))
         return plans
 
     def _with_our_nodes(self, options: onnxruntime.SessionOptions | None) -> onnxruntime.SessionOptions:

@@ -135,7 +135,7 @@ SIZES = [(5, 3), (1, 1), (0, 3), (4, 0), (37, 16), (1, 530)]
 )
 def test_a_lone_operator_runs_any_size_without_python(machine, monkeypatch, op, inputs):
     if machine == "emulator":
-        monkeypatch.setattr(native, "gpu_for", lambda node: emulator.gpu())
+        monkeypatch.setattr("ort_ops.runtime.nodes.gpu_for", lambda node: emulator.gpu())
         monkeypatch.setattr(compiler, "function", emulator.function)
     gpu = emulator.gpu() if machine == "emulator" else driver.gpu(0)
     first = Call(op, inputs(5, 3), [each.dtype for each in run_numpy(op, inputs(5, 3))])

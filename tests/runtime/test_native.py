@@ -20,7 +20,7 @@ from tests.support.nodes import Call, feeds_of, model_of
 @pytest.fixture
 def library(machine, monkeypatch):
     if machine == "emulator":
-        monkeypatch.setattr(native, "gpu_for", lambda node: emulator.gpu())
+        monkeypatch.setattr("ort_ops.runtime.nodes.gpu_for", lambda node: emulator.gpu())
         monkeypatch.setattr(compiler, "function", emulator.function)
     return models.Library("cpu" if machine == "emulator" else "cuda")
 

@@ -21,7 +21,6 @@ import ort_ops
 from ort_ops import release
 from ort_ops.cuda import compiler, driver, nvrtc, preparation
 from ort_ops.errors import InvalidInput, InvalidModel
-from ort_ops.runtime import native
 from ort_ops.session import loading
 from ort_ops.session.caching import cache_key, fingerprints, load_cache
 from ort_ops.storage import raw_proto
@@ -414,7 +413,7 @@ def test_plans_and_kernels_come_from_the_entry(tmp_path, hits, monkeypatch):
     monkeypatch.setattr("ort_ops.cuda.libraries.load", lambda: None)
     monkeypatch.setattr(driver, "why_unusable", lambda: None)
     monkeypatch.setattr(driver, "gpu", lambda ordinal: emulator.gpu())
-    monkeypatch.setattr(native, "gpu_for", lambda node: emulator.gpu())
+    monkeypatch.setattr("ort_ops.runtime.nodes.gpu_for", lambda node: emulator.gpu())
     images = []
     monkeypatch.setattr(compiler, "function", lambda *given: images.append(given[2:]) or emulator.function(*given))
     hits(path := write(tmp_path), specialise=False)

@@ -10,7 +10,6 @@ import ort_ops
 from ort_ops import ops
 from ort_ops.cuda import compiler
 from ort_ops.ops.fused import HOST_SLOTS, Program, Step
-from ort_ops.runtime import native
 from tests.support import emulator, models
 from tests.support.nodes import Call, model_of
 
@@ -27,7 +26,7 @@ def machine(device):
     with contextlib.ExitStack() as stack:
         if device == "emulator":
             gpu = emulator.gpu()
-            stack.enter_context(mock.patch.object(native, "gpu_for", lambda node: gpu))
+            stack.enter_context(mock.patch("ort_ops.runtime.nodes.gpu_for", lambda node: gpu))
             stack.enter_context(mock.patch.object(compiler, "function", emulator.function))
         yield
 

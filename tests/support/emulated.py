@@ -5,7 +5,6 @@ from unittest import mock
 
 import ort_ops
 from ort_ops.cuda import compiler, driver
-from ort_ops.runtime import native
 from ort_ops.session import loading
 from tests.support import emulator, models
 
@@ -20,7 +19,7 @@ def providers_of(machine):
         mock.patch("ort_ops.cuda.libraries.load", lambda: None),
         mock.patch.object(driver, "why_unusable", lambda: None),
         mock.patch.object(driver, "gpu", lambda ordinal: emulator.gpu()),
-        mock.patch.object(native, "gpu_for", lambda node: emulator.gpu()),
+        mock.patch("ort_ops.runtime.nodes.gpu_for", lambda node: emulator.gpu()),
         mock.patch.object(compiler, "function", emulator.function),
     ):
         yield models.CPU

@@ -9,7 +9,7 @@ from ort_ops.graph import editing
 from ort_ops.graph.bodies import Bodies
 from ort_ops.passes import constants
 from ort_ops.passes.bindings import Bindings
-from ort_ops.passes.fusion import regions
+from ort_ops.passes.fusion import bridging, regions
 from ort_ops.passes.fusion.grouping import form_groups
 from ort_ops.passes.fusion.groups import Group
 from ort_ops.passes.fusion.late_reads import exposed, late_reads
@@ -52,7 +52,11 @@ def fuse(
         chosen = []
         for graph in editing.all_graphs(model.graph):
             units = _units(graph, facts, opset, leave, folded, is_portable)
-            chosen.append((graph, regions.worthwhile(_groups(graph, units, facts), facts)))
+            groups = _groups(graph, units, facts)
+            taken = (
+                regions.worthwhile(groups, facts) if is_portable else bridging.for_engine(graph, units, groups, facts)
+            )
+            chosen.append((graph, taken))
         return chosen
 
     if is_portable and not any(groups for _, groups in choose()):

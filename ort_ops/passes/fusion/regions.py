@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from ort_ops.graph import editing
 from ort_ops.graph.bodies import Bodies, make_node
+from ort_ops.ops.engine import View
 from ort_ops.ops.fused import HOST_SLOTS, Fused, Program, Step
 from ort_ops.passes import cost
 from ort_ops.passes.fusion.groups import Group
@@ -22,7 +23,7 @@ from ort_ops.shapes import Facts
 def worthwhile(groups: Sequence[Group], facts: Facts) -> list[Group]:
     """The groups that beat their stock nodes."""
     memberships = Counter(unit for group in groups for unit in group.units)
-    return [group for group in groups if _gains(group, memberships) and not _would_run_on_cpu(group, facts)]
+    return [group for group in groups if _gains(group, memberships) and not would_run_on_cpu(group, facts)]
 
 
 def _kernels(group: Group) -> list[Unit]:
@@ -40,7 +41,7 @@ def _gains(group: Group, memberships: Counter[Unit]) -> bool:
     return not lowering.is_candidate(unit.nodes[0]) and selection.judge_speed(unit.site, unit.form).take
 
 
-def _would_run_on_cpu(group: Group, facts: Facts) -> bool:
+def would_run_on_cpu(group: Group, facts: Facts) -> bool:
     """Whether ORT would take the Fused node for shape arithmetic, since it reads nothing that the GPU made."""
     sizes, tensors = group.inputs()
     if not all(value.is_graph_input() for value in sizes) or not any(facts[value].host for value in tensors):
@@ -65,7 +66,8 @@ def replace(
         members = [node for unit in group.units for node in unit.nodes]
         sizes, tensors = group.inputs()
         inputs = [*sizes, *[None] * (HOST_SLOTS - len(sizes)), *tensors]
-        op = Fused(program(group).encode())
+        is_view = not _kernels(group) and len(tensors) == len(group.written) == 1
+        op = (View if is_view else Fused)(program(group).encode())
         node = make_node(op, inputs, len(group.written), bodies.names.node(f"{editing.label(members[-1])}/fused"))
         bodies.attach(node, members, inputs, group.written, constant=facts.constant)
         for old, new in zip(group.written, node.outputs, strict=True):

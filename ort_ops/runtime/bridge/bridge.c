@@ -5,10 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { ABSENT, CONTIGUOUS, HOST };  // Layouts, as in plan/signature.py.
-enum { ON_HOST = 4 };               // Added to an input's characteristic.
+enum { ON_HOST = 4 };  // Added to an input's characteristic.
 enum { ATTRIBUTE_INT, ATTRIBUTE_FLOAT, ATTRIBUTE_STRING, ATTRIBUTE_INTS, ATTRIBUTE_FLOATS, NODE_NAME };
-enum { STACK_WORDS = 256, STACK_INPUTS = 64 };
+enum { STACK_INPUTS = 64 };
 
 struct Operator {
   OrtCustomOp interface;
@@ -25,7 +24,7 @@ OrtEntries ort;
 static struct {
   void (*attach)(Call*, void* options);
   void (*create)(Call*, int64_t operator, const OrtKernelInfo*, int device);
-  void (*compute)(Call*, int64_t node, const int64_t* words, size_t length, void* stream);
+  void (*compute)(Call*, int64_t node, size_t part, const int64_t* words, size_t length, void* stream);
 } python;
 
 // ORT may destroy a node while the interpreter is shutting down, so Python collects these later.
@@ -49,14 +48,17 @@ static OrtStatus* outcome(const Call* call) {
 
 // ---- Running a node
 
-// Returns room for `count` more words of the signature, or null.
-static int64_t* more_words(Call* call, size_t count) {
+void free_words(Call* call) {
+  if (call->capacity > STACK_WORDS) free(call->words);
+}
+
+int64_t* more_words(Call* call, size_t count) {
   if (call->length + count > call->capacity) {
-    const size_t capacity = 2 * (call->length + count);
+    const size_t capacity = STACK_WORDS + 2 * (call->length + count);
     int64_t* words = malloc(capacity * sizeof(int64_t));
     if (!words) return NULL;
-    memcpy(words, call->words, call->length * sizeof(int64_t));
-    if (call->capacity > STACK_WORDS) free(call->words);
+    if (call->length) memcpy(words, call->words, call->length * sizeof(int64_t));
+    free_words(call);
     call->words = words;
     call->capacity = capacity;
   }
@@ -76,7 +78,7 @@ static bool append_host_words(Call* call, int type, const void* data, size_t cou
   return words;
 }
 
-static bool append_input(Call* call, const OrtValue* value, bool on_host) {
+bool append_input(Call* call, const OrtValue* value, bool on_host) {
   OrtShape* shape = NULL;
   int type = 0;
   size_t rank = 0, count = 1;
@@ -94,14 +96,15 @@ static bool append_input(Call* call, const OrtValue* value, bool on_host) {
   words[3 + rank] = (int64_t)data;
   for (size_t axis = 0; axis < rank; ++axis) count *= words[3 + axis];
   Extent* input = &call->inputs[call->input_count++];
-  *input = (Extent){.place = call->length - 1, .size_bytes = count * abs(element_size(type))};
+  *input = (Extent){.start = call->length - 4 - rank, .place = call->length - 1, .size_bytes = count * abs(element_size(type))};
   return on_host ? append_host_words(call, type, data, count) : !call->node->gpu || align_input(call, input);
 }
 
 static bool read_signature(Call* call, size_t inputs) {
   const Operator* operator = call->node->operator;
   *more_words(call, 1) = inputs;
-  for (size_t position = 0; position < inputs; ++position) {
+  for (size_t n = 0; n < inputs; ++n) {
+    const size_t position = call->node->read ? call->node->read[n] : n;
     const OrtValue* value = NULL;
     if (!ok(ort.KernelContext_GetInput(call->context, position, &value))) return false;
     if (value) {
@@ -115,27 +118,31 @@ static bool read_signature(Call* call, size_t inputs) {
   return true;
 }
 
+void compute_in_python(Call* call) {
+  python.compute(call, call->node->handle, call->node->part, call->words, call->length, call->stream);
+}
+
 static OrtStatus* run_node(void* kernel, OrtKernelContext* context) {
   Node* node = kernel;
   int64_t words[STACK_WORDS];
   Extent extents[STACK_INPUTS];
-  size_t inputs = 0;
+  size_t inputs = node->read_count;
   Call call = {.node = node, .context = context, .words = words, .capacity = STACK_WORDS};
   void* popped;
   if (node->gpu && node->gpu->cuCtxPushCurrent(node->gpu->context)) {
     return ort.CreateStatus(ORT_FAIL, "ort_ops cannot use the session's GPU. An earlier CUDA error may have disabled it.");
   }
-  if (ok(ort.KernelContext_GetGPUComputeStream(context, &call.stream)) && ok(ort.KernelContext_GetInputCount(context, &inputs)) &&
+  if (ok(ort.KernelContext_GetGPUComputeStream(context, &call.stream)) && (node->read || ok(ort.KernelContext_GetInputCount(context, &inputs))) &&
       (call.inputs = inputs > STACK_INPUTS ? malloc(inputs * sizeof(Extent)) : extents) && read_signature(&call, inputs)) {
-    call.finished = node->shelf && replay_any(&call);
-    if (!call.finished) python.compute(&call, node->handle, call.words, call.length, call.stream);
+    if (node->engine) run_engine(&call);
+    else if (!(call.finished = node->shelf && replay_any(&call))) compute_in_python(&call);
   } else {
     bridge_finish(&call, "ort_ops cannot read the node's inputs: each must be a tensor, and one that is not aligned to 16 bytes needs room for a copy.", true);
   }
   if (!return_scratch(&call, call.finished && !call.status)) bridge_finish(&call, "ort_ops cannot copy a result to its bound output.", false);
   if (node->gpu) node->gpu->cuCtxPopCurrent(&popped);
   if (call.inputs != extents) free(call.inputs);
-  if (call.capacity > STACK_WORDS) free(call.words);
+  free_words(&call);
   return outcome(&call);
 }
 
@@ -186,6 +193,7 @@ EXPORT void bridge_adopt(Call* call, int64_t handle, Gpu* gpu, Shelf* shelf) {
 static void destroy_node(void* kernel) {
   Node* node = kernel;
   if (!node) return;
+  if (node->engine) destroy_engine(node);
   if (node->allocator) ort.ReleaseAllocator(node->allocator);
   pthread_mutex_lock(&destroyed_lock);
   node->next_destroyed = destroyed;

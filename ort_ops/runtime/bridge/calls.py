@@ -26,12 +26,25 @@ _ATTRIBUTE_ELEMENTS: list[Any] = [ctypes.c_int64, ctypes.c_float, ctypes.c_char,
 _NODE_NAME = len(_ATTRIBUTE_ELEMENTS)
 
 
+class Stage(NamedTuple):
+    kernel: Any  # A `NodeKernel`.
+    subject: str  # What an error calls it.
+    output_types: Sequence[int]
+
+
+class Stages(NamedTuple):
+    table: Sequence[int]
+    stages: Sequence[Stage]
+    with_graphs: bool
+
+
 class NodeInfo:
     """Valid only while the node is being created, though `name`, `device_id` and `output_types` may be kept."""
 
     def __init__(self, info: int, device_id: int | None) -> None:
         self._info = info
         self.device_id = device_id  # None on the CPU provider.
+        self.stages: Stages | None = None  # Set by a kernel that is an engine.
         own_name = self._read(b"", _NODE_NAME, ctypes.c_char).raw[:-1].decode(errors="replace")
         self.name = str(self.attribute(names.NODE_NAME) or own_name)
         types = (library().bridge_output_type(info, position) for position in itertools.count())

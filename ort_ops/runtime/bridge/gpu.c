@@ -22,6 +22,7 @@ static bool open_gpu(Gpu* gpu, void* driver) {
     return false;
   }
   gpu->architecture = 10 * major + minor;
+  gpu->can_overlap = gpu->architecture >= FIRST_TO_OVERLAP;
   const int status = gpu->cuMemHostAlloc((void**)&gpu->mailboxes, MAILBOXES * MAILBOX_BYTES, PORTABLE_AND_MAPPED);
   gpu->cuCtxPopCurrent(&popped);
   return !status;
@@ -51,7 +52,7 @@ int launch_kernel(const Gpu* gpu, void* function, const int64_t* words, void* st
       .shared_bytes = words[2],
       .stream = stream,
       .attributes = &overlap,
-      .attribute_count = overlaps && gpu->architecture >= FIRST_TO_OVERLAP,
+      .attribute_count = overlaps && gpu->can_overlap,
   };
   void* arguments = (void*)(words + 3);
   return gpu->cuLaunchKernelEx(&config, function, &arguments, NULL);
@@ -60,6 +61,7 @@ int launch_kernel(const Gpu* gpu, void* function, const int64_t* words, void* st
 EXPORT int bridge_call(Gpu* gpu, int routine, const int64_t* words, size_t count, void* stream) {
   switch (routine) {
     case PRODUCT: return run_product(gpu, words, count, stream);
+    case COPY: return is_needless_copy(words) ? 0 : gpu->cuMemcpyAsync(words[0], words[1], words[2], stream);
   }
   return INVALID_VALUE;
 }

@@ -75,6 +75,7 @@ typedef struct {
   DRIVER_ENTRIES(DRIVER_DECLARE)
   void *driver, *context;
   int ordinal, architecture, multiprocessors;
+  bool can_overlap;  // Kernels that were compiled for an older card do not wait for their inputs.
   char* mailboxes;  // Pinned host memory that kernels write to.
   atomic_flag mailbox_taken[MAILBOXES];
 } Gpu;
@@ -91,7 +92,10 @@ void* cuda_library(const Gpu* gpu, const char* const* names, const char* symbol)
 int launch_kernel(const Gpu* gpu, void* function, const int64_t* words, void* stream, bool overlaps);
 
 // indexmap/sizes.py has the same list.
-enum Routine { PRODUCT, CONVOLUTION, ROUTINES };
+enum Routine { PRODUCT, CONVOLUTION, COPY, ROUTINES };
+
+// The words of a COPY are the target, the source and the bytes.
+static inline bool is_needless_copy(const int64_t* words) { return words[0] == words[1] || !words[2]; }
 
 // These queue work on `stream`, which may be capturing, with the device's context current. They return 0 if they did.
 EXPORT int bridge_call(Gpu* gpu, int routine, const int64_t* words, size_t count, void* stream);

@@ -29,6 +29,7 @@ _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "attribute_is_tensor": (c_bool, [c_void_p, c_char_p]),
     "output_type": (c_int, [c_void_p, c_size_t]),
     "adopt": (None, [c_void_p, c_int64, c_void_p, c_void_p]),
+    "engine": (c_bool, [c_void_p, c_void_p, c_char_p, c_size_t, c_char_p, c_size_t, c_bool]),
     "collect": (c_int64, []),
     "domain": (c_void_p, [c_char_p]),
     "define": (c_void_p, [c_void_p, c_int64, c_char_p, c_char_p, c_char_p, c_size_t, c_char_p]),

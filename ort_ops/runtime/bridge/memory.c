@@ -6,26 +6,28 @@
 
 #include "bridge.h"
 
-enum { ALIGNMENT = 16 };
-
 static bool copy(const Call* call, int64_t to, int64_t from, size_t size_bytes) {
   const Gpu* gpu = call->node->gpu;
   return gpu ? !gpu->cuMemcpyAsync(to, from, size_bytes, call->stream) : !!memcpy((void*)to, (void*)from, size_bytes);
 }
 
-static Scratch* borrow(Call* call, size_t size_bytes) {
-  OrtAllocator* allocator = call->node->allocator;
-  Scratch* grown = realloc(call->scratch, (call->scratch_count + 1) * sizeof(Scratch));
+// Memory that is tied to the stream can be given back as soon as the kernels that use it are queued.
+int64_t allocate(const Call* call, size_t size_bytes) {
+  const OrtAllocator* allocator = call->node->allocator;
   void* data = NULL;
+  return ok(ort.KernelContext_GetScratchBuffer(call->context, allocator->Info(allocator), size_bytes, &data)) && data ? (int64_t)data : -1;
+}
+
+static Scratch* borrow(Call* call, size_t size_bytes) {
+  Scratch* grown = realloc(call->scratch, (call->scratch_count + 1) * sizeof(Scratch));
   if (!grown) return NULL;
   call->scratch = grown;
-  // Memory that is tied to the stream can be given back as soon as the kernels that use it are queued.
-  if (!ok(ort.KernelContext_GetScratchBuffer(call->context, allocator->Info(allocator), size_bytes, &data)) || !data) return NULL;
-  grown[call->scratch_count] = (Scratch){.address = (int64_t)data, .size_bytes = size_bytes};
-  return &grown[call->scratch_count++];
+  grown[call->scratch_count] = (Scratch){.address = allocate(call, size_bytes), .size_bytes = size_bytes};
+  return grown[call->scratch_count].address == -1 ? NULL : &grown[call->scratch_count++];
 }
 
 EXPORT int64_t bridge_scratch(Call* call, size_t size_bytes) {
+  if (is_taped(call)) return tape_scratch(call, size_bytes);
   const Scratch* scratch = borrow(call, size_bytes);
   return scratch ? scratch->address : -1;
 }
@@ -39,6 +41,7 @@ static bool overlaps_input(const Call* call, int64_t address, size_t size_bytes)
 }
 
 EXPORT int64_t bridge_output(Call* call, size_t position, const int64_t* sizes, size_t rank) {
+  if (call->walk) return stage_output(call, position, sizes, rank);
   OrtValue* value = NULL;
   void* data = NULL;
   if (!ok(ort.KernelContext_GetOutput(call->context, position, sizes, rank, &value)) || !value) return -1;
@@ -71,5 +74,7 @@ bool return_scratch(Call* call, bool worked) {
     call->node->allocator->Free(call->node->allocator, (void*)each->address);
   }
   free(call->scratch);
+  call->scratch = NULL;
+  call->scratch_count = 0;
   return copied;
 }

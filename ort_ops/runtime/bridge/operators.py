@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from ort_ops.cuda.driver import Gpu
 from ort_ops.errors import InvalidInput, OrtOpsError
-from ort_ops.runtime.bridge.calls import Call, NodeInfo
+from ort_ops.runtime.bridge.calls import Call, NodeInfo, Stage, Stages
 from ort_ops.runtime.bridge.library import gpu_table, library, library_path
 
 _PROVIDERS = (b"CPUExecutionProvider", b"CUDAExecutionProvider")
@@ -63,7 +63,7 @@ _attaching: list[str] = []
 _last_attached = c_void_p()  # ORT shows the address of a `SessionOptions` only to a library that it loads.
 # Not a config entry: a session's copy of its options keeps those, and loses the domains.
 _attached: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
-_nodes: dict[int, tuple[NodeKernel, str, list[int]]] = {}
+_nodes: dict[int, list[Stage]] = {}  # The node itself, and then its stages.
 _handles = itertools.count(1)
 
 
@@ -122,6 +122,15 @@ def _present() -> None:
         domain.kernels[definition.name] = kernels
 
 
+def _make_engine(call: int, info: int, engine: Stages) -> None:
+    table = struct.pack(f"{len(engine.table)}q", *engine.table)
+    shelves = struct.pack(f"{len(engine.stages)}P", *(stage.kernel.shelf_address for stage in engine.stages))
+    if not library().bridge_engine(
+        call, info, table, len(engine.table), shelves, len(engine.stages), engine.with_graphs
+    ):
+        raise InvalidInput("the program is malformed, or does not fit the node's inputs and outputs.")
+
+
 def _fail(call: int, subject: str, error: BaseException) -> None:
     cause = str(error) if isinstance(error, OrtOpsError) else f"{type(error).__name__}: {error}"
     message = f"{subject}: {cause}".replace("\0", " ").encode(errors="replace")
@@ -154,16 +163,18 @@ def _on_create(call: int, operator: int, info: int, device_id: int) -> None:
         node = NodeInfo(info, device_id if operator % 2 else None)
         subject = f"{subject} {node.name!r}"
         kernel, handle = definition.create(node), next(_handles)
-        _nodes[handle] = kernel, subject, node.output_types
+        _nodes[handle] = [Stage(kernel, subject, node.output_types), *(node.stages.stages if node.stages else ())]
         bridge.bridge_adopt(call, handle, kernel.gpu and gpu_table(kernel.gpu), kernel.shelf_address)
+        if node.stages:
+            _make_engine(call, info, node.stages)
         bridge.bridge_finish(call, None, False)
     except BaseException as error:
         _fail(call, subject, error)
 
 
-@CFUNCTYPE(None, c_void_p, c_int64, c_void_p, c_size_t, c_void_p)
-def _on_compute(call: int, handle: int, words: int, length: int, stream: int | None) -> None:
-    kernel, subject, output_types = _nodes[handle]
+@CFUNCTYPE(None, c_void_p, c_int64, c_size_t, c_void_p, c_size_t, c_void_p)
+def _on_compute(call: int, handle: int, part: int, words: int, length: int, stream: int | None) -> None:
+    kernel, subject, output_types = _nodes[handle][part]
     try:
         signature = struct.unpack(f"{length}q", ctypes.string_at(words, 8 * length))
         kernel.compute(Call(call, signature, stream or 0, output_types))

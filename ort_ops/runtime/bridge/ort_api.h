@@ -87,10 +87,12 @@ struct OrtCustomOp {
   ENTRY(162, OrtStatus*, KernelInfoGetAttributeArray_float, (const OrtKernelInfo*, const char*, float*, size_t*)) \
   ENTRY(163, OrtStatus*, KernelInfoGetAttributeArray_int64, (const OrtKernelInfo*, const char*, int64_t*, size_t*)) \
   ENTRY(193, OrtStatus*, KernelContext_GetGPUComputeStream, (const OrtKernelContext*, void**))                    \
+  ENTRY(230, OrtStatus*, KernelInfo_GetInputCount, (const OrtKernelInfo*, size_t*))                               \
   ENTRY(231, OrtStatus*, KernelInfo_GetOutputCount, (const OrtKernelInfo*, size_t*))                              \
   ENTRY(235, OrtStatus*, KernelInfo_GetOutputTypeInfo, (const OrtKernelInfo*, size_t, void**))                    \
   ENTRY(236, OrtStatus*, KernelInfoGetAttribute_tensor, (const OrtKernelInfo*, const char*, OrtAllocator*, OrtValue**)) \
   ENTRY(244, OrtStatus*, KernelInfo_GetNodeName, (const OrtKernelInfo*, char*, size_t*))                          \
+  ENTRY(249, OrtStatus*, KernelInfoGetConstantInput_tensor, (const OrtKernelInfo*, size_t, int*, const OrtValue**)) \
   ENTRY(277, OrtStatus*, KernelContext_GetScratchBuffer, (const OrtKernelContext*, const void*, size_t, void**))  \
   ENTRY(278, OrtStatus*, KernelInfoGetAllocator, (const OrtKernelInfo*, int, OrtAllocator**))
 

@@ -9,7 +9,7 @@ enum { STACK_REGISTERS = 2048, MAX_OPERANDS = 4096 };
 static int64_t log2_ceiling(int64_t count) { return count > 1 ? 64 - __builtin_clzll(count - 1) : 0; }
 
 // As in indexmap/sizes.py, where integers do not overflow: here an overflow fails the plan.
-static inline bool compute(int64_t code, int64_t a, int64_t b, int64_t* result) {
+inline bool compute(int64_t code, int64_t a, int64_t b, int64_t* result) {
   switch (code) {
     case ADD: return !__builtin_add_overflow(a, b, result);
     case SUBTRACT: return !__builtin_sub_overflow(a, b, result);
@@ -59,13 +59,15 @@ static bool act(Call* call, const int64_t* instruction, const int64_t* registers
   switch (instruction[0]) {
     case OUTPUT: return (*result = bridge_output(call, literal, operands, count)) != -1;
     case SCRATCH: return (*result = bridge_scratch(call, operands[0])) != -1;
-    case MAILBOX: return (*result = open_mailbox(call, slot)) != -1;
-    case WAIT: return !gpu->cuStreamSynchronize(call->stream);
+    case MAILBOX: return !is_taped(call) && (*result = open_mailbox(call, slot)) != -1;
+    case WAIT: return !is_taped(call) && !gpu->cuStreamSynchronize(call->stream);
     case MAIL: *result = mailbox_at(gpu, *slot)[literal]; return true;
-    case CALL: return !bridge_call(gpu, literal, operands, count, call->stream);
+    case CALL:
+      if (literal == COPY && is_needless_copy(operands)) return true;
+      return is_taped(call) ? tape_launch(call, instruction, operands) : !bridge_call(gpu, literal, operands, count, call->stream);
     case LAUNCH:
       if (operands[0] == 0 || operands[0] > INT32_MAX) return operands[0] == 0;
-      return !launch_kernel(gpu, (void*)literal, operands, call->stream, false);
+      return is_taped(call) ? tape_launch(call, instruction, operands) : !launch_kernel(gpu, (void*)literal, operands, call->stream, false);
   }
   return false;
 }
@@ -81,6 +83,7 @@ bool replay(const Plan* plan, Call* call, int* slot) {
     else if (at[0] < OUTPUT) fits = compute(at[0], registers[at[3]], registers[at[2 + at[2]]], result);
     else fits = act(call, at, registers, result, slot);
   }
+  if (!fits && is_taped(call)) rewind_tape(call);
   if (registers != on_stack) free(registers);
   return fits;
 }

@@ -61,6 +61,7 @@ EXPORT bool bridge_stock(Shelf* shelf, const int64_t* words, size_t size_bytes, 
   shelf->count = count;
   ++shelf->edition;
   pthread_rwlock_unlock(&shelf->lock);
+  ++plan_edition;
   return true;
 }
 
@@ -71,14 +72,18 @@ EXPORT const int64_t* bridge_request(const Shelf* shelf, size_t* length) {
   return shelf->request;
 }
 
-EXPORT void bridge_close_request(Shelf* shelf) { atomic_flag_clear(&shelf->asking); }
+// An engine asks only as it records a tape, so a stage that had to wait its turn needs a reason to be recorded again.
+EXPORT void bridge_close_request(Shelf* shelf) {
+  atomic_flag_clear(&shelf->asking);
+  ++plan_edition;
+}
 
 static uint64_t hash_of_sizes(const Call* call) {
   uint64_t hash = 0;
   const Extent *input = call->inputs, *end = input + call->input_count;
   for (size_t place = 0; place < call->length; ++place) {
     if (input < end && input->place == place) ++input;
-    else hash = (hash ^ hash >> 32 ^ call->words[place]) * 0x9e3779b97f4a7c15;
+    else hash = mixed(hash, call->words[place]);
   }
   return hash >> HASH_SHIFT;
 }
@@ -90,7 +95,7 @@ static void ask(Shelf* shelf, const Call* call) {
     shelf->request = memcpy(request, call->words, call->length * sizeof(int64_t));
     shelf->request_length = call->length;
   }
-  if (!request || write(shelf->bell, &shelf->number, sizeof shelf->number) < 0) bridge_close_request(shelf);
+  if (!request || write(shelf->bell, &shelf->number, sizeof shelf->number) < 0) atomic_flag_clear(&shelf->asking);
 }
 
 // Returns the number of the plan that ran the call, or the count of plans. One that does not fit costs some 150 ns.
@@ -101,14 +106,17 @@ static size_t first_fit(const Shelf* shelf, size_t hinted, Call* call, int* slot
   return number;
 }
 
+bool is_diverted(const Shelf* shelf) {
+  const uintptr_t diverted = atomic_load_explicit(&shelf->diverted, memory_order_relaxed);
+  return diverted != NO_THREAD && (diverted == EVERY_THREAD || diverted == (uintptr_t)pthread_self());
+}
+
 bool replay_any(Call* call) {
   Node* node = call->node;
   Shelf* shelf = node->shelf;
   int slot = -1, capturing = 0;
-  const uintptr_t diverted = atomic_load_explicit(&shelf->diverted, memory_order_relaxed);
-  if (diverted != NO_THREAD && (diverted == EVERY_THREAD || diverted == (uintptr_t)pthread_self())) return false;
   // A capture is left to Python, which keeps the graph's kernels loaded and refuses a node that must wait.
-  if (node->gpu->cuStreamIsCapturing(call->stream, &capturing) || capturing) return false;
+  if (!is_taped(call) && (is_diverted(shelf) || node->gpu->cuStreamIsCapturing(call->stream, &capturing) || capturing)) return false;
   const uint64_t hash = hash_of_sizes(call);
   _Atomic uint64_t* recent = &node->recent[hash % RECENT_SIZES];
   uint64_t hint = atomic_load_explicit(recent, memory_order_relaxed);

@@ -18,7 +18,7 @@ from typing import Any
 from ort_ops import release
 from ort_ops.cuda import cache, preparation
 from ort_ops.errors import InvalidInput, InvalidModel, OrtOpsError
-from ort_ops.passes.report import Decision, FusedRegion, Report
+from ort_ops.passes.report import Decision, Engine, FusedRegion, Report
 from ort_ops.runtime import native
 from ort_ops.session import ort_options, weights
 from ort_ops.session.caching import cache_key, fingerprints
@@ -178,4 +178,6 @@ def _report(fields: dict[str, Any]) -> Report:
         taken=[Decision(**each) for each in fields["taken"]],
         declined=[Decision(**each) for each in fields["declined"]],
         regions=[FusedRegion(**each) for each in regions],
+        engines=[Engine(each["name"], tuple(map(tuple, each["stages"]))) for each in fields["engines"]],
+        stock_nodes=list(map(tuple, fields["stock_nodes"])),
     )
