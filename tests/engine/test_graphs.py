@@ -83,7 +83,7 @@ def test_the_graphs_are_bounded_and_go_with_the_session(machine, providers):
     start, session = counts(), session_of(model_of(CHAIN.replace("n, m", "2, 2")), providers)
     calls = [Bound(session, machine, (2, 2)) for _ in range(66)]
     for call in calls:
-        for _ in range(8):
+        for _ in range(9):
             session.run_with_iobinding(call.binding)
     assert counts(start).captures == counts(start).graphs == 64
     calls[-1].check()

@@ -17,7 +17,7 @@ from ort_ops.passes.descriptions import described_nodes
 from ort_ops.plan import signature
 from ort_ops.plan.description import Description, variable
 from ort_ops.plan.general import general_plans
-from ort_ops.runtime import native
+from ort_ops.runtime import nodes
 from ort_ops.runtime.execute import run_cupy, run_numpy
 from ort_ops.runtime.session_plans import SessionPlans
 from ort_ops.schedule.card import H100
@@ -144,7 +144,7 @@ def test_a_lone_operator_runs_any_size_without_python(machine, monkeypatch, op, 
     plans = store.Plans(op, gpu, [store.load(plan, gpu) for plan in general_plans(op, described, gpu.card)])
     with SessionPlans(Prepared({name: plans}), specialises=False).offered():
         session = models.Library("cpu" if machine == "emulator" else "cuda").session(model_of([first]))
-    monkeypatch.setattr(native._Node, "compute", lambda node, call: pytest.fail(f"no plan fitted {call.words}"))
+    monkeypatch.setattr(nodes.Node, "compute", lambda node, call: pytest.fail(f"no plan fitted {call.words}"))
     for sizes in SIZES:
         given = inputs(*sizes)
         models.assert_same(session.run(None, feeds_of([Call(op, given, [])])), run_numpy(op, given))

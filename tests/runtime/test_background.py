@@ -17,7 +17,7 @@ from ort_ops.cuda import background, cache, compiler, contests, preparation, sto
 from ort_ops.cuda.driver import Gpu
 from ort_ops.indexmap.sizes import Code, Instruction
 from ort_ops.plan import program
-from ort_ops.runtime import native, shelf
+from ort_ops.runtime import nodes, shelf
 from tests.support import emulated, models
 from tests.support.kernels import on_kernels
 from tests.support.nodes import Call, feeds_of, model_of
@@ -48,8 +48,8 @@ def plans_of(session):
 
 @pytest.fixture
 def python_calls(monkeypatch):
-    calls, compute = [], native._Node.compute
-    monkeypatch.setattr(native._Node, "compute", lambda node, call: calls.append(call.words) or compute(node, call))
+    calls, compute = [], nodes.Node.compute
+    monkeypatch.setattr(nodes.Node, "compute", lambda node, call: calls.append(call.words) or compute(node, call))
     return calls
 
 

@@ -9,7 +9,7 @@ import pytest
 from ort_ops import ops
 from ort_ops.cuda import compiler, store
 from ort_ops.errors import CompileError
-from ort_ops.runtime import native
+from ort_ops.runtime import nodes
 from ort_ops.runtime.bridge import operators
 from ort_ops.runtime.execute import run_numpy
 from tests.support import emulator, fusing, models, random_regions
@@ -28,8 +28,8 @@ def library(machine, monkeypatch):
 @pytest.fixture
 def python_calls(monkeypatch):
     """The calls that the bridge could not run by itself."""
-    calls, compute = [], native._Node.compute
-    monkeypatch.setattr(native._Node, "compute", lambda node, call: calls.append(call.words) or compute(node, call))
+    calls, compute = [], nodes.Node.compute
+    monkeypatch.setattr(nodes.Node, "compute", lambda node, call: calls.append(call.words) or compute(node, call))
     return calls
 
 
