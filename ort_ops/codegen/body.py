@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ort_ops.codegen.kernel import C_TYPES, Kernel
 from ort_ops.indexmap.index import Axis, Bounded, Digit, Index, affine
 from ort_ops.indexmap.nodes import BY_ITEM, BY_LANE, Node, make, reachable
-from ort_ops.indexmap.scalar import Argument, Below, Buffer, Call, Flag, Fold, Load, Position, Scalar, Word
+from ort_ops.indexmap.scalar import Argument, Below, Buffer, Call, Flag, Fold, Given, Load, Position, Scalar, Word
 from ort_ops.indexmap.sizes import Size, is_free, is_literal, pinned, prefer
 from ort_ops.schedule.card import VECTOR_BYTES, aligned
 from ort_ops.schedule.parts import lane_index
@@ -30,6 +30,11 @@ class Body:
         self._emit_all(values)
         return [self._texts[value] for value in values]
 
+    def index(self, index: Index) -> str:
+        """`compute`, for an index."""
+        self._emit_all([index])
+        return self._index(index)
+
     def store(self, buffer: Buffer, index: Index, value: Scalar, when: Scalar, streaming: bool = False) -> None:
         """Stores each item's lanes, which are consecutive from `index`."""
         text, condition = self.compute([value, when])
@@ -53,7 +58,7 @@ class Body:
     def _emit(self, node: Node) -> str:
         kernel, texts = self._kernel, self._texts
         match node:
-            case Axis():
+            case Axis() | Given():
                 return node.text
             case Flag():
                 return f"truth({node.text})"
@@ -104,7 +109,7 @@ class Body:
         when = "true" if load.when is None else f"(bool){self._texts[load.when]}"
         name = self._name()
         for along, count in [(BY_LANE, self._lanes), (BY_ITEM, self._items)]:
-            first = _start_of_run(load, along)
+            first = start_of_run(load, along)
             if first is None:
                 continue
             across = load.varies & ~along
@@ -141,7 +146,7 @@ class Body:
         return f"v{len(self._texts)}"
 
 
-def _start_of_run(load: Load, along: int) -> Index | None:
+def start_of_run(load: Load, along: int) -> Index | None:
     """The first index of the consecutive elements that the lanes, or the items, load under one condition."""
     varying = [(atom, weight) for atom, weight in load.index.terms if atom.varies & along]
     if len(varying) != 1 or (load.when is not None and load.when.varies & along):
@@ -150,6 +155,10 @@ def _start_of_run(load: Load, along: int) -> Index | None:
     if not (isinstance(atom, Axis) and atom.unrolled and prefer(weight == 1)):
         return None
     return affine((term for term in load.index.terms if term[0] is not atom), load.index.offset)
+
+
+def is_one_access(buffer: Buffer, first: Index, count: int) -> bool:
+    return _access_bytes(buffer, first, count) == count * buffer.dtype.itemsize
 
 
 def _access_bytes(buffer: Buffer, first: Index, count: int) -> int:

@@ -105,6 +105,10 @@ def _write_scan(device: Device, chooser: Chooser, scan: Scan, outputs: Sequence[
 def _launch(device: Device, kernels: schedule.Kernels) -> None:
     for each in kernels:
         kernel = Kernel()
-        for part in each:
-            _WRITERS[type(part)](kernel, part)
+        add_parts(kernel, each)
         kernel.launch(device)
+
+
+def add_parts(kernel: Kernel, given: Sequence[parts.Part]) -> None:
+    for part in given:
+        _WRITERS[type(part)](kernel, part)

@@ -40,7 +40,8 @@ def build(source: str, architecture: int, options: Sequence[str]) -> bytes:
     library, program = _library(), c_void_p()
     known = max((each for each in architectures() if each <= architecture), default=architecture)
     kind, prefix = ("CUBIN", "sm") if known == architecture else ("PTX", "compute")
-    flags = [flag.encode() for flag in (f"--gpu-architecture={prefix}_{known}", *options)]
+    own = "a" if architecture == 90 else ""  # With the instructions that only Hopper has.
+    flags = [flag.encode() for flag in (f"--gpu-architecture={prefix}_{known}{own}", *options)]
 
     def product(name: str) -> bytes:
         getattr(library, f"nvrtcGet{name}Size")(program, byref(size := c_size_t()))

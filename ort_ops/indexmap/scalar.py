@@ -53,6 +53,18 @@ class Flag(Scalar):
 
 
 @dataclass(eq=False)
+class Given(Scalar):
+    """A value that a schedule has in a register, as C text."""
+
+    dtype: DType
+    text: str
+    variation: int
+
+    def own_variation(self) -> int:
+        return self.variation
+
+
+@dataclass(eq=False)
 class Position(Scalar):
     index: Index
     dtype = dtypes.INT64

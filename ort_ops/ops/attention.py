@@ -76,6 +76,7 @@ class Attention(Op):
     guarded: bool = False
     written: int = 0
     wide: bool = False
+    tf32: bool = False  # Whether float32 factors may be rounded to TensorFloat-32.
 
     host_inputs = tuple(range(HOST_SLOTS))
     max_inputs = HOST_SLOTS + MAX_DEVICE_INPUTS

@@ -66,3 +66,12 @@ INDEX_ITEMS = 4
 NEAR_TILES = 64  # That run together along the columns, and complete each other's sectors while those are cached.
 HITS_A_BLOCK = 2048  # A sparse span is so little work that a block takes several, until it has about this many hits.
 MOST_SPANS = 8
+
+# Attention.
+LARGEST_GROUP = 128  # Of the heads of queries that are found to share their keys.
+FEW_ATTENTION_ROWS = 32  # For one head of keys. So few leave warps idle, unless those share the keys.
+UNSHARED_KEYS = 768  # One block is through these in about the time of the launch that would join several.
+MOST_KEY_SHARES = 64
+WORTH_A_SURVEY = 1 << 22  # Scores. With fewer, computing the mask for each takes less time than another launch.
+MOST_MARKED_KEYS = 8192  # Marks take memory for every query and key. Longer rows have few tiles that would use them.
+SECTION_BYTES = 16 << 20  # Keys and values that stay in the L2 cache together.

@@ -41,8 +41,8 @@ template <int COUNT, bool TRANSPOSED = false> DEVICE void load_matrices(u32* to,
 // Starts to copy 4, 8 or 16 aligned bytes to shared memory. Writes zeros, and reads nothing, unless `when` holds.
 template <int BYTES> DEVICE void copy_async(void* to, const void* from, bool when) {
   if constexpr (BYTES == 16)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 ::"r"(shared_address(to)), "l"(from), "r"(when ? 16 : 0) : "memory");
+    asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
+                 ::"r"(shared_address(to)), "l"(from), "r"((u32)when) : "memory");
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
                  ::"r"(shared_address(to)), "l"(from), "n"(BYTES), "r"(when ? BYTES : 0) : "memory");

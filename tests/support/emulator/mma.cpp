@@ -82,3 +82,64 @@ void emulated_await_copies(int pending) {
   for (; copy != own.waiting.end() && copy->group + pending < own.groups; ++copy) memcpy(copy->to, copy->content, copy->bytes);
   own.waiting.erase(own.waiting.begin(), copy);
 }
+
+unsigned shared_address(const void* address) { return (const char*)address - (const char*)shared_memory; }
+
+namespace {
+
+// Sixteen bits of an operand in shared memory, as PTX lays out those with a swizzle of 128 bytes.
+unsigned panel_element(uint64_t panel, bool transposed, unsigned across, unsigned depth) {
+  const unsigned start = (panel & 0x3fff) * 16, leading = (panel >> 16 & 0x3fff) * 16, stride = (panel >> 32 & 0x3fff) * 16;
+  const unsigned row = transposed ? depth : across;
+  unsigned address = start + row / 8 * stride + row % 8 * 128 + (transposed ? across / 64 * leading + across % 64 * 2 : depth * 2);
+  address ^= (address >> 7 & 7) << 4;
+  return *(const uint16_t*)((const char*)shared_memory + address);
+}
+
+void multiply_in_group(MmaType type, int columns, bool transposed, float* sums, const float (&a)[2][16], uint64_t b, bool adds) {
+  for (int n = 0; n < columns / 4; ++n) {
+    double sum[2];
+    for (int r = 0; r < 2; ++r) sum[r] = adds ? sums[n / 2 * 4 + 2 * r + n % 2] : 0;
+    for (int k = 0; k < 16; ++k) {
+      float pair[2];
+      decode(type, panel_element(b, transposed, n / 2 * 8 + threadIdx.x % 4 * 2 + n % 2, k), pair);
+      for (int r = 0; r < 2; ++r) sum[r] += (double)a[r][k] * pair[0];
+    }
+    for (int r = 0; r < 2; ++r) sums[n / 2 * 4 + 2 * r + n % 2] = sum[r];
+  }
+}
+
+}  // namespace
+
+void emulated_group_mma(MmaType type, int columns, bool transposed, float* sums, const unsigned* a, unsigned long long b, bool adds) {
+  for (int n = 0; n < 4; ++n) decode(type, a[n], own_offer().a[n]);
+  const Offer* row = offers_of_warp() + threadIdx.x % 32 / 4 * 4;
+  float rows[2][16];
+  for (int r = 0; r < 2; ++r)
+    for (int k = 0; k < 16; ++k) rows[r][k] = row[k % 8 / 2].a[k / 8 * 2 + r][k % 2];
+  multiply_in_group(type, columns, transposed, sums, rows, b, adds);
+}
+
+void emulated_group_mma(MmaType type, int columns, bool transposed, float* sums, unsigned long long a, unsigned long long b, bool adds) {
+  float rows[2][16], pair[2];
+  for (int r = 0; r < 2; ++r)
+    for (int k = 0; k < 16; ++k)
+      decode(type, panel_element(a, false, threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + 8 * r, k), pair), rows[r][k] = pair[0];
+  multiply_in_group(type, columns, transposed, sums, rows, b, adds);
+}
+
+// All four warps must take part in a product.
+void emulated_await_group_mma() {
+  static Barrier barriers[MOST_THREADS / 128];
+  static unsigned long block;
+  if (block != blocks_run) memset(barriers, 0, sizeof barriers), block = blocks_run;
+  wait(barriers[threadIdx.x / 128], 128);
+}
+
+bool __syncthreads_or(bool own) {
+  static bool votes[2][MOST_THREADS];
+  bool* const all = votes[block_barrier.round % 2];
+  all[threadIdx.x] = own;
+  __syncthreads();
+  return memchr(all, true, thread_count);
+}

@@ -1,0 +1,152 @@
+"""Writes attention that stores no scores: a survey of the mask, the kernel itself, and a merge of shared rows."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ort_ops.codegen.flash_glue import Operand, Score, store_function
+from ort_ops.codegen.kernel import C_TYPES, Device, Divisor, Kernel
+from ort_ops.indexmap.scalar import Buffer
+from ort_ops.indexmap.sizes import Size, ceiling_divide, indicator, maximum, minimum, prefer, product, round_up
+from ort_ops.ops.attention import Problem
+from ort_ops.schedule import flash, tuning
+from ort_ops.schedule.card import WARPS
+from ort_ops.schedule.choices import Chooser
+from ort_ops.schedule.flash import STRIP, Heads, Tiling
+
+_MARK_BYTES = STRIP * 4 * 4  # Of one strip and tile.
+_MERGE_THREADS = 64
+
+
+class _Findings(NamedTuple):
+    """As in heads.cuh."""
+
+    kinds: Size = 0
+    marks: Size = 0
+    suspects: Size = 0
+    tiles: Size = 0
+    outer_step: Size = 0
+    strip_step: Size = 0
+
+
+class Flash:
+    """The launches of one problem."""
+
+    def __init__(self, chooser: Chooser, problem: Problem, heads: Heads, tiling: Tiling) -> None:
+        self._chooser, self._problem, self._heads, self._tiling = chooser, problem, heads, tiling
+        self._keys, self._values = Operand(heads, problem.keys), Operand(heads, problem.values)
+        self._score = Score(heads, problem)
+        self._tiles = ceiling_divide(heads.keys, tiling.tile)
+
+    def write(self, device: Device, add_parts: Callable[[Kernel], None]) -> None:
+        """`add_parts` may give the main kernel other work."""
+        heads, tiling, problem = self._heads, self._tiling, self._problem
+        output = Buffer(heads.dtype, device.output(0, heads.dtype, problem.shape), product(problem.shape))
+        findings = self._survey(device)
+        share = flash.tiles_a_share(self._chooser, heads, tiling)
+        shares: Size = 1
+        partials: Size = 0
+        if share is not None:
+            shares = maximum(ceiling_divide(self._tiles, share), 1)
+            merges = minimum(shares - 1, 1)
+            size = heads.units * heads.rows * shares * flash.partial_bytes(tiling.width(heads))
+            partials = device.scratch(maximum(size * merges, 1))
+
+        kernel = Kernel(tiling.threads, tiling.resident)
+        kernel.include("mma", "wgmma", "heads")
+        section = flash.units_a_section(heads, self._score.gate_by_query)
+        row_tiles = ceiling_divide(heads.rows, tiling.rows)
+        blocks = round_up(heads.units, section) * row_tiles * shares
+        grid = [Divisor(shares), Divisor(section), Divisor(row_tiles), heads.units, self._tiles]
+        grid += [self._tiles if share is None else share, partials]
+        if share is not None:
+            kernel.covers(size // 4)
+        arguments = [
+            self._structure(kernel),
+            kernel.structure("FlashGrid", grid),
+            kernel.structure("Findings", findings),
+        ]
+        lines = [
+            *Operand(heads, problem.queries, is_queries=True).fetch(kernel, "fetch_queries"),
+            *self._keys.fetch(kernel, "fetch_keys"),
+            *self._values.fetch(kernel, "fetch_values"),
+            *self._score.open(kernel),
+            *self._score.exact(kernel),
+            *store_function(kernel, heads, problem, output),
+            f"const auto scores = {self._scores()};",
+            f"{self._type()}(block, {', '.join(arguments)})",
+            f"    .run<{int(share is not None)}>(scores, fetch_queries, fetch_keys, fetch_values, store_chunk);",
+        ]
+        kernel.add("flash", blocks, lines, tiling.shared_bytes(heads))
+        add_parts(kernel)
+        kernel.launch(device)
+        if share is not None:
+            self._merge(device, output, partials, shares, merges)
+
+    def _structure(self, kernel: Kernel) -> str:
+        heads = self._heads
+        for bound in (heads.units, heads.rows, heads.keys):
+            kernel.covers(bound)
+        return kernel.structure("Heads", [Divisor(heads.heads), Divisor(heads.group), heads.rows, heads.keys])
+
+    def _type(self) -> str:
+        heads, tiling = self._heads, self._tiling
+        is_plain = self._keys.is_plain and self._values.is_plain
+        exact_columns = 32 if tiling.resident > 1 or self._chooser.general else 80
+        numbers = [heads.size, heads.value_size, tiling.width(heads), tiling.key_warps, tiling.keys, tiling.stages]
+        numbers += [tiling.in_groups, tiling.holds, is_plain, exact_columns]
+        return f"Flash<{C_TYPES[heads.dtype]}, {', '.join(str(int(each)) for each in numbers)}>"
+
+    def _scores(self) -> str:
+        parts = self._score.parts
+        traits = [self._problem.guarded, parts.gate is not None, self._score.is_linear, parts.final]
+        return f"scores_of<{', '.join(str(int(each)) for each in traits)}>({parts.factor:.9e}f, open, exact)"
+
+    def _survey(self, device: Device) -> _Findings:
+        heads, score, tiles = self._heads, self._score, self._tiles
+        wanted = 0 if score.parts.gate is None else flash.surveys(self._chooser, heads, self._tiling)
+        if prefer(wanted == 0):
+            return _Findings()
+        outer = heads.outer if score.gate_by_outer else 1
+        queries = heads.queries if score.gate_by_query else 1
+        strips = ceiling_divide(queries, STRIP)
+        entries, unit_tiles = outer * strips * tiles * wanted, heads.units * tiles * wanted
+        marked = indicator(heads.keys <= tuning.MOST_MARKED_KEYS) if score.gate_by_query else 1
+        mark_bytes = entries * marked * _MARK_BYTES
+        address = device.scratch(maximum(mark_bytes + entries + unit_tiles, 1))
+        kinds = address + mark_bytes
+        steps = strips * tiles * score.gate_by_outer, tiles * score.gate_by_query
+        findings = _Findings(kinds * wanted, address * marked, kinds + entries, tiles, *steps)
+
+        kernel, keys = Kernel(), self._tiling.keys
+        kernel.include("heads")
+        for bound in (mark_bytes // 4, entries, unit_tiles):
+            kernel.covers(bound)
+        found, by_tiles, gate = kernel.structure("Findings", findings), kernel.divisor(tiles), score.gate(kernel)
+        sizes = f"{kernel.divisor(strips)}, {kernel.size(entries)}, {kernel.size(queries)}"
+        call = f"survey_mask<{keys}>(block, {found}, {by_tiles}, {sizes}, gate);"
+        kernel.add("survey", ceiling_divide(entries, WARPS), [*gate, call])
+        lines = [
+            *gate,
+            *self._keys.read(kernel, "read_keys"),
+            *self._values.read(kernel, "read_values"),
+            f"survey_operands<{C_TYPES[heads.dtype]}, {keys}, {heads.size}, {heads.value_size}>(block, {found},",
+            f"    {self._structure(kernel)}, {by_tiles}, {kernel.size(strips)}, gate, read_keys, read_values);",
+        ]
+        kernel.add("survey", unit_tiles, lines)
+        kernel.launch(device)
+        return findings
+
+    def _merge(self, device: Device, output: Buffer, partials: Size, shares: Size, merges: Size) -> None:
+        heads, width, kernel = self._heads, self._tiling.width(self._heads), Kernel(_MERGE_THREADS)
+        kernel.include("heads")
+        rows = heads.units * heads.rows
+        kernel.covers(rows * shares * flash.partial_bytes(width) // 4)
+        sizes = [self._structure(kernel), kernel.divisor(heads.rows), kernel.size(rows), kernel.size(shares)]
+        lines = [
+            *store_function(kernel, heads, self._problem, output),
+            f"merge<{C_TYPES[heads.dtype]}, {heads.value_size}, {width}, {int(self._problem.guarded)}>(",
+            f"    block, {', '.join(sizes)}, {kernel.pointer(partials, 'f32')}, store_chunk);",
+        ]
+        threads = rows * ceiling_divide(heads.value_size, heads.lanes) * merges
+        kernel.add("merge", ceiling_divide(threads, _MERGE_THREADS), lines)
+        kernel.launch(device)

@@ -1,0 +1,66 @@
+// Finds out what a mask does to each tile of KEYS keys, once for all heads.
+//
+// `gate(rows, key, open, shut)` looks at two rows and two keys, and says for each pair whether the mask leaves its
+// score as it is, and whether it takes the key away.
+
+// A warp has one strip and one tile.
+template <u32 KEYS, class Gate>
+DEVICE void survey_mask(u32 block, const Findings& findings, const Divisor& tiles, const Divisor& strips, index_t entries,
+                        index_t queries, Gate gate) {
+  const u32 lane = threadIdx.x % WARP;
+  const index_t entry = (index_t)block * WARPS + threadIdx.x / WARP;
+  if (entry >= entries) return;
+  index_t outer = entry;
+  const index_t tile = tiles.peel(outer), first = strips.peel(outer) * STRIP + lane / 4;
+  Row rows[2];
+  EACH(r, 2) rows[r] = {outer, 0, 0, least(first + 8 * r, queries - 1), true};
+  u32 marks[2] = {};
+  bool all_open = true, all_shut = true, plain = true;
+  _Pragma("unroll 8") for (u32 n = 0; n < KEYS / 8; ++n) {
+    bool open[4], shut[4];
+    gate(rows, tile * KEYS + 8 * n + lane % 4 * 2, open, shut);
+    EACH(e, 4) {
+      all_open &= open[e], all_shut &= shut[e], plain &= open[e] | shut[e];
+      marks[e / 2] |= (u32)shut[e] << (2 * n + e % 2);
+    }
+  }
+  const Kind kind = __all_sync(WHOLE_WARP, all_open)                  ? WHOLE
+                    : __all_sync(WHOLE_WARP, all_shut)                ? EMPTY
+                    : __all_sync(WHOLE_WARP, plain) && findings.marks ? MARKED
+                                                                      : EXACT;
+  if (lane == 0) pointer<u8>(findings.kinds)[entry] = kind;
+  if (kind == MARKED) EACH(r, 2) *findings.marks_of(outer, first + 8 * r, tile) = marks[r];
+}
+
+// A NaN or an infinity reaches the result even from behind a mask, so a tile that holds one must not be skipped.
+// A block has one unit and one tile. It reads the tile only if some strip may skip it.
+template <class T, u32 KEYS, u32 SIZE, u32 VALUE_SIZE, class Gate, class ReadKeys, class ReadValues>
+DEVICE void survey_operands(u32 block, const Findings& findings, const Heads& heads, const Divisor& tiles, index_t strips,
+                            Gate gate, ReadKeys read_keys, ReadValues read_values) {
+  constexpr u32 LANES = 16 / sizeof(T);
+  const index_t tile = tiles.remainder(block);
+  const Row unit = heads.row(tiles.quotient(block), 0);
+  bool may_skip = false, suspect = false;
+  for (index_t strip = threadIdx.x % WARP; strip < strips; strip += WARP) {
+    const Row row = {unit.outer, 0, 0, strip * STRIP, true}, rows[] = {row, row};
+    bool open[4], shut[4];
+    gate(rows, tile * KEYS, open, shut);
+    may_skip |= shut[0];
+  }
+  const auto look = [&](auto read, u32 size) {
+    const u32 chunks = (size + LANES - 1) / LANES;
+    _Pragma("unroll 4") for (u32 n = 0; n < (KEYS * chunks + THREADS - 1) / THREADS; ++n) {
+      const u32 place = n * THREADS + threadIdx.x;
+      const index_t key = tile * KEYS + place / chunks;
+      T values[LANES];
+      read(values, unit, key, place % chunks, place < KEYS * chunks && key < (index_t)heads.keys);
+      // Adding 1 to an exponent that is all ones carries into the sign.
+      constexpr u32 EXPONENTS = same<T, f16> ? 0x7c007c00 : same<T, bf16> ? 0x7f807f80 : 0x7f800000;
+      constexpr u32 ONES = EXPONENTS & ~(EXPONENTS << 1), SIGNS = EXPONENTS + ONES;
+      EACH(word, 4) suspect |= ((pack<u32>(values + word * LANES / 4) & EXPONENTS) + ONES & SIGNS) != 0;
+    }
+  };
+  if (__any_sync(WHOLE_WARP, may_skip)) look(read_keys, SIZE), look(read_values, VALUE_SIZE);
+  suspect = __syncthreads_or(suspect);
+  if (threadIdx.x == 0) pointer<u8>(findings.suspects)[block] = suspect;
+}
