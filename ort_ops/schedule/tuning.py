@@ -72,6 +72,6 @@ LARGEST_GROUP = 128  # Of the heads of queries that are found to share their key
 FEW_ATTENTION_ROWS = 32  # For one head of keys. So few leave warps idle, unless those share the keys.
 UNSHARED_KEYS = 768  # One block is through these in about the time of the launch that would join several.
 MOST_KEY_SHARES = 64
-WORTH_A_SURVEY = 1 << 22  # Scores. With fewer, computing the mask for each takes less time than another launch.
+WORTH_A_SURVEY = 1 << 20  # Scores. With fewer, computing the mask for each takes less time than another launch.
 MOST_MARKED_KEYS = 8192  # Marks take memory for every query and key. Longer rows have few tiles that would use them.
 SECTION_BYTES = 16 << 20  # Keys and values that stay in the L2 cache together.

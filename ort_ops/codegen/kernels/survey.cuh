@@ -32,12 +32,28 @@ DEVICE void survey_mask(u32 block, const Findings& findings, const Divisor& tile
   if (kind == MARKED) EACH(r, 2) *findings.marks_of(outer, first + 8 * r, tile) = marks[r];
 }
 
+// Whether this thread's share of a tile has a NaN or an infinity.
+template <class T, u32 KEYS, u32 SIZE, class Read> DEVICE bool is_suspect(Read read, const Row& unit, index_t first, index_t keys) {
+  constexpr u32 LANES = 16 / sizeof(T), CHUNKS = (SIZE + LANES - 1) / LANES;
+  // Adding 1 to an exponent that is all ones carries into the sign.
+  constexpr u32 EXPONENTS = same<T, f16> ? 0x7c007c00 : same<T, bf16> ? 0x7f807f80 : 0x7f800000;
+  constexpr u32 ONES = EXPONENTS & ~(EXPONENTS << 1), SIGNS = EXPONENTS + ONES;
+  u32 carries = 0;
+  _Pragma("unroll 4") for (u32 n = 0; n < (KEYS * CHUNKS + THREADS - 1) / THREADS; ++n) {
+    const u32 place = n * THREADS + threadIdx.x;
+    const index_t key = first + place / CHUNKS;
+    T values[LANES];
+    read(values, unit, key, place % CHUNKS, place < KEYS * CHUNKS && key < keys);
+    EACH(word, 4) carries |= (pack<u32>(values + word * LANES / 4) & EXPONENTS) + ONES;
+  }
+  return carries & SIGNS;
+}
+
 // A NaN or an infinity reaches the result even from behind a mask, so a tile that holds one must not be skipped.
 // A block has one unit and one tile. It reads the tile only if some strip may skip it.
 template <class T, u32 KEYS, u32 SIZE, u32 VALUE_SIZE, class Gate, class ReadKeys, class ReadValues>
 DEVICE void survey_operands(u32 block, const Findings& findings, const Heads& heads, const Divisor& tiles, index_t strips,
                             Gate gate, ReadKeys read_keys, ReadValues read_values) {
-  constexpr u32 LANES = 16 / sizeof(T);
   const index_t tile = tiles.remainder(block);
   const Row unit = heads.row(tiles.quotient(block), 0);
   bool may_skip = false, suspect = false;
@@ -47,20 +63,9 @@ DEVICE void survey_operands(u32 block, const Findings& findings, const Heads& he
     gate(rows, tile * KEYS, open, shut);
     may_skip |= shut[0];
   }
-  const auto look = [&](auto read, u32 size) {
-    const u32 chunks = (size + LANES - 1) / LANES;
-    _Pragma("unroll 4") for (u32 n = 0; n < (KEYS * chunks + THREADS - 1) / THREADS; ++n) {
-      const u32 place = n * THREADS + threadIdx.x;
-      const index_t key = tile * KEYS + place / chunks;
-      T values[LANES];
-      read(values, unit, key, place % chunks, place < KEYS * chunks && key < (index_t)heads.keys);
-      // Adding 1 to an exponent that is all ones carries into the sign.
-      constexpr u32 EXPONENTS = same<T, f16> ? 0x7c007c00 : same<T, bf16> ? 0x7f807f80 : 0x7f800000;
-      constexpr u32 ONES = EXPONENTS & ~(EXPONENTS << 1), SIGNS = EXPONENTS + ONES;
-      EACH(word, 4) suspect |= ((pack<u32>(values + word * LANES / 4) & EXPONENTS) + ONES & SIGNS) != 0;
-    }
-  };
-  if (__any_sync(WHOLE_WARP, may_skip)) look(read_keys, SIZE), look(read_values, VALUE_SIZE);
+  if (__any_sync(WHOLE_WARP, may_skip))
+    suspect = is_suspect<T, KEYS, SIZE>(read_keys, unit, tile * KEYS, heads.keys) |
+              is_suspect<T, KEYS, VALUE_SIZE>(read_values, unit, tile * KEYS, heads.keys);
   suspect = __syncthreads_or(suspect);
   if (threadIdx.x == 0) pointer<u8>(findings.suspects)[block] = suspect;
 }
