@@ -17,7 +17,6 @@ PRODUCT = """
 struct Arguments { i64 words[3]; };
 extern "C" __global__ void product(const __grid_constant__ Arguments arguments) {
   const u32 lane = threadIdx.x;
-  if (lane >= 32) return;
   for (u32 n = 0; n < 2; ++n)
     copy_async<16>(shared_memory + 32 * n + lane, (const uint4*)arguments.words[n] + lane, n || lane < 30);
   commit_copies();
@@ -39,17 +38,26 @@ extern "C" __global__ void product(const __grid_constant__ Arguments arguments) 
 
 def multiply(machine, c_type, a, b, transposed=False, pending=0):
     glue = f"typedef {c_type} T; constexpr bool TRANSPOSED = {int(transposed)}; constexpr int PENDING = {pending};"
-    source = "\n".join([_header("scalar"), "typedef u32 index_t;", _header("memory"), _header("mma"), glue, PRODUCT])
+    source = "\n".join(
+        [
+            _header("scalar"),
+            "typedef u32 index_t; constexpr u32 THREADS = 32;",
+            _header("memory"),
+            _header("mma"),
+            glue,
+            PRODUCT,
+        ]
+    )
     kernel, arrays = KernelSource("product", source), [a, b, np.zeros((16, 16), np.float32)]
     if machine == "cuda":
         gpu, arrays = driver.gpu(0), [to_cupy(each) for each in arrays]
-        gpu.launch(compiler.function(gpu, kernel), 1, 256, 1024, 0, [each.data.ptr for each in arrays])
+        gpu.launch(compiler.function(gpu, kernel), 1, 32, 1024, 0, [each.data.ptr for each in arrays])
         return to_numpy(arrays[2])
     gpu = emulator.gpu()
     addresses = [gpu.library.emulator_allocate(each.nbytes, 0) for each in arrays]
     for address, each in zip(addresses, arrays, strict=True):
         ctypes.memmove(address, each.ctypes.data, each.nbytes)
-    gpu.launch(emulator.function(gpu, kernel), 1, 256, 1024, 0, addresses)
+    gpu.launch(emulator.function(gpu, kernel), 1, 32, 1024, 0, addresses)
     ctypes.memmove(arrays[2].ctypes.data, addresses[2], arrays[2].nbytes)
     return arrays[2]
 
