@@ -12,7 +12,7 @@ INPUTS = (*[Input.OPTIONAL | Input.ON_HOST] * HOST_SLOTS, Input.VARIADIC)
 
 
 class EngineNode:
-    shelf_address = None
+    shelf_address: int | None = None
 
     def __init__(self, node: NodeInfo) -> None:
         if not isinstance(text := node.attribute("program"), str):

@@ -1,12 +1,14 @@
 """Joins each stretch of our nodes into one Engine node. It comes last, once their plans are known to compile."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import onnx_ir as ir
 
 from ort_ops import dtypes, ops, shapes
 from ort_ops.graph import editing, inlining
 from ort_ops.graph.bodies import make_attributes
+from ort_ops.indexmap.sizes import Code
 from ort_ops.ops import names
 from ort_ops.ops.engine import HOST_SLOTS, Computed, Program, Stage
 from ort_ops.passes.engines.formulas import Formula, Formulas, Term, needed
@@ -106,10 +108,10 @@ def _engine_node(
     stages = []
     for member in stretch:
         terms = [term for array in member.computed.values() for term in array.ravel().tolist()]
-        arithmetic = []
+        arithmetic: list[Any] = []
         for term in needed(terms, registers):
             if not isinstance(term, Formula):
-                arithmetic.append((0, term, 0))
+                arithmetic.append((Code.CONSTANT, term, 0))
             elif isinstance(term.left, ir.Value):
                 arithmetic.append((term.code, numbers[term.left], term.right))
             else:
@@ -124,7 +126,7 @@ def _engine_node(
             words = tuple(registers[term] for term in array.ravel().tolist())
             operands[position] = Computed(_type_of(state, member.node.inputs[position]), array.shape, words)
         types = tuple(_type_of(state, value) for value in member.node.outputs)
-        stages.append(Stage(editing.label(member.node), member.op, tuple(arithmetic), tuple(operands), types))  # type: ignore[arg-type]
+        stages.append(Stage(editing.label(member.node), member.op, tuple(arithmetic), tuple(operands), types))
 
     program = Program(len(on_host), len(on_device), tuple(stages), tuple(numbers[value] for value in outputs))
     inputs = [*on_host, *[None] * (HOST_SLOTS - len(on_host)), *on_device]

@@ -15,7 +15,7 @@ from ort_ops import dtypes
 from ort_ops.graph import editing
 from ort_ops.indexmap.sizes import ARITHMETIC, Code, pinned
 from ort_ops.ops.base import HostValue
-from ort_ops.ops.table import Kind, entry
+from ort_ops.ops.table import Kind, entry, reads_sizes
 from ort_ops.shapes import Facts
 from ort_ops.symbolic.site import NO_ANSWER, Site, Unknown
 
@@ -84,13 +84,10 @@ class Formulas:
         pending = list(values)
         while pending:
             value = pending.pop()
-            if (
-                value in self._arrays
-                and self._facts[value].constant is None
-                and (node := value.producer()) not in found
-            ):
+            node = value.producer() if value and self._facts[value].constant is None else None
+            if node and node not in found:
                 found.add(node)
-                pending += () if node.op_type in ("Shape", "Size") else node.inputs
+                pending += () if reads_sizes(node) else node.inputs
         return sorted(found, key=self.nodes.__getitem__)
 
     def rename(self, old: ir.Value, new: ir.Value) -> None:
@@ -104,7 +101,8 @@ class Formulas:
         shapes = [fact.guess for fact in outputs if fact.dtype in _EXACT and fact.dims == fact.guess]
         if len(shapes) != len(outputs) or any(each is None or np.prod(each) > _MOST_ELEMENTS for each in shapes):
             raise Unknown
-        if site.op in ("Shape", "Size"):
+        arrays: Sequence[Any]
+        if reads_sizes(node):
             arrays, measured = [self._sizes(site)], [node.inputs[0]]
         else:
             given = [value for value in node.inputs if value is not None]
@@ -122,7 +120,7 @@ class Formulas:
             raise Unknown
         sizes = [d if isinstance(d, int) else self._make(Code.WORD, tensor, n) for n, d in enumerate(site.dims())]
         if site.op == "Size":
-            return functools.reduce(self._multiply, sizes, 1)
+            return self._product(sizes)
         return sizes[site.attribute("start", 0) : site.attribute("end")]
 
     def _results(self, site: Site, shapes: Sequence[Any]) -> Sequence[Any]:
@@ -141,7 +139,7 @@ class Formulas:
             raise Unknown
         dtype = self._facts.dtype(site.node.outputs[0])
         if site.op == "ReduceProd" and arrays[0].ndim == 1 and np.prod(shapes[0]) == 1 and arrays[0].size > 1:
-            return [self._wrapped(functools.reduce(self._multiply, arrays[0].tolist(), 1), dtype)]
+            return [self._wrapped(self._product(arrays[0].tolist()), dtype)]
         function = self._function(site, dtype)
         rows = zip(*(each.ravel().tolist() for each in np.broadcast_arrays(*arrays)), strict=True)
         return [[self._wrapped(function(*row), dtype) for row in rows]]
@@ -194,6 +192,9 @@ class Formulas:
 
     def _multiply(self, left: Term, right: Term) -> Term:
         return self._make(Code.MULTIPLY, left, right)
+
+    def _product(self, terms: Sequence[Term]) -> Term:
+        return functools.reduce(self._multiply, terms) if terms else 1
 
     def _wrapped(self, term: Term, dtype: ir.DataType | None) -> Term:
         if dtype != ir.DataType.INT32:
