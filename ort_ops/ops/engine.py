@@ -53,6 +53,8 @@ class Program:
     device_inputs: int
     stages: tuple[Stage, ...]
     outputs: Ints
+    synchronises: bool = False
+    """Whether the host waits for the GPU at the end."""
 
     def encode(self) -> str:
         """JSON, in which the stages of like layers share their operators."""
@@ -60,7 +62,8 @@ class Program:
         operators = [(op.op_type, op.attributes(), op.output_count) for op in numbers]
         stages = [(stage.name, numbers[stage.op], *stage[2:]) for stage in self.stages]
         return json.dumps(
-            [self.host_inputs, self.device_inputs, operators, stages, self.outputs], separators=(",", ":")
+            [self.host_inputs, self.device_inputs, operators, stages, self.outputs, self.synchronises],
+            separators=(",", ":"),
         )
 
     @classmethod
@@ -72,20 +75,21 @@ class Program:
             return Stage(str(name), ops[number], tuple(map(tuple, arithmetic)), tuple(given), tuple(types))
 
         try:
-            host_inputs, device_inputs, operators, stages, outputs = json.loads(text)
+            host_inputs, device_inputs, operators, stages, outputs, synchronises = json.loads(text)
             ops = [build(*each) for each in operators]
-            return cls(host_inputs, device_inputs, tuple(stage(*each) for each in stages), tuple(outputs))
+            return cls(host_inputs, device_inputs, tuple(stage(*each) for each in stages), tuple(outputs), synchronises)
         except (ValueError, TypeError, LookupError, RecursionError) as error:
             raise InvalidInput(f"the program is malformed: {error}") from None
 
     def table(self) -> list[int]:
         """The form that the bridge runs. A list is preceded by its length.
 
-        It has the numbers of host and of device inputs, and the stages. A stage says whether it is a view, and lists
+        It has `synchronises`, the numbers of inputs, and the stages. A stage says whether it is a view, and lists
         its arithmetic, its operands, and its outputs: each a type, and a position among the engine's outputs or -1.
         """
         positions = {tensor: position for position, tensor in enumerate(self.outputs)}
-        words, tensor = [self.host_inputs, self.device_inputs, len(self.stages)], self.host_inputs + self.device_inputs
+        words = [self.synchronises, self.host_inputs, self.device_inputs, len(self.stages)]
+        tensor = self.host_inputs + self.device_inputs
         for stage in self.stages:
             words += [isinstance(stage.op, View), len(stage.arithmetic)]
             words += [*(word for instruction in stage.arithmetic for word in instruction), len(stage.operands)]

@@ -65,11 +65,12 @@ def _replace(
         others = {home.get(node) for node in value.consumers() if node not in needless} | readers.get(value, set())
         return value.is_graph_output() or bool(others - {number})
 
+    synchronises = any(_may_copy_early(state, inner) for node in graph for inner in editing.subgraphs(node))
     made: list[tuple[ir.Node, list[ir.Value]]] = []
     for number, stretch in enumerate(found):
         results = [value for member in stretch for value in member.node.outputs]
         outputs = [value for value in results if leaves(value, number)] or results[-1:]
-        made.append((_engine_node(state, stretch, outputs, formulas, with_bodies), outputs))
+        made.append((_engine_node(state, stretch, outputs, formulas, with_bodies, synchronises), outputs))
         graph.insert_after(stretch[-1].node, made[-1][0])
     for node, outputs in made:
         for old, new in zip(outputs, node.outputs, strict=True):
@@ -91,12 +92,27 @@ def _replace(
     ]
 
 
+def _may_copy_early(state: State, inner: ir.Graph) -> bool:
+    """If a subgraph has no node on the GPU, ONNX Runtime copies its inputs to the host without waiting for the stream.
+
+    Stock's launches are so slow that the GPU has mostly finished by then. An engine's are not.
+    """
+    outer = (value for node in inner for value in editing.values_read(node) if value.graph is not inner)
+    reads_device = bool(inner.inputs) or not all(map(state.facts.on_host, outer))
+    return reads_device and not any(node.domain == ops.DOMAIN for node in inner)
+
+
 def _is_folded(state: State, node: ir.Node) -> bool:
     return all(state.facts[value].fixed for value in node.outputs)
 
 
 def _engine_node(
-    state: State, stretch: Sequence[Member], outputs: Sequence[ir.Value], formulas: Formulas, with_body: bool
+    state: State,
+    stretch: Sequence[Member],
+    outputs: Sequence[ir.Value],
+    formulas: Formulas,
+    with_body: bool,
+    synchronises: bool,
 ) -> ir.Node:
     results = [value for member in stretch for value in member.node.outputs]
     inner = set(results)
@@ -128,7 +144,9 @@ def _engine_node(
         types = tuple(_type_of(state, value) for value in member.node.outputs)
         stages.append(Stage(editing.label(member.node), member.op, tuple(arithmetic), tuple(operands), types))
 
-    program = Program(len(on_host), len(on_device), tuple(stages), tuple(numbers[value] for value in outputs))
+    program = Program(
+        len(on_host), len(on_device), tuple(stages), tuple(numbers[value] for value in outputs), synchronises
+    )
     inputs = [*on_host, *[None] * (HOST_SLOTS - len(on_host)), *on_device]
     name = stages[0].name if len(stages) == 1 else state.bodies.names.node(f"{stages[-1].name}/engine")
     attributes = make_attributes({"program": program.encode()})

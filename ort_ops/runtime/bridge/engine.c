@@ -149,6 +149,7 @@ EXPORT bool bridge_engine(Call* call, const OrtKernelInfo* info, const int64_t* 
   Engine* engine = node->engine = calloc(1, sizeof(Engine));
   if (!engine || !ok(ort.KernelInfo_GetInputCount(info, &given)) || !(engine->table = malloc(length * sizeof(int64_t) + 1))) return false;
   Reader reader = {memcpy(engine->table, table, length * sizeof(int64_t)), engine->table + length};
+  engine->synchronises = take(&reader, 2);
   const size_t host_inputs = take(&reader, ENGINE_HOST_SLOTS + 1), device_inputs = take(&reader, given + 1);
   const size_t inputs = engine->tensor_count = host_inputs + device_inputs, most_tensors = inputs + length + 1;
   if (!stage_count || take_count(&reader) != stage_count || reader.failed) return false;
@@ -193,7 +194,8 @@ void run_engine(Call* call) {
   if (!is_diverted(engine->stages[0].node->shelf) && !call->node->gpu->cuStreamIsCapturing(call->stream, &capturing)) {
     // The caller's graph keeps its kernels for good, so Python first waits for the specialised ones.
     if (capturing) compute_in_python(call);
-    if (call->status || (call->finished = run_by_tape(call, capturing))) return;
+    call->finished = call->status || run_by_tape(call, capturing);
   }
-  run_stage_by_stage(call);
+  if (!call->finished) run_stage_by_stage(call);
+  if (engine->synchronises && !capturing) call->node->gpu->cuStreamSynchronize(call->stream);
 }

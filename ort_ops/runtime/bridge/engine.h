@@ -46,6 +46,7 @@ struct Engine {
   Words constants;  // The inputs that are the same in every run, as a signature has them.
   Span* spans;      // By tensor: where those lie in it.
   size_t *fed, fed_count;  // The other inputs: their tensors here, and their positions in the node's `read`.
+  bool synchronises;
   Pool* pool;
   Tapes* tapes;
 };

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "engine.h"
 
@@ -19,6 +20,17 @@ struct Graph {
   void** nodes;  // By launch, for the kernels that are captured.
 };
 
+// While any stream is captured, CUDA refuses another thread's call to synchronise the whole device. Python's threads
+// cannot start one while we hold the GIL, and a pause lets in those that have just let go of it.
+enum { PAUSE_US = 200 };
+static int (*take_gil)(void);
+static void (*release_gil)(int);
+
+EXPORT void bridge_lend_gil(void* take, void* release) {
+  release_gil = release;
+  take_gil = take;
+}
+
 static bool ends_in_kernel(const int64_t* launch) { return launch[0] == LAUNCH || launch[1] != COPY; }
 
 static bool launch_one(Gpu* gpu, const int64_t* launch, const int64_t* before, void* stream) {
@@ -33,7 +45,7 @@ bool launch_directly(Gpu* gpu, const int64_t* launch, size_t count, void* stream
   return true;
 }
 
-static bool capture_segment(Gpu* gpu, Segment* segment, const int64_t* launch, void** nodes, void* stream) {
+static bool capture_launches(Gpu* gpu, Segment* segment, const int64_t* launch, void** nodes, void* stream) {
   if (gpu->cuStreamBeginCapture(stream, RELAXED_CAPTURE)) return false;
   bool captured = true;
   const int64_t* before = NULL;
@@ -47,6 +59,15 @@ static bool capture_segment(Gpu* gpu, Segment* segment, const int64_t* launch, v
     if (captured) nodes[n] = last[0];
   }
   if (gpu->cuStreamEndCapture(stream, &segment->graph)) return segment->graph = NULL, false;
+  return captured;
+}
+
+static bool capture_segment(Gpu* gpu, Segment* segment, const int64_t* launch, void** nodes, void* stream) {
+  int (*const take)(void) = take_gil;
+  const int state = take ? take() : 0;
+  if (take) usleep(PAUSE_US);
+  const bool captured = capture_launches(gpu, segment, launch, nodes, stream);
+  if (take) release_gil(state);
   return captured && !gpu->cuGraphInstantiateWithFlags(&segment->executable, segment->graph, 0);
 }
 

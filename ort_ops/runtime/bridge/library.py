@@ -30,6 +30,7 @@ _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "output_type": (c_int, [c_void_p, c_size_t]),
     "adopt": (None, [c_void_p, c_int64, c_void_p, c_void_p]),
     "engine": (c_bool, [c_void_p, c_void_p, c_char_p, c_size_t, c_char_p, c_size_t, c_bool]),
+    "lend_gil": (None, [c_void_p, c_void_p]),
     "collect": (c_int64, []),
     "domain": (c_void_p, [c_char_p]),
     "define": (c_void_p, [c_void_p, c_int64, c_char_p, c_char_p, c_char_p, c_size_t, c_char_p]),
@@ -58,6 +59,7 @@ def library() -> ctypes.CDLL:
     for name, (result, parameters) in _FUNCTIONS.items():
         function = getattr(loaded, f"bridge_{name}")
         function.restype, function.argtypes = result, parameters
+    loaded.bridge_lend_gil(ctypes.pythonapi.PyGILState_Ensure, ctypes.pythonapi.PyGILState_Release)
     return loaded
 
 
