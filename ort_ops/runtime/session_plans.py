@@ -14,7 +14,9 @@ from ort_ops.cuda.driver import Gpu
 from ort_ops.cuda.preparation import Prepared
 from ort_ops.cuda.store import Loaded, Plans
 from ort_ops.ops import Op
+from ort_ops.ops.product import Product
 from ort_ops.runtime.bridge.calls import Call, OrtRun
+from ort_ops.runtime.bridge.library import gpu_table, library
 from ort_ops.runtime.shelf import Shelf
 
 _Sizes = tuple[Shelf, tuple[int, ...]]
@@ -46,6 +48,9 @@ class SessionPlans:
     @contextlib.contextmanager
     def offered(self) -> Iterator[None]:
         """The nodes of a session that this thread creates meanwhile take these plans."""
+        for gpu in {plans.gpu for plans in self._prepared.plans.values() if isinstance(plans.op, Product)}:
+            with contextlib.suppress(RuntimeError):  # No thread starts once the main one has ended.
+                threading.Thread(target=library().bridge_prepare_products, args=(gpu_table(gpu),)).start()
         token = _loading.set(self)
         try:
             yield
@@ -75,7 +80,11 @@ class SessionPlans:
                 shelf.stock()
 
         with self._warming:
-            self._watch(runs, lambda shelf, call: seen.setdefault((shelf, call.sizes())), is_parallel)
+            library().bridge_warm_libraries(True)
+            try:
+                self._watch(runs, lambda shelf, call: seen.setdefault((shelf, call.sizes())), is_parallel)
+            finally:
+                library().bridge_warm_libraries(False)
             wanted = [(shelf, words) for shelf, words in seen if shelf.specialises]
             for number, contest in background.build([Job(shelf.plans, words) for shelf, words in wanted], True):
                 wanted[number][0].plans.add(contest.plans[0])

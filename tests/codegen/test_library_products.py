@@ -1,6 +1,5 @@
 """Products through cuBLASLt, or the emulator's stand-in for it."""
 
-import ctypes
 from unittest import mock
 
 import ml_dtypes
@@ -13,18 +12,10 @@ from ort_ops.plan.recording import record
 from ort_ops.runtime.bridge.library import library
 from ort_ops.runtime.execute import run_numpy
 from ort_ops.schedule.card import H100
-from tests.support import emulator
 from tests.support.kernels import on_kernels, run_kernels, words_of
-from tests.support.products import assert_close, normal, product_of
+from tests.support.products import assert_close, library_counts, normal, product_of
 
 F16, BF16, F32 = np.float16, ml_dtypes.bfloat16, np.float32
-
-
-class Counts(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_long)
-        for name in ["calls", "heuristics", "last_algorithm", "last_epilogue", "last_compute_type", "slow_algorithms"]
-    )
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +26,7 @@ def only_the_library():
 
 @pytest.fixture
 def counts():
-    return Counts.in_dll(emulator.gpu().library, "emulator_products")
+    return library_counts()
 
 
 def work(op, *inputs):

@@ -1,11 +1,25 @@
 """Builds Product operators for tests."""
 
+import ctypes
+
 import numpy as np
 import onnx
 
 from ort_ops.ops.product import Product
-from tests.support import models
+from tests.support import emulator, models
 from tests.support.kernels import Region
+
+
+class _Counts(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_long)
+        for name in ["calls", "heuristics", "last_algorithm", "last_epilogue", "last_compute_type", "slow_algorithms"]
+    )
+
+
+def library_counts():
+    """What the emulator's cuBLASLt has seen, and the bits of the algorithms that it is to be slow in."""
+    return _Counts.in_dll(emulator.gpu().library, "emulator_products")
 
 
 def normal(shape, dtype=np.float16, seed=0, scale=1.0):

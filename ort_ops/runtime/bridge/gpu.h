@@ -47,6 +47,7 @@ typedef struct {
   ENTRY(cuMemcpyAsync, "", (int64_t, int64_t, size_t, void*))                                           \
   ENTRY(cuMemsetD8Async, "", (void*, unsigned char, size_t, void*))                                     \
   ENTRY(cuLaunchKernelEx, "", (const LaunchConfig*, void*, void**, void**))                             \
+  ENTRY(cuLaunchHostFunc, "", (void*, void (*)(void*), void*))                                          \
   ENTRY(cuStreamCreate, "", (void**, unsigned))                                                         \
   ENTRY(cuStreamDestroy, "_v2", (void*))                                                                \
   ENTRY(cuStreamSynchronize, "", (void*))                                                               \

@@ -1,5 +1,6 @@
 """Loads the compiled bridge, and declares its functions."""
 
+import atexit
 import ctypes
 import functools
 import importlib.util
@@ -15,7 +16,8 @@ _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "finish": (None, [c_void_p, c_char_p, c_bool]),
     "gpu": (c_void_p, [c_void_p, c_int]),
     "call": (c_int, [c_void_p, c_int, c_char_p, c_size_t, c_void_p]),
-    "open_products": (c_int, [c_void_p]),
+    "prepare_products": (None, [c_void_p]),
+    "stop_timing": (None, []),
     "warm_libraries": (None, [c_bool]),
     "output": (c_int64, [c_void_p, c_size_t, c_char_p, c_size_t]),
     "scratch": (c_int64, [c_void_p, c_size_t]),
@@ -60,6 +62,7 @@ def library() -> ctypes.CDLL:
         function = getattr(loaded, f"bridge_{name}")
         function.restype, function.argtypes = result, parameters
     loaded.bridge_lend_gil(ctypes.pythonapi.PyGILState_Ensure, ctypes.pythonapi.PyGILState_Release)
+    atexit.register(loaded.bridge_stop_timing)
     return loaded
 
 

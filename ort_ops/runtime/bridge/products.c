@@ -56,7 +56,7 @@ static int open_library(Library* lt, Gpu* gpu) {
   return status;
 }
 
-EXPORT int bridge_open_products(Gpu* gpu) {
+static int ensure_open(Gpu* gpu) {
   if (library_of(gpu)) return 0;
   pthread_mutex_lock(&opening);
   Library* unused = libraries;
@@ -85,7 +85,7 @@ static int describe(Description* description, const Problem* problem, int64_t bi
   const Form* form = &problem->form;
   const Library* lt = library_of(problem->gpu);
   *description = (Description){lt};
-  const int type = form->type == 1 ? LT_FLOAT32 : form->type == 10 ? LT_FLOAT16 : LT_BFLOAT16;
+  const int type = form->type == FLOAT32 ? LT_FLOAT32 : form->type == FLOAT16 ? LT_FLOAT16 : LT_BFLOAT16;
   const int compute = type == LT_FLOAT32 && form->tf32 ? LT_COMPUTE_TF32 : LT_COMPUTE_FLOAT32;
   const uint32_t epilogue = (form->has_bias ? LT_BIAS : 0) | form->activation;
   if (lt->MatmulDescCreate(&description->operation, compute, LT_FLOAT32)) return LT_INVALID_VALUE;
@@ -216,9 +216,18 @@ static void count_call(const Problem* problem, void* stream) {
   pthread_mutex_unlock(&choosing);
 }
 
+EXPORT void bridge_prepare_products(Gpu* gpu) {
+  enum { SIZE = 256 };
+  Problem problem = {gpu, {FLOAT16, .batch = 1, .rows = SIZE, .columns = SIZE, .inner = SIZE}};
+  for (int matrix = 0; matrix < MATRICES; ++matrix) problem.form.layouts[matrix].leading = SIZE, problem.alignments[matrix] = WIDEST_ALIGNMENT;
+  if (ensure_open(gpu) || gpu->cuCtxPushCurrent(gpu->context)) return;
+  suggest(&problem, &(Suggestion){0}, &(int){1});
+  gpu->cuCtxPopCurrent(&(void*){NULL});
+}
+
 static bool is_valid(const Form* form) {
   const int64_t sizes[] = {form->batch, form->rows, form->columns, form->inner};
-  bool valid = (form->type == 1 || form->type == 10 || form->type == 16) && form->workspace_bytes >= 0;
+  bool valid = (form->type == FLOAT32 || form->type == FLOAT16 || form->type == BFLOAT16) && form->workspace_bytes >= 0;
   for (int n = 0; n < 4; ++n) valid &= sizes[n] >= 0 && sizes[n] <= INT32_MAX;
   return valid && (form->inner || !(form->has_bias || form->has_addend));
 }
@@ -243,7 +252,7 @@ int run_product(Gpu* gpu, const int64_t* words, size_t count, void* stream) {
     problem.alignments[matrix] = 1 << __builtin_ctzll(operands.matrices[matrix] | steps | WIDEST_ALIGNMENT);
   }
   Algorithm algorithm;
-  const int status = bridge_open_products(gpu) ?: choose(&problem, &algorithm) ?: multiply(&problem, &operands, &algorithm, stream);
+  const int status = ensure_open(gpu) ?: choose(&problem, &algorithm) ?: multiply(&problem, &operands, &algorithm, stream);
   if (!status && form->may_time) count_call(&problem, stream);
   return status;
 }

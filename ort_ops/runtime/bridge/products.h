@@ -8,13 +8,15 @@
 // output = activation(alpha * left * right + beta * addend + bias), for each of a batch.
 enum { LEFT, RIGHT, ADDEND, OUTPUT_MATRIX, MATRICES };
 
+enum { FLOAT32 = 1, FLOAT16 = 10, BFLOAT16 = 16 };  // ONNX's codes.
+
 // In elements. `leading` is the step from row to row, or from column to column if the matrix is `transposed`.
 typedef struct {
   int64_t transposed, leading, batch_stride;
 } Layout;
 
 typedef struct {
-  int64_t type;  // ONNX's code.
+  int64_t type;
   int64_t tf32, activation, has_bias, has_addend;
   int64_t may_time;  // Whether the algorithm, and so the rounding, may change while the process runs.
   int64_t batch, rows, columns, inner;
@@ -35,7 +37,7 @@ typedef struct {
   int64_t alignments[MATRICES];  // In bytes, up to 16.
 } Problem;
 
-static inline int64_t element_bytes(const Form* form) { return form->type == 1 ? 4 : 2; }
+static inline int64_t element_bytes(const Form* form) { return form->type == FLOAT32 ? 4 : 2; }
 
 // The rows and columns of a matrix as it lies in memory, row by row.
 void stored_sizes(const Form* form, int matrix, int64_t* rows, int64_t* columns);
@@ -48,5 +50,5 @@ int multiply(const Problem* problem, const Operands* operands, const Algorithm* 
 bool queue_timing(const Problem* problem, const Algorithm* current);
 void adopt(const Problem* problem, const Algorithm* algorithm);
 
-// Loads the library, which the first product would otherwise wait for.
-EXPORT int bridge_open_products(Gpu* gpu);
+// Starts the library and its heuristics, which the first product would otherwise wait 0.2 s for.
+EXPORT void bridge_prepare_products(Gpu* gpu);

@@ -5,8 +5,9 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
-enum { MOST_WAITING = 128, MOST_REPEATS = 8, FEWEST_ROUNDS = 4, MOST_ROUNDS = 24 };
+enum { MOST_WAITING = 128, MOST_REPEATS = 8, FEWEST_ROUNDS = 4, MOST_ROUNDS = 24, HOLD_NANOSECONDS = 200000 };
 // Like layers make many calls in one run, so it takes this many to show that a size recurs. So does a capture.
 enum { RECURRING_CALLS = 512 };
 // Every element is a small number that is no zero: the card multiplies zeros faster.
@@ -29,7 +30,13 @@ typedef struct {
 } Job;
 
 typedef struct {
-  void* graph;  // Launches from the host would take longer than small work does.
+  int (*queue)(void*, int, void*);
+  void* context;
+  int repeats;
+} Work;
+
+typedef struct {
+  bool runs;
   float best, second;
 } Candidate;
 
@@ -53,12 +60,18 @@ void* bench_memory(Bench* bench, size_t size_bytes) {
   return bench->gpu->cuMemsetD8Async(bench->memory, FILL, size_bytes, bench->stream) ? NULL : bench->memory;
 }
 
-static bool time_once(const Bench* bench, Candidate* candidate) {
+// Holds the stream while a timing is queued, since the host takes longer to launch small work than the card to do it.
+// A CUDA graph would do too, but no other thread could synchronise the device during its capture.
+static void hold_stream(void* unused) { nanosleep(&(struct timespec){.tv_nsec = HOLD_NANOSECONDS}, NULL); }
+
+static bool time_once(const Bench* bench, const Work* work, int number, Candidate* candidate) {
   const Gpu* gpu = bench->gpu;
   void *const *events = bench->events, *stream = bench->stream;
   float elapsed;
-  if (gpu->cuEventRecord(events[0], stream) || gpu->cuGraphLaunch(candidate->graph, stream) || gpu->cuEventRecord(events[1], stream) ||
-      gpu->cuEventSynchronize(events[1]) || gpu->cuEventElapsedTime(&elapsed, events[0], events[1])) {
+  int status = gpu->cuLaunchHostFunc(stream, hold_stream, NULL) ?: gpu->cuEventRecord(events[0], stream);
+  for (int n = 0; n < work->repeats; ++n) status = status ?: work->queue(work->context, number, stream);
+  if (status || gpu->cuEventRecord(events[1], stream) || gpu->cuEventSynchronize(events[1]) ||
+      gpu->cuEventElapsedTime(&elapsed, events[0], events[1])) {
     return false;
   }
   const float slower = elapsed < candidate->best ? candidate->best : elapsed;
@@ -69,11 +82,11 @@ static bool time_once(const Bench* bench, Candidate* candidate) {
 
 // Other work on the card only ever adds to a time. So a rival has to beat the first candidate's best time twice, and
 // that counts only once a second timing has confirmed it. Returns 0 if the card is never quiet enough.
-static int winner_of(const Bench* bench, Candidate* candidates, int count) {
+static int winner_of(const Bench* bench, const Work* work, Candidate* candidates, int count) {
   for (int round = 1; round <= MOST_ROUNDS; ++round) {
     int leader = 0;
     for (int n = 0; n < count; ++n) {
-      if (stopping || (candidates[n].graph && !time_once(bench, &candidates[n]))) return 0;
+      if (stopping || (candidates[n].runs && !time_once(bench, work, n, &candidates[n]))) return 0;
       if (candidates[n].second < candidates[leader].second) leader = n;
     }
     if (round >= FEWEST_ROUNDS && candidates[0].second * MARGIN <= candidates[0].best) {
@@ -84,26 +97,13 @@ static int winner_of(const Bench* bench, Candidate* candidates, int count) {
 }
 
 int fastest(Bench* bench, int count, double operations, int (*queue)(void*, int, void*), void* context) {
-  const Gpu* gpu = bench->gpu;
   Candidate candidates[MOST_CANDIDATES];
   if (count < 2 || count > MOST_CANDIDATES || operations > MOST_OPERATIONS) return 0;
-  for (int n = 0; n < count; ++n) {
-    candidates[n] = (Candidate){NULL, INFINITY, INFINITY};
-    if (stopping || gpu->cuStreamBeginCapture(bench->stream, RELAXED_CAPTURE)) continue;
-    int status = 0;
-    for (int repeat = 0; repeat < MOST_REPEATS && repeat * operations <= OPERATIONS_A_TIMING && !status; ++repeat) {
-      status = queue(context, n, bench->stream);
-    }
-    void* graph;
-    if (gpu->cuStreamEndCapture(bench->stream, &graph)) continue;
-    if (status || gpu->cuGraphInstantiateWithFlags(&candidates[n].graph, graph, 0)) candidates[n].graph = NULL;
-    gpu->cuGraphDestroy(graph);
-  }
-  const int winner = candidates[0].graph ? winner_of(bench, candidates, count) : 0;
-  for (int n = 0; n < count; ++n) {
-    if (candidates[n].graph) gpu->cuGraphExecDestroy(candidates[n].graph);
-  }
-  return winner;
+  const double fitting = 1 + OPERATIONS_A_TIMING / operations;
+  const Work work = {queue, context, fitting < MOST_REPEATS ? fitting : MOST_REPEATS};
+  // The first use of a kernel loads it.
+  for (int n = 0; n < count; ++n) candidates[n] = (Candidate){!stopping && !queue(context, n, bench->stream), INFINITY, INFINITY};
+  return candidates[0].runs ? winner_of(bench, &work, candidates, count) : 0;
 }
 
 static void run_job(const Job* job) {
@@ -140,14 +140,13 @@ static void* work(void* unused) {
   return unused;
 }
 
-// At exit, or when this library is unloaded. It was registered after the CUDA libraries started, so it runs before they end.
-static void stop(void) {
-  if (!has_thread) return;
+EXPORT void bridge_stop_timing(void) {
   pthread_mutex_lock(&lock);
-  stopping = true;
+  const bool joins = has_thread;
+  has_thread = false, stopping = true;
   pthread_cond_broadcast(&changed);
   pthread_mutex_unlock(&lock);
-  pthread_join(thread, NULL);
+  if (joins) pthread_join(thread, NULL);
 }
 
 // A child of fork has no such thread, and cannot use CUDA.
@@ -162,7 +161,8 @@ static bool start(void) {
   pthread_sigmask(SIG_SETMASK, &all, &before);
   has_thread = !pthread_create(&thread, NULL, work, NULL);
   pthread_sigmask(SIG_SETMASK, &before, NULL);
-  if (has_thread) atexit(stop), pthread_atfork(NULL, NULL, forget);
+  // This comes after the libraries have started, so it runs before they end, and also if this library is unloaded.
+  if (has_thread) atexit(bridge_stop_timing), pthread_atfork(NULL, NULL, forget);
   return has_thread;
 }
 

@@ -18,8 +18,11 @@ bool time_later(const Gpu* gpu, void (*job)(Bench*, const void* item), const voi
 void* bench_memory(Bench* bench, size_t size_bytes);
 
 // For a job: the candidate that is clearly the fastest, or else 0. `queue` puts one of them, which does so many
-// `operations`, on a stream that is being captured, and returns 0 if it could.
+// `operations`, on a stream, and returns 0 if it could.
 int fastest(Bench* bench, int count, double operations, int (*queue)(void* context, int candidate, void* stream), void* context);
 
 // From a call with `true` to one with `false`, every call recurs. The latter waits for all jobs.
 EXPORT void bridge_warm_libraries(bool begins);
+
+// Ends the thread, for good.
+EXPORT void bridge_stop_timing(void);

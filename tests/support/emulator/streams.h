@@ -73,6 +73,8 @@ int cuGraphLaunch(Graph* graph, void*) {
   return 0;
 }
 
+int cuLaunchHostFunc(void* stream, void (*function)(void*), void* item) { return enqueue(stream, [=] { return function(item), 0; }); }
+
 int cuEventCreate(Event** event, unsigned) { return *event = new Event, 0; }
 int cuEventDestroy_v2(Event* event) { return delete event, 0; }
 int cuEventRecord(Event* event, void* stream) {
