@@ -96,9 +96,14 @@ class Flash:
         numbers += [tiling.in_groups, tiling.holds, is_plain, exact_columns]
         return f"Flash<{C_TYPES[heads.dtype]}, {', '.join(str(int(each)) for each in numbers)}>"
 
+    @property
+    def _guard(self) -> int:
+        """As heads.cuh numbers them."""
+        return 1 if self._problem.guarded else 2 if self._problem.zeroes_shut_rows else 0
+
     def _scores(self) -> str:
         parts = self._score.parts
-        traits = [self._problem.guarded, parts.gate is not None, self._score.is_linear, parts.final]
+        traits = [self._guard, parts.gate is not None, self._score.is_linear, parts.final]
         return f"scores_of<{', '.join(str(int(each)) for each in traits)}>({parts.factor:.9e}f, open, exact)"
 
     def _survey(self, device: Device) -> _Findings:
@@ -144,7 +149,7 @@ class Flash:
         sizes = [self._structure(kernel), kernel.divisor(heads.rows), kernel.size(rows), kernel.size(shares)]
         lines = [
             *store_function(kernel, heads, self._problem, output),
-            f"merge<{C_TYPES[heads.dtype]}, {heads.value_size}, {width}, {int(self._problem.guarded)}>(",
+            f"merge<{C_TYPES[heads.dtype]}, {heads.value_size}, {width}, {self._guard}>(",
             f"    block, {', '.join(sizes)}, {kernel.pointer(partials, 'f32')}, store_chunk);",
         ]
         threads = rows * ceiling_divide(heads.value_size, heads.lanes) * merges

@@ -47,6 +47,8 @@ class Problem:
     scores: Callable[[Lazy], Lazy]
     # Whether a row whose softmax is NaN has weights of 0 instead.
     guarded: bool
+    # Whether only a row whose scores are all minus infinity has.
+    zeroes_shut_rows: bool
     # Of the first output.
     shape: Shape
     _offsets: Lazy
@@ -64,8 +66,8 @@ class Attention(Op):
 
     `program` has all the steps but the two products, whose results are its last two device inputs. The first product
     is multiplied by `scale`, and then rounded to the type of its factors, or to float32 if it is `wide`. Between
-    `SCORES` and `WEIGHTS` lie only a Softmax of the last axis, casts, reshapes and, if it is `guarded`, the replacement
-    of NaN by 0. Only reshapes and transposes lead to `RESULT`.
+    `SCORES` and `WEIGHTS` lie only a Softmax of the last axis, casts, reshapes, and the zeroing of rows that
+    `Problem` describes. Only reshapes and transposes lead to `RESULT`.
 
     The outputs from `FIRST_KEPT` on are what the keys and values are made of, such as a new cache or rotated keys. A
     plan may write them first, so that they are computed once. The first `written` of them are outputs of the stage.
@@ -77,6 +79,8 @@ class Attention(Op):
     written: int = 0
     wide: bool = False
     tf32: bool = False  # Whether float32 factors may be rounded to TensorFloat-32.
+    zeroes_shut_rows: bool = False
+    spreads: bool = False  # Whether the second product broadcasts along the keys, as an Einsum does.
 
     host_inputs = tuple(range(HOST_SLOTS))
     max_inputs = HOST_SLOTS + MAX_DEVICE_INPUTS
@@ -94,7 +98,12 @@ class Attention(Op):
     def run(self, t: Algebra, inputs: Inputs) -> list[Tensor]:
         call = _Call(self, t, inputs)
         call.give(0, self._product(_sums(t, call[QUERIES], call[KEYS]), call[QUERIES].dtype))
-        call.give(1, _sums(t, call[WEIGHTS], call[VALUES]).to(call[VALUES].dtype))
+        weights, values = call[WEIGHTS], call[VALUES]
+        if self.spreads:
+            (keys,) = broadcast_shape(weights.shape[-1:], values.shape[-2:-1])
+            weights = t.broadcast(weights, (*weights.shape[:-1], keys))
+            values = t.broadcast(values, (*values.shape[:-2], keys, values.shape[-1]))
+        call.give(1, _sums(t, weights, values).to(values.dtype))
         return [call[place] for place in range(RESULT, FIRST_KEPT + self.written)]
 
     def kept(self, maps: IndexMaps, inputs: Inputs) -> list[Lazy]:
@@ -115,13 +124,15 @@ class Attention(Op):
         grid = _product_shape(queries, keys)
         trial = with_sums(zeros(maps, dtypes.FLOAT32, grid))
         scores, weights = trial[SCORES], trial[WEIGHTS]
+        if self.spreads and not _equal(weights.shape[-1], values.shape[-2]):
+            return None
         *outer, _, width = result = _product_shape(weights, values)
         if not _reshapes_scores(call.program):
             grid = (*result[:-1], weights.shape[-1])  # Whatever broadcasts the scores can broadcast their factors.
         else:
             pairs = [(scores.count, product(grid)), (scores.shape[-1], grid[-1]), (product(outer), product(grid[:-2]))]
             pairs += [(weights.count, product(grid)), *zip(weights.shape[-2:], grid[-2:], strict=True)]
-            if not all(assume(left == right) or left == right for left, right in pairs):
+            if not all(_equal(left, right) for left, right in pairs):
                 return None
         if values.dtype != queries.dtype or is_empty((*grid, *result)):
             return None
@@ -137,12 +148,18 @@ class Attention(Op):
             maps.reshape(maps.broadcast(values, (*outer, columns, width)), (*batch, columns, width)),
             lambda sums: maps.reshape(with_sums(sums)[SCORES], grid),
             self.guarded,
+            self.zeroes_shut_rows,
             shape,
             maps.undone(product(shape)),
         )
 
     def _product(self, sums: Term, factors: DType) -> Tensor:
         return (sums if self.scale == 1 else sums * self.scale).to(dtypes.FLOAT32 if self.wide else factors)
+
+
+def _equal(left: Size, right: Size) -> bool:
+    """Even the last general plan guards it: the other calls are too odd to compile kernels for in advance."""
+    return assume(left == right) or bool(left == right)
 
 
 def _sums(t: Algebra, left: Tensor, right: Tensor) -> Term:

@@ -39,8 +39,8 @@ struct FlashGrid {
 };
 
 // How scores are made. `open` and `exact` change the sums of two rows and two keys in place.
-template <bool GUARDED_, bool GATED_, bool LINEAR_, bool FINAL_, class Open, class Exact> struct Scores {
-  static constexpr bool GUARDED = GUARDED_;  // A row whose softmax is NaN has weights of 0.
+template <u32 GUARD_, bool GATED_, bool LINEAR_, bool FINAL_, class Open, class Exact> struct Scores {
+  static constexpr u32 GUARD = GUARD_;       // Which rows have weights of 0.
   static constexpr bool GATED = GATED_;      // There is a mask.
   static constexpr bool LINEAR = LINEAR_;    // `open` does nothing.
   static constexpr bool FINAL = FINAL_;      // What the mask shuts is minus infinity.
@@ -49,8 +49,8 @@ template <bool GUARDED_, bool GATED_, bool LINEAR_, bool FINAL_, class Open, cla
   Exact exact;
 };
 
-template <bool GUARDED, bool GATED, bool LINEAR, bool FINAL, class Open, class Exact>
-DEVICE Scores<GUARDED, GATED, LINEAR, FINAL, Open, Exact> scores_of(f32 factor, Open open, Exact exact) {
+template <u32 GUARD, bool GATED, bool LINEAR, bool FINAL, class Open, class Exact>
+DEVICE Scores<GUARD, GATED, LINEAR, FINAL, Open, Exact> scores_of(f32 factor, Open open, Exact exact) {
   return {factor, open, exact};
 }
 
@@ -348,7 +348,7 @@ struct Flash {
       if (first_row + strip + lane / 4 + 8 * r >= (index_t)heads.rows) continue;
       const bool is_nan = totals[r] != totals[r], is_low = has_keys && peaks[r] < LOW_PEAK && !(S::FINAL && totals[r] == 0);
       if (pass == QUICK) needs |= is_nan || is_low || peaks[r] > HIGH_PEAK;
-      if (pass == CAREFUL && S::GUARDED) needs |= is_nan, voided |= is_nan << r;
+      if (pass == CAREFUL && S::GUARD == NAN_ROWS) needs |= is_nan, voided |= is_nan << r;
     }
     return __any_sync(WHOLE_WARP, __syncthreads_or(needs));  // So the compiler knows that no warp diverges.
   }
@@ -363,14 +363,14 @@ struct Flash {
   }
 
   // A warp passes its strip through shared memory, so that a lane stores 16 bytes.
-  template <bool GUARDED, bool SHARED, class Store> DEVICE void finish_strip(Store store_chunk) const {
+  template <u32 GUARD, bool SHARED, class Store> DEVICE void finish_strip(Store store_chunk) const {
     if (SHARED && grid.shares.size() > 1) {
       EACH(r, 2) if (own_row(r).live) write_partial(partial_of(first_row + strip + lane / 4 + 8 * r), r);
       return;
     }
     const Tile<ROWS, WIDTH / LANES> staged{panels};
     EACH(r, 2) {
-      const f32 factor = normaliser<GUARDED>(totals[r], heads.keys);
+      const f32 factor = normaliser<GUARD>(totals[r], heads.keys);
       EACH(n, WIDTH / 8) {
         const f32 pair[] = {sums[4 * n + 2 * r] * factor, sums[4 * n + 2 * r + 1] * factor};
         const u32 row = strip + lane / 4 + 8 * r;
@@ -393,7 +393,7 @@ struct Flash {
     }
   }
 
-  template <bool GUARDED, bool SHARED, class Store> DEVICE void join_warps(Store store_chunk) const {
+  template <u32 GUARD, bool SHARED, class Store> DEVICE void join_warps(Store store_chunk) const {
     constexpr u32 WORDS = PARTIAL<WIDTH>;
     f32* const partials = (f32*)panels;
     EACH(r, 2) if (own_row(r).live) write_partial(partials + (warp % KEY_WARPS * ROWS + strip + lane / 4 + 8 * r) * WORDS, r);
@@ -409,7 +409,7 @@ struct Flash {
         if (chunk == 0) to[WIDTH] = merged.peak, to[WIDTH + 1] = merged.total;
       } else {
         T values[LANES];
-        merged.template finish<T, GUARDED>(values, heads.keys);
+        merged.template finish<T, GUARD>(values, heads.keys);
         store_chunk(at, chunk, values);
       }
     }
@@ -429,7 +429,7 @@ struct Flash {
       sweep(pass, s, fetch_keys, fetch_values);
       if (!needs_another<S>(pass)) break;
     }
-    if constexpr (KEY_WARPS > 1) join_warps<S::GUARDED, SHARED>(store_chunk);
-    else finish_strip<S::GUARDED, SHARED>(store_chunk);
+    if constexpr (KEY_WARPS > 1) join_warps<S::GUARD, SHARED>(store_chunk);
+    else finish_strip<S::GUARD, SHARED>(store_chunk);
   }
 };

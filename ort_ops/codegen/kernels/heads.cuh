@@ -59,9 +59,12 @@ struct Findings {
   }
 };
 
+// The rows that get weights of 0: those whose softmax is NaN, or only those whose scores are all minus infinity.
+enum : u32 { NO_ROWS, NAN_ROWS, SHUT_ROWS };
+
 // What turns a row's sums into its result. Weights of 0 still pass on a NaN among the values.
-template <bool GUARDED> DEVICE f32 normaliser(f32 total, bool has_keys) {
-  return (GUARDED && !(total > 0)) || !has_keys ? 0 : 1 / total;
+template <u32 GUARD> DEVICE f32 normaliser(f32 total, bool has_keys) {
+  return (GUARD == NAN_ROWS && !(total > 0)) || (GUARD == SHUT_ROWS && total == 0) || !has_keys ? 0 : 1 / total;
 }
 
 // A row's result over some of the keys is WIDTH sums, then its peak and the total of its weights, and two spare words.
@@ -84,8 +87,8 @@ template <u32 WIDTH, u32 LANES> struct Merged {
     }
   }
 
-  template <class T, bool GUARDED> DEVICE void finish(T* values, bool has_keys) const {
-    const f32 factor = normaliser<GUARDED>(total, has_keys);
+  template <class T, u32 GUARD> DEVICE void finish(T* values, bool has_keys) const {
+    const f32 factor = normaliser<GUARD>(total, has_keys);
     EACH_LANE values[l] = op::convert<T>(sums[l] * factor);
   }
 };
