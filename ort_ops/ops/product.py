@@ -13,7 +13,7 @@ from ort_ops.indexmap.sizes import Shape, prefer, product
 from ort_ops.ops.base import HostValue, Ints, Op
 from ort_ops.ops.fused import HOST_SLOTS, Fused, Program
 
-FACTOR_TYPES = dtypes.Types({dtypes.FLOAT32, *dtypes.HALVES})
+FACTOR_TYPES = dtypes.HALVES | {dtypes.FLOAT32}
 MAX_PRODUCTS = 4
 
 

@@ -15,7 +15,7 @@ from ort_ops.indexmap.scalar import Call, Scalar, Word, call
 # A score that is lowered by this much has no weight beside one of the usual size. It is about the lowest float16.
 _SHUT = -60000.0
 _SINGLE, _BOOL = dtypes.FLOAT32, dtypes.BOOL
-_FLOATS = {_SINGLE, *dtypes.HALVES}
+_FLOATS = dtypes.HALVES | {_SINGLE}
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,6 @@ LIMIT_VARIABLE = "ORT_OPS_LOAD_CACHE_BYTES"
 # Everything is part of the key but these, which cannot change the graph, and differ between like processes.
 _OTHER_VARIABLES = ("ORT_OPS_CACHE_DIR", LIMIT_VARIABLE)
 _OTHER_SETTINGS = (
-    "enable_profiling",
     "inter_op_num_threads",
     "intra_op_num_threads",
     "log_severity_level",
