@@ -6,10 +6,10 @@ BIN := $(VENV)/bin
 DEMO := build/demo
 
 # The `cuda` extra is a large download, and of no use without a GPU.
-CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda)
+CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && (nvidia-smi | grep -q 'CUDA Version: 12' && echo cuda12 || echo cuda))
 SOURCES := pyproject.toml $(wildcard ort_ops/runtime/bridge/*)
 
-.PHONY: demo test gpu-test lint old-ort
+.PHONY: demo test gpu-test lint old-ort old-nvrtc wheel
 
 demo: $(VENV)/.has-base $(CUDA:%=$(VENV)/.has-%)
 	mkdir -p $(DEMO)
@@ -18,7 +18,7 @@ demo: $(VENV)/.has-base $(CUDA:%=$(VENV)/.has-%)
 	$(if $(CUDA),$(BIN)/ort-ops bench models/detection.onnx --dim batch=8)
 
 test: $(VENV)/.has-dev $(CUDA:%=$(VENV)/.has-%)
-	@$(MAKE) --no-print-directory old-ort || echo "The tests on an old ONNX Runtime will be skipped."
+	@$(MAKE) --no-print-directory old-ort old-nvrtc || echo "The tests on old libraries will be skipped."
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 gpu-test: $(VENV)/.has-dev $(CUDA:%=$(VENV)/.has-%)
@@ -35,6 +35,22 @@ old-ort: $(VENV)/old-ort/onnxruntime
 
 $(VENV)/old-ort/onnxruntime: | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --target $(@D) 'onnxruntime==1.20.*' numpy
+
+# The oldest NVRTC that the cuda12 extra admits.
+old-nvrtc: $(VENV)/old-nvrtc/nvidia
+
+$(VENV)/old-nvrtc/nvidia: | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --target $(@D) 'nvidia-cuda-nvrtc-cu12==12.4.*'
+
+# One manylinux wheel in dist/ for every Python, since the bridge needs none. Zig links it against an old glibc.
+MACHINE := $(shell uname -m)
+wheel: ZIG := $(abspath $(BIN))/python -m ziglang cc -target $(MACHINE)-linux-gnu.2.28
+wheel: | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check auditwheel build patchelf wheel ziglang
+	rm -rf build/wheel
+	CC='$(ZIG)' LDSHARED='$(ZIG) -shared' SETUPTOOLS_EXT_SUFFIX=.so $(BIN)/python -m build --outdir build/wheel
+	$(BIN)/wheel tags --remove --python-tag py3 --abi-tag none build/wheel/*.whl
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --only-plat --plat manylinux_2_28_$(MACHINE) --wheel-dir dist build/wheel/*.whl
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -4,7 +4,7 @@ import onnxruntime
 from onnxruntime.capi import _pybind_state
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as OrtSession
 
-__all__ = ["CPU", "CUDA", "ERRORS", "OrtSession", "StockSession", "probe"]
+__all__ = ["CPU", "CUDA", "ERRORS", "OrtSession", "StockSession", "is_at_least", "probe"]
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
@@ -14,6 +14,11 @@ ERRORS: tuple[type[Exception], ...] = (
     UnicodeDecodeError,  # A message quotes a name that is not UTF-8.
 )
 """They have no base of their own. Catch them around a call of ONNX Runtime, and around nothing else."""
+
+
+def is_at_least(release: str) -> bool:
+    """Whether the installed one is, for a release such as "1.23"."""
+    return [int(part) for part in onnxruntime.__version__.split(".")[:2]] >= [int(part) for part in release.split(".")]
 
 
 class StockSession(OrtSession):

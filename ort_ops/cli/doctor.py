@@ -18,7 +18,7 @@ from ort_ops.rewrite import api
 from ort_ops.runtime import native
 
 _REINSTALL = "Install ort-ops again in a fresh virtual environment."
-_CUDA_EXTRA = "Install ort-ops with its `cuda` extra: pip install '.[cuda]' in a checkout."
+_CUDA_EXTRA = "Install ort-ops with its `cuda` extra: pip install '.[cuda]' in a checkout, or '.[cuda12]'."
 
 _TRIAL = """
 <ir_version: 8, opset_import: ["" : 17]>

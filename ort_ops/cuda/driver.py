@@ -9,11 +9,13 @@ import weakref
 from collections.abc import Iterator, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 
+import onnxruntime
+
 from ort_ops.errors import DeviceError, Unavailable
 from ort_ops.schedule.card import Card
 
-_INSTALL = "Install the cuda extra, as in: pip install '.[cuda]'."
-_OLDEST_DRIVER = 13000
+_INSTALL = "Install the cuda extra, as in: pip install '.[cuda]', or '.[cuda12]' for CUDA 12."
+_OLDEST_DRIVER = 12040
 _OLDEST_ARCHITECTURE = 75
 _MAJOR, _MINOR, _MULTIPROCESSORS = 75, 76, 16  # Device attributes.
 _STATIC_SHARED, _MOST_DYNAMIC_SHARED = 1, 8  # Function attributes.
@@ -47,8 +49,14 @@ def _library() -> ctypes.CDLL:
         raise Unavailable(
             f"the NVIDIA driver finds no GPU (error {status}). Check nvidia-smi and CUDA_VISIBLE_DEVICES."
         )
+    major, needed = version.value // 1000, int(getattr(onnxruntime, "cuda_version", "").partition(".")[0] or 0)
     if version.value < _OLDEST_DRIVER:
-        raise Unavailable(f"the NVIDIA driver supports CUDA {version.value // 1000} only. Upgrade it to 580 or later.")
+        raise Unavailable("the NVIDIA driver does not support CUDA 12.4. Upgrade it to 550 or later.")
+    if major < needed:
+        raise Unavailable(
+            f"the NVIDIA driver supports CUDA {major} only, and this ONNX Runtime needs {needed}. "
+            f"Upgrade the driver, or install the cuda{major} extra."
+        )
     return library
 
 

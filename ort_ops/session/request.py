@@ -51,7 +51,8 @@ class Request:
     @property
     def providers_are_in_options(self) -> bool:
         """`add_provider` and its kin chose them. Options do not tell which, and a copy loses them."""
-        return not self.providers and self.options is not None and self.options.has_providers()
+        may_have = not self.providers and hasattr(self.options, "has_providers")  # From ONNX Runtime 1.23 on.
+        return bool(may_have and self.options and self.options.has_providers())
 
     @property
     def reads_config_from_model(self) -> bool:

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -20,6 +21,8 @@ from ort_ops.runtime.execute import run_through_gpu
 from tests.soak import architectures, schedules
 from tests.support import emulated, user_ops
 from tests.support.kernels import sources
+
+OLD_NVRTC = Path(os.environ.get("ORT_OPS_OLD_NVRTC") or Path(sys.prefix, "old-nvrtc"))
 
 
 def test_the_compact_set_reaches_every_schedule():
@@ -35,6 +38,16 @@ def test_the_compact_set_reaches_every_schedule():
 def test_every_schedule_compiles_for_the_oldest_and_the_newest_gpu(architecture):
     for source in architectures.one_of_each():
         assert compiler.cubin(source, architecture).startswith(b"\x7fELF")
+
+
+def test_every_schedule_compiles_with_the_nvrtc_of_cuda_12(monkeypatch):
+    if not (folder := OLD_NVRTC / "nvidia/cuda_nvrtc/lib").is_dir():
+        pytest.skip(f"{folder} is missing: run `make old-nvrtc`")
+    libraries = [ctypes.CDLL(str(next(folder.glob(name)))) for name in ("libnvrtc-builtins.so.*", "libnvrtc.so.*")]
+    monkeypatch.setattr(nvrtc, "_library", lambda: libraries[-1])
+    assert nvrtc.version() == (12, 4)
+    for source in architectures.every_kernel():
+        assert compiler.cubin(source, 90).startswith(b"\x7fELF")
 
 
 def test_a_card_newer_than_nvrtc_gets_ptx():
@@ -82,7 +95,7 @@ def uncached(monkeypatch):
     [
         (no_driver, None, "no NVIDIA driver was found .* Install one"),
         (a_driver(status=100, gpus=0), None, "finds no GPU .* Check nvidia-smi"),
-        (a_driver(version=12080), None, "supports CUDA 12 only. Upgrade it"),
+        (a_driver(version=12020), None, "not support CUDA 12.4. Upgrade it"),
         (a_driver(), "cupy", "cupy is missing. Install the cuda extra"),
         (a_driver(), "cuda.pathfinder", "cuda.pathfinder is missing. Install the cuda extra"),
     ],
@@ -95,6 +108,14 @@ def test_a_missing_piece_is_named_with_its_remedy(load, missing, message, uncach
         run_through_gpu(ops.Cast(1), [np.zeros(1)])
     with pytest.raises(Unavailable, match=message):
         ort_ops.register(onnxruntime.SessionOptions(), "cuda")
+
+
+def test_a_driver_for_cuda_12_serves_an_onnx_runtime_for_it(uncached, monkeypatch):
+    monkeypatch.setattr(ctypes, "CDLL", a_driver(version=12040))
+    monkeypatch.setattr(onnxruntime, "cuda_version", "12.8", raising=False)
+    assert driver.why_unusable() is None
+    monkeypatch.setattr(onnxruntime, "cuda_version", "13.0")
+    assert "needs 13. Upgrade the driver, or install the cuda12 extra" in driver.why_unusable()
 
 
 def test_only_what_holds_arrays_on_the_gpu_asks_for_cupy(uncached, monkeypatch):

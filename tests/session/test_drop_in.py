@@ -18,7 +18,7 @@ from ort_ops.cuda import driver
 from ort_ops.passes import pipeline
 from ort_ops.session import ort_options
 from tests.support import models, stored_weights
-from tests.support.releases import OLD_ORT
+from tests.support.releases import OLD_ORT, since
 
 CUDA = ["CUDAExecutionProvider"]
 FOLDER = "session.model_external_initializers_file_folder_path"
@@ -176,6 +176,7 @@ print(len(session.report.taken), session.run(None, {"x": tiny})[0].view(np.int32
 """
 
 
+@since("1.23")
 def test_probes_neither_fail_on_global_thread_pools_nor_lose_the_flush_of_subnormals():
     model = models.parse(f"""g (float[1] x) => (float[1] y, int32[1,2] h) <float[1] two = {{2}}, {HOT_CONSTANTS}> {{
         k = Sqrt(two) y = Mul(x, k) {HOT}
@@ -207,6 +208,7 @@ def test_a_model_is_read_from_a_pipe(tmp_path, providers):
 
 @pytest.mark.parametrize("setting", [STEPS, pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("way", ["add_provider", "add_provider_for_devices"])
+@since("1.23")
 def test_a_provider_in_the_options_is_used_with_a_warning(providers, way):
     options = models.quiet_options()
     if way == "add_provider":
@@ -311,6 +313,7 @@ def test_disabled_optimisers_may_be_given_once(tmp_path, providers):
     assert "Hardmax" in [node.op_type for node in onnx.load(tmp_path / "saved.onnx").graph.node]
 
 
+@since("1.23")
 def test_a_load_can_be_cancelled_while_it_is_rewritten(providers, monkeypatch):
     options, run = models.quiet_options(), pipeline.run
     monkeypatch.setattr(pipeline, "run", lambda *given: options.set_load_cancellation_flag(True) or run(*given))

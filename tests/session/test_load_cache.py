@@ -25,6 +25,7 @@ from ort_ops.session import loading
 from ort_ops.session.caching import cache_key, fingerprints, load_cache
 from ort_ops.storage import raw_proto
 from tests.support import emulator, models, stored_weights
+from tests.support.releases import since
 
 STEPS = "cuda's steps on the cpu"
 only_steps = pytest.mark.parametrize("setting", [STEPS])
@@ -235,6 +236,7 @@ def options_with(**changes):
     ],
     ids=lambda changes: next(iter(changes)),
 )
+@since("1.23")
 def test_other_options_have_an_entry_of_their_own(tmp_path, hits, changes):
     path = write(tmp_path)
     assert (hits(path, options_with()), hits(path, options_with(**changes))) == (False, False)
@@ -272,6 +274,14 @@ def test_whatever_else_a_rewrite_depends_on_is_in_the_key(tmp_path, hits, monkey
         assert (hits(path), hits(path)) == (False, True)
 
 
+@since("1.23")
+@only_steps
+def test_a_profiled_session_has_an_entry_of_its_own(tmp_path, hits):
+    """Its stages are nodes of their own."""
+    path, profiled = write(tmp_path), options_with(enable_profiling=True, profile_file_prefix=str(tmp_path / "profile"))
+    assert (hits(path, options_with()), hits(path, profiled), hits(path, profiled)) == (False, False, True)
+
+
 def test_the_digest_of_the_sources_follows_them(tmp_path, monkeypatch):
     monkeypatch.setattr(release, "__file__", str(tmp_path / "release.py"))
     monkeypatch.setattr(release, "_IMPORTED_NS", 1 << 62)
@@ -284,6 +294,7 @@ def test_the_digest_of_the_sources_follows_them(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("method", "name"), [("add_initializer", "k"), ("add_external_initializers", "u")])
+@since("1.23")
 def test_initializers_from_the_options_are_neither_kept_nor_ignored(tmp_path, hits, setting, method, name):
     path, array = write(tmp_path), np.float32([2]) if name == "k" else 3 * W
     value = onnxruntime.OrtValue.ortvalue_from_numpy(array)
@@ -336,6 +347,7 @@ def test_damage_costs_one_rewrite(tmp_path, hits, file_size, damage):
 
 
 @only_steps
+@since("1.23")
 def test_an_entry_may_be_evicted_as_it_is_used(tmp_path, hits, monkeypatch):
     path, read = write(tmp_path), load_cache.Slot.read
     hits(path, models.quiet_options())
@@ -360,6 +372,7 @@ def test_the_entries_used_longest_ago_make_room(tmp_path, hits, monkeypatch):
 
 
 @only_steps
+@since("1.23")
 def test_loads_stay_right_while_others_write_and_evict(tmp_path, hits, monkeypatch):
     paths = [write(tmp_path / str(n), u=W + n) for n in range(2)]
     hits(paths[0], models.quiet_options())

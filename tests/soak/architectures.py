@@ -13,8 +13,12 @@ def one_of_each():
     return list({name.rpartition("_")[0]: source for name, source in kernels}.values())
 
 
+def every_kernel():
+    return {source for call in schedules.calls() for source in sources(*call).values()}
+
+
 def check():
-    kernels = {source for call in schedules.calls() for source in sources(*call).values()}
+    kernels = every_kernel()
     for architecture in ALL:
         for source in kernels:
             compiler.cubin(source, architecture)

@@ -3,16 +3,15 @@
 from collections.abc import Container
 
 import onnx_ir as ir
-import onnxruntime
-from packaging.version import Version
 
+from ort_ops import stock_ort
 from ort_ops.graph import editing
 from ort_ops.graph.patterns import ANY, maybe, op
 from ort_ops.shapes import Facts
 from ort_ops.symbolic.site import CONTRIB, attribute
 
 # In older releases, a product with a transposed operand may fail on an empty batch, and leaves a sum of no terms unset.
-RIGHT_WHEN_EMPTY = Version(onnxruntime.__version__) >= Version("1.32")
+RIGHT_WHEN_EMPTY = stock_ort.is_at_least("1.32")
 
 _DTYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 

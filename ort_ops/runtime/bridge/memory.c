@@ -13,9 +13,12 @@ static bool copy(const Call* call, int64_t to, int64_t from, size_t size_bytes) 
 
 // Memory that is tied to the stream can be given back as soon as the kernels that use it are queued.
 int64_t allocate(const Call* call, size_t size_bytes) {
-  const OrtAllocator* allocator = call->node->allocator;
+  OrtAllocator* allocator = call->node->allocator;
   void* data = NULL;
-  return ok(ort.KernelContext_GetScratchBuffer(call->context, allocator->Info(allocator), size_bytes, &data)) && data ? (int64_t)data : -1;
+  // Without a stream, older releases of ORT crash in the first.
+  OrtStatus* status = call->stream ? ort.KernelContext_GetScratchBuffer(call->context, allocator->Info(allocator), size_bytes, &data)
+                                   : ort.AllocatorAlloc(allocator, size_bytes, &data);
+  return ok(status) && data ? (int64_t)data : -1;
 }
 
 static Scratch* borrow(Call* call, size_t size_bytes) {

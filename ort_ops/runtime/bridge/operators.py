@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from enum import IntFlag
 from typing import Any, Protocol
 
+from ort_ops import stock_ort
 from ort_ops.cuda.driver import Gpu
 from ort_ops.errors import InvalidInput, OrtOpsError
 from ort_ops.runtime.bridge.calls import Call, NodeInfo, Stage, Stages
@@ -88,6 +89,8 @@ def attach(options: Any) -> None:
 
 def config_entries(options: Any) -> dict[bytes, bytes] | None:
     """All that `options` have, or None if ORT cannot list them. It attaches the domains too."""
+    if not stock_ort.is_at_least("1.23"):  # It would print a complaint.
+        return None
     entries: dict[bytes, bytes] = {}
     with _lock:
         attach(options)

@@ -72,6 +72,7 @@ struct OrtCustomOp {
   ENTRY(62, OrtStatus*, GetDimensions, (const OrtShape*, int64_t*, size_t))                                       \
   ENTRY(65, OrtStatus*, GetTensorTypeAndShape, (const OrtValue*, OrtShape**))                                     \
   ENTRY(72, OrtStatus*, MemoryInfoGetId, (const void*, int*))                                                     \
+  ENTRY(75, OrtStatus*, AllocatorAlloc, (OrtAllocator*, size_t, void**))                                          \
   ENTRY(78, OrtStatus*, GetAllocatorWithDefaultOptions, (OrtAllocator**))                                         \
   ENTRY(85, OrtStatus*, KernelInfoGetAttribute_float, (const OrtKernelInfo*, const char*, float*))                \
   ENTRY(86, OrtStatus*, KernelInfoGetAttribute_int64, (const OrtKernelInfo*, const char*, int64_t*))              \
