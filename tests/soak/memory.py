@@ -47,7 +47,7 @@ def check_runs(size, device):
                 with pytest.raises(Exception, match="node 'call/0'") if fails else contextlib.nullcontext():
                     session.run(None, feeds)
 
-            growth = _flat(run, runs, len(cases), device)
+            growth = flat(run, runs, len(cases), device)
             lines.append(f"{runs} {route} runs of {len(cases)} shapes: {growth}")
     return f"on {device}, " + "; ".join(lines)
 
@@ -79,7 +79,7 @@ def check_sessions(size, device):
         if device == "cuda":
             stock = [max(each, 0) for each in _growth(run_stock, size, warm_up, device)[:2]]
             control = f" (stock alone: host {stock[0] / _MIB:+.1f} MiB, GPU {stock[1] / _MIB:+.1f} MiB)"
-        growth = _flat(run, size, warm_up, device, stock)
+        growth = flat(run, size, warm_up, device, stock)
         return f"on {device}, {size} sessions made and dropped: {growth}{control}"
 
 
@@ -92,7 +92,7 @@ def _growth(action, repeats, warm_up, device):
     return [now - then for now, then in zip(_in_use(device), before, strict=True)]
 
 
-def _flat(action, repeats, warm_up, device, stock=(0, 0)):
+def flat(action, repeats, warm_up, device, stock=(0, 0)):
     host, gpu, objects = _growth(action, repeats, warm_up, device)
     growth = f"host {host / _MIB:+.1f} MiB, " + f"GPU {gpu / _MIB:+.1f} MiB, " * (device == "cuda")
     growth += f"{objects:+d} Python objects"

@@ -6,7 +6,7 @@ import time
 import traceback
 
 from ort_ops.cuda.cupy_arrays import why_unusable
-from tests.soak import architectures, general, large, malformed, memory, plans, threads
+from tests.soak import architectures, engines, general, large, malformed, memory, plans, threads
 from tools.soak import sanitizers
 
 # Each check's default size, what that counts, and how it is called.
@@ -14,6 +14,8 @@ CHECKS = {
     "threads": (2000, "runs on each route", threads.check),
     "runs": (100_000, "runs", memory.check_runs),
     "sessions": (1000, "sessions", memory.check_sessions),
+    "engines": (30, "random models", engines.check),
+    "engine-runs": (50_000, "runs", engines.check_memory),
     "large": (4_400_000_000, "elements", large.check),
     "plans": (300, "random regions, on the emulator", lambda size, device: plans.check(size)),
     "general": (300, "random regions, by their general plans", lambda size, device: general.check(size)),
@@ -24,7 +26,7 @@ CHECKS = {
     "asan": (None, "ASan and UBSan, on the CPU", lambda size, device: sanitizers.check_bridge()),
 }
 GROUPS = {"compute-sanitizer": ["memcheck", "racecheck"]}
-ON_A_DEVICE = {*GROUPS, "threads", "runs", "sessions", "large", "memcheck", "racecheck"}
+ON_A_DEVICE = {*GROUPS, "threads", "runs", "sessions", "engines", "engine-runs", "large", "memcheck", "racecheck"}
 
 
 def main():

@@ -17,6 +17,7 @@ _REPORTS = {"memcheck": "Invalid __global__ read", "racecheck": "Race reported"}
 _GPU_TESTS = {"memcheck": ["tests"], "racecheck": ["tests/codegen", "tests/ops", "tests/test_arrays.py"]}
 _BRIDGE_TESTS = [
     "tests/runtime",
+    "tests/engine",
     "tests/custom",
     "tests/robustness/test_limits.py",
     "tests/robustness/test_malformed_nodes.py",
