@@ -9,15 +9,17 @@ from tools.benchmark.whole import tables
 def row(slower):
     """A model on which each of our times is `slower` times one that meets its target."""
     return {
-        "name": "bert_b1",
+        "name": "llama_decode",
         "stock": {"error": 1e-3},
         "ours": {"error": 1e-3 * slower**4, "compiles": slower - 1},
-        "steady_us": {"stock": 300, "ours": 200 * slower, "general": 220 * slower**2},
+        "steady_us": {"stock": 300, "ours": 200 * slower, "general": 220 * slower**2, "compile_graph": 210}
+        | dict.fromkeys(["folder", "ours_23"], 205 * slower**2),
+        "peak_bytes": {"stock": 100, "ours": 105 * slower},
         "warmed_us": {"stock": 300, "ours": 190 * slower, "general": 220 * slower**2},
         "unseen_compiles": 0,
         "unseen_us": {
             "stock": {"median": 10, "mean": 13, "worst": 20},
-            "ours": {"median": 5, "mean": 10 * slower, "worst": 39 * slower},
+            "ours": {"median": 2 * slower, "mean": 10 * slower, "worst": 39 * slower},
         },
         "startup": {
             "stock": {"load_s": 1, "process_s": 2},
@@ -28,15 +30,15 @@ def row(slower):
 
 
 @pytest.mark.parametrize(
-    ("rows", "verdict"), [([row(1)], "met"), ([row(2)], "MISSED"), ([{"name": "vit"}], "not measured")]
+    ("rows", "verdict"), [([row(1)], "met"), ([row(2)], "MISSED"), ([{"name": "resnet50"}], "not measured")]
 )
 def test_each_target_gets_its_verdict(rows, verdict, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(reporting, "_machine", dict)
     report = reporting.Report("whole", tmp_path)
 
-    for table in (tables.check_errors, tables.steady, tables.plans, tables.unseen, tables.startup):
+    for table in (tables.check_errors, tables.steady, tables.plans, tables.unseen, tables.fidelity, tables.startup):
         table(rows, report)
     report.finish()
 
-    assert capsys.readouterr().out.count(f"\n- {verdict}: ") == 7
+    assert capsys.readouterr().out.count(f"\n- {verdict}: ") == 12
     assert bool(report.failures) == (verdict == "MISSED")

@@ -14,9 +14,9 @@ from tools.benchmark.harness import workers
 from tools.benchmark.harness.report import Report
 from tools.benchmark.harness.sessions import PROVIDER
 from tools.benchmark.harness.subject import Subject
-from tools.benchmark.whole import tables
+from tools.benchmark.whole import chart, tables
 
-NAMES = list(tables.RELEASED_SPEEDUP)
+NAMES = list(tables.OVER_THE_PEER)
 
 _OWN = ("stock", "ours", "general")
 _GRAPHS = ("stock_graph", "ours_graph")
@@ -34,7 +34,7 @@ class Settings:
 
 
 def run(names: Sequence[str], settings: Settings, report: Report) -> None:
-    rows = [{"name": name} for name in names]
+    rows: list[dict] = [{"name": name} for name in names]
     for row in rows:
         report.add(row)
     for first in range(0, len(rows), settings.at_once):
@@ -44,13 +44,17 @@ def run(names: Sequence[str], settings: Settings, report: Report) -> None:
     tables.steady(rows, report)
     tables.plans(rows, report)
     tables.unseen(rows, report)
+    tables.fidelity(rows, report)
     if settings.startup:
         tables.startup(rows, report)
+    if settings.peers:
+        times = {row["name"]: row["steady_us"] for row in rows if "steady_us" in row}
+        chart.draw(times, report.facts["card and driver"].partition(",")[0], report.folder / "models.png")
 
 
 def _run_together(rows: Sequence[dict], folder: Path, settings: Settings, report: Report) -> None:
     """Each model has a process and an empty cache. They get ready all at once, and take the GPU in turn to be timed."""
-    variants = [*_OWN, *_GRAPHS * settings.graphs, *_SLOW_PEERS * settings.peers]
+    variants = [*_OWN, "folder", *_GRAPHS * settings.graphs, *_SLOW_PEERS * settings.peers]
 
     def prepare(model: Subject) -> bool:
         if not model.record("whole.worker:export", model.name, model.path):
@@ -67,6 +71,7 @@ def _run_together(rows: Sequence[dict], folder: Path, settings: Settings, report
                 ("whole.worker:time_unseen",),
                 ("whole.worker:check_unseen",),
                 ("whole.worker:time_warmed", settings.rounds),
+                ("whole.worker:weigh",),
             ]
             if is_ready and all(model.record(*step) for step in steps):
                 times = " ".join(f"{variant} {us:.0f}" for variant, us in model.row["steady_us"].items())

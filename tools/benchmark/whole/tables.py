@@ -4,23 +4,24 @@ from collections.abc import Sequence
 
 from tools.benchmark.harness.report import Report, Row, cell, each_row, entry, geometric_mean, ratio
 
-# Over stock ORT, of version 0.1 on an H100.
-RELEASED_SPEEDUP = {
-    "bert_b1": 1.42,
-    "bert_b32": 2.09,
-    "llama_prefill": 2.00,
-    "llama_decode": 2.12,
-    "vit": 1.97,
-    "whisper_encoder": 1.49,
-    "resnet50": 1.29,
+# The least speed over that of torch.compile under a CUDA graph.
+OVER_THE_PEER = {
+    "bert_b1": 1.0,
+    "bert_b32": 1.05,
+    "llama_prefill": 1.05,
+    "llama_decode": 1.0,
+    "vit": 1.05,
+    "whisper_encoder": 1.05,
+    "resnet50": 1.0,
 }
-# Their convolutions make cuDNN search at each new size, which outweighs all else.
-_UNJUDGED = ("whisper_encoder", "resnet50")
+# How many times as fast as stock the median unseen size must be: a growing cache, and new batch sizes.
+_UNSEEN_SPEEDUP = {"llama_decode": 4, "resnet50": 4}
 _TOLERANCE = 1e-2
-_OURS = ("ours", "general", "warmed", "ours_graph", "ours_23")
+_OURS = ("ours", "general", "warmed", "folder", "ours_graph", "ours_23")
 _TITLES = {
     "stock": "Stock",
     "ours": "ort_ops",
+    "folder": "Compiled folder",
     "stock_graph": "Stock, CUDA graph",
     "ours_graph": "ort_ops, CUDA graph",
     "optimiser": "Stock, transformer optimiser",
@@ -40,7 +41,7 @@ def check_errors(rows: Sequence[Row], report: Report) -> None:
             if error is not None and not error < allowed:
                 fault = f"the outputs differ from PyTorch's by {error:.1e} in norm"
             is_ours = variant in _OURS and not entry(row, variant.replace("ours", "stock", 1), "failure")
-            if fault and (is_ours or variant in ("stock", "general")):
+            if fault and (is_ours or variant in ("stock", "general", "folder")):
                 report.fail(f"{row['name']}, {variant}", fault)
             elif fault:
                 report.note(f"{row['name']}, {variant}: {fault[:200]}")
@@ -51,22 +52,46 @@ def check_errors(rows: Sequence[Row], report: Report) -> None:
 def steady(rows: Sequence[Row], report: Report) -> None:
     shown = [variant for variant in _TITLES if any(entry(row, "steady_us", variant) for row in rows)]
     speedups = each_row(rows, lambda row: _over(row, "steady_us", "stock", "ours"))
+    leads = each_row(rows, lambda row: _over(row, "steady_us", "compile_graph", "ours"))
     mean = cell(geometric_mean(speedups.values()), ".2f")
     report.table(
         f"Microseconds a run at one size. The speed-ups' geometric mean is {mean}.",
-        ["Model", *(_TITLES[variant] for variant in shown), "Speed-up", "Error", "Stock's error"],
+        ["Model", *(_TITLES[variant] for variant in shown), "Speed-up", "Over the peer"],
         (
             [
                 row["name"],
                 *(cell(entry(row, "steady_us", variant), ",.0f") for variant in shown),
                 cell(speedups[row["name"]], ".2f"),
-                *(cell(entry(row, variant, "error"), ".1e") for variant in ("ours", "stock")),
+                cell(leads[row["name"]], ".2f"),
             ]
             for row in rows
         ),
     )
-    kept = {name: ratio(speedup, RELEASED_SPEEDUP[name]) for name, speedup in speedups.items()}
-    report.at_least("speed-up over that of version 0.1 on an H100", kept, 0.97, ".2f")
+    shares = {name: ratio(lead, OVER_THE_PEER[name]) for name, lead in leads.items()}
+    report.at_least("speed over the peer's, over its target", shares, 1, ".2f")
+    for variant in ("folder", "ours_23"):
+        times = {row["name"]: _over(row, "steady_us", variant, "ours") for row in rows}
+        report.at_most(f"time of {_TITLES[variant]!r} over the session's", times, 1.05, ".2f")
+
+
+def fidelity(rows: Sequence[Row], report: Report) -> None:
+    sides = ("stock", "ours")
+    report.table(
+        "The relative error against float32, and peak GPU memory in MiB.",
+        ["Model", "Stock's error", "ort_ops", "Stock's memory", "ort_ops"],
+        (
+            [
+                row["name"],
+                *(cell(entry(row, side, "error"), ".1e") for side in sides),
+                *(cell(ratio(entry(row, "peak_bytes", side), 2**20), ",.0f") for side in sides),
+            ]
+            for row in rows
+        ),
+    )
+    errors = each_row(rows, lambda row: ratio(entry(row, "ours", "error"), entry(row, "stock", "error")))
+    report.at_most("error over stock's", errors, 1.5, ".2f")
+    peaks = each_row(rows, lambda row: _over(row, "peak_bytes", "ours", "stock"))
+    report.at_most("peak memory over stock's", peaks, 1.1, ".2f")
 
 
 def plans(rows: Sequence[Row], report: Report) -> None:
@@ -101,7 +126,7 @@ def unseen(rows: Sequence[Row], report: Report) -> None:
         return row["ours"]["compiles"] + row["unseen_compiles"] if "unseen_compiles" in row else None
 
     def over(key: str, top: str, bottom: str) -> dict[str, float | None]:
-        return each_row(_judged(rows), lambda r: ratio(*(entry(r, "unseen_us", side, key) for side in (top, bottom))))
+        return each_row(rows, lambda r: ratio(*(entry(r, "unseen_us", side, key) for side in (top, bottom))))
 
     report.table(
         "Sizes that the session has not seen, from an empty cache. Milliseconds: median / mean / worst.",
@@ -110,6 +135,9 @@ def unseen(rows: Sequence[Row], report: Report) -> None:
     )
     report.at_most("worst unseen run over stock's", over("worst", "ours", "stock"), 2, ".2f")
     report.at_least("speed-up of the mean unseen run", over("mean", "stock", "ours"), 1.2, ".2f")
+    medians = over("median", "stock", "ours")
+    shares = {name: ratio(medians[name], least) for name, least in _UNSEEN_SPEEDUP.items() if name in medians}
+    report.at_least("speed-up of the median unseen run, over its target", shares, 1, ".2f")
     report.at_most("compiles in requests", each_row(rows, compiles), 0, "d")
 
 
@@ -137,11 +165,7 @@ def startup(rows: Sequence[Row], report: Report) -> None:
     )
     warm = each_row(rows, lambda row: ratio(*(seconds(row, stage, "process_s") for stage in ("warm", "stock"))))
     report.at_most("time to a first result with a warm cache, over stock's", warm, 1.3, ".2f")
-    report.at_most("seconds more than stock for a cold load", each_row(_judged(rows), delay_s), 3, ".1f")
-
-
-def _judged(rows: Sequence[Row]) -> list[Row]:
-    return [row for row in rows if row["name"] not in _UNJUDGED]
+    report.at_most("seconds more than stock for a cold load", each_row(rows, delay_s), 3, ".1f")
 
 
 def _over(row: Row, key: str, top: str, bottom: str) -> float | None:

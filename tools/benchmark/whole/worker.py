@@ -2,9 +2,13 @@
 
 import contextlib
 import dataclasses
+import gc
 import io
 import itertools
+import os
 import statistics
+import subprocess
+import sys
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -17,9 +21,9 @@ import torch
 
 import ort_ops
 from ort_ops.cuda.compiler import compile_count
-from tools.benchmark.harness.sessions import DEVICE, DeviceRun, open_session, relative_error, settle
+from tools.benchmark.harness.sessions import DEVICE, DeviceRun, open_session, quiet_options, relative_error, settle
 from tools.benchmark.harness.wall_time import Call, elapsed_us, take_turns
-from tools.benchmark.harness.workers import describe
+from tools.benchmark.harness.workers import describe, own_caches
 from tools.benchmark.whole.architectures import CASES, Case
 
 _CHECKED_SIZES = 4
@@ -31,6 +35,7 @@ class _Model:
     path: Path
     inputs: list[torch.Tensor]
     expected: list[np.ndarray]
+    """From the same weights and inputs, in float32."""
     sessions: dict[str, Any] = dataclasses.field(default_factory=dict)
     runs: dict[str, Call] = dataclasses.field(default_factory=dict)
     compiled: Any = None
@@ -49,7 +54,10 @@ def export(name: str, path: Path) -> dict[str, Any]:
     case = CASES[name]()
     case.module.to(DEVICE, torch.float16).eval()
     inputs = [torch.from_numpy(array).to(DEVICE) for array in case.feeds.values()]
-    _model = _Model(case, path, inputs, _on_host(case.module(inputs)))
+    torch.backends.cudnn.allow_tf32 = False
+    exact = case.module.float()([x.float() if x.is_floating_point() else x for x in inputs])
+    _model = _Model(case, path, inputs, _on_host(exact))
+    case.module.half()
     torch.cuda.empty_cache()
     np.savez(path.with_suffix(".npz"), **case.feeds)
     _exported(18)
@@ -57,7 +65,7 @@ def export(name: str, path: Path) -> dict[str, Any]:
 
 
 def ready(variant: str) -> dict[str, Any]:
-    """One variant's error against PyTorch, or why it failed."""
+    """One variant's error against PyTorch in float32, or why it failed."""
     try:
         start = time.perf_counter()
         call, outputs = _VARIANTS[variant]()
@@ -65,7 +73,7 @@ def ready(variant: str) -> dict[str, Any]:
         first_us = elapsed_us(call)
         result = {"ready_s": time.perf_counter() - start, "first_us": first_us}
         settle(call)
-        result |= {"compiles": compile_count() - compiles, "error": relative_error(outputs(), _model.expected)}
+        result |= {"compiles": compile_count() - compiles, "error": _error(outputs())}
     except Exception as error:
         return {variant: {"failure": describe(error)}}
     _model.runs[variant] = call
@@ -101,9 +109,26 @@ def time_warmed(rounds: int) -> dict[str, Any]:
     """`warm` times its candidates, so it too needs the GPU to itself."""
     session, feeds = _model.sessions["ours"], _model.case.feeds
     warm_s = elapsed_us(lambda: session.warm(feeds)) / 1e6
-    error = relative_error(DeviceRun(session, feeds).outputs(), _model.expected)
+    error = _error(DeviceRun(session, feeds).outputs())
     runs = {variant: run for variant, run in _model.runs.items() if variant in ("stock", "general", "ours")}
     return {"warmed": {"error": error, "warm_s": warm_s}, "warmed_us": take_turns(runs, rounds)}
+
+
+def weigh() -> dict[str, Any]:
+    """The device memory that closing a session gives back. That is its peak, since ORT's arena never shrinks."""
+    _model.runs.clear()
+    peaks = {}
+    for variant in ("stock", "ours"):
+        gc.collect()
+        free_before = torch.cuda.mem_get_info()[0]
+        del _model.sessions[variant]
+        gc.collect()
+        peaks[variant] = torch.cuda.mem_get_info()[0] - free_before
+    return {"peak_bytes": peaks}
+
+
+def _error(outputs: Sequence[np.ndarray]) -> float:
+    return relative_error([each.astype(np.float32) for each in outputs], _model.expected)
 
 
 def _on_host(tensors: Sequence[torch.Tensor]) -> list[np.ndarray]:
@@ -136,9 +161,22 @@ def _session(variant: str, path: Path, library: Any, graph: bool = False, **keyw
         return library.InferenceSession(*arguments, **others, **keywords)
 
     session = open_session(str(path), None, {"enable_cuda_graph": "1"} if graph else {}, make)
-    run = DeviceRun(session, _model.case.feeds, outputs_like=_model.expected)
     _model.sessions[variant] = session
+    return _bound(session)
+
+
+def _bound(session: ort.InferenceSession) -> Ready:
+    run = DeviceRun(session, _model.case.feeds, outputs_like=[each.astype(np.float16) for each in _model.expected])
     return run, run.outputs
+
+
+def _folder() -> Ready:
+    """Compiled with no sizes given, and with a cache of its own, so that the session's stays cold."""
+    folder, options = _model.path.with_suffix(".compiled"), quiet_options()
+    command = [sys.executable, "-m", "ort_ops.cli", "compile", str(_model.path), "-o", str(folder)]
+    subprocess.run(command, env=os.environ | own_caches(folder.with_suffix(".cache")), check=True, capture_output=True)
+    options.register_custom_ops_library(str(folder / "libort_ops.so"))
+    return _bound(open_session(str(folder / "model.onnx"), options))
 
 
 def _compiled() -> Ready:
@@ -157,6 +195,7 @@ _VARIANTS: dict[str, Callable[[], Ready]] = {
     "stock": lambda: _session("stock", _model.path, ort),
     "ours": lambda: _session("ours", _model.path, ort_ops),
     "general": lambda: _session("general", _model.path, ort_ops, specialise=False),
+    "folder": _folder,
     "stock_graph": lambda: _session("stock_graph", _model.path, ort, graph=True),
     "ours_graph": lambda: _session("ours_graph", _model.path, ort_ops, graph=True),
     "optimiser": lambda: _session("optimiser", _optimised(), ort),
