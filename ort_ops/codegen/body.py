@@ -35,6 +35,10 @@ class Body:
         self._emit_all([index])
         return self._index(index)
 
+    def provide(self, value: Scalar, text: str) -> None:
+        """Takes note of a value that the caller has computed."""
+        self._texts[value] = text
+
     def store(self, buffer: Buffer, index: Index, value: Scalar, when: Scalar, streaming: bool = False) -> None:
         """Stores each item's lanes, which are consecutive from `index`."""
         text, condition = self.compute([value, when])

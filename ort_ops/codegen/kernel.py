@@ -72,10 +72,13 @@ class Kernel:
 
     No size is written into the source, so that a new shape rarely needs a new kernel.
     `resident` is how many blocks a multiprocessor must have registers for. A kernel that `prefetches` calls
-    `await_inputs` itself.
+    `await_inputs` itself. From sm_90, each `cluster` blocks can run together, and reach each other's shared memory.
     """
 
-    def __init__(self, threads: int = THREADS, resident: int | None = None, prefetches: bool = False) -> None:
+    def __init__(
+        self, threads: int = THREADS, resident: int | None = None, prefetches: bool = False, cluster: int = 1
+    ) -> None:
+        self._cluster = f"__cluster_dims__({cluster}) " if cluster > 1 else ""
         self._threads, self._prefetches = threads, prefetches
         self._bounds = "THREADS" if resident is None else f"THREADS, {resident}"
         self._entries: list[Size | Divisor] = []
@@ -138,7 +141,7 @@ class Kernel:
                 f"typedef u{bits} index_t;\nconstexpr u32 THREADS = {self._threads};\n",
                 *map(_header, [*self._helpers, *self._schedules]),
                 f"struct Arguments {{ i64 words[{self._length}]; }};\n",
-                f'extern "C" __global__ void __launch_bounds__({self._bounds}) {name}('
+                f'extern "C" __global__ void {self._cluster}__launch_bounds__({self._bounds}) {name}('
                 f"const __grid_constant__ Arguments arguments) {{\n{_indented(body)}\n}}\n",
             ]
         )

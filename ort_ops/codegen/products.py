@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ort_ops import dtypes
 from ort_ops.codegen.emit import STAGE_WRITERS, Operands, Write, write_targets
+from ort_ops.codegen.few_rows import write_few_rows
 from ort_ops.codegen.kernel import Device
 from ort_ops.errors import CompileError
 from ort_ops.indexmap.index import Index
@@ -22,7 +23,7 @@ from ort_ops.schedule.parts import Target
 _WORKSPACE_ALIGNMENT = 256
 
 # Each writes all the outputs, or else declines before it has asked anything of the device.
-_GENERATED: list[Callable[[Device, Chooser, Product, IndexMaps, Factors], bool]] = []
+_GENERATED: list[Callable[[Device, Chooser, Product, IndexMaps, Factors], bool]] = [write_few_rows]
 
 
 @dataclass(eq=False)

@@ -28,6 +28,7 @@ class Factors(NamedTuple):
     shapes: Sequence[Shape]  # Of the products, as MatMul gives them.
     sizes: Sequence[HostValue | None]
     carried: Sequence[Tensor]
+    weights: Sequence[Tensor]  # The inputs that no kernel ever writes.
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class Product(Op):
             left = t.reshape(left, (1, *left.shape)) if len(left.shape) == 1 else left
             batch = broadcast_shape(left.shape[:-2], rights[0].shape[:-2])
             left, *rights = (t.broadcast(each, (*batch, *each.shape[-2:])) for each in (left, *rights))
-        return Factors(left, rights, shapes, inputs[:HOST_SLOTS], carried)
+        return Factors(left, rights, shapes, inputs[:HOST_SLOTS], carried, [inputs[place] for place in self.weights])
 
     def finish(self, t: Algebra, factors: Factors, products: Sequence[Tensor]) -> list[Tensor]:
         """Runs the epilogue on the scaled and rounded products, which may have any shape of the right count."""

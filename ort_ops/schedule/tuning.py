@@ -75,3 +75,8 @@ MOST_KEY_SHARES = 64
 WORTH_A_SURVEY = 1 << 20  # Scores. With fewer, computing the mask for each takes less time than another launch.
 MOST_MARKED_KEYS = 8192  # Marks take memory for every query and key. Longer rows have few tiles that would use them.
 SECTION_BYTES = 16 << 20  # Keys and values that stay in the L2 cache together.
+
+# Matrix products of few rows, fitted on an H100.
+ROWS_BEFORE_TENSOR_CORES = 2
+MOST_PLAIN_ROWS = 8
+MOST_TENSOR_ROWS = 128

@@ -61,7 +61,9 @@ def function(_gpu, kernel, image=None):
 @functools.cache
 def _function(name, source):
     compiler.cubin(source, 90)
-    text = f'#include "shim.h"\n{source}\nextern "C" {{ size_t argument_bytes = sizeof(Arguments); }}\n'
+    cluster = re.search(r"__cluster_dims__\((\d+)\)", source)
+    facts = f"size_t argument_bytes = sizeof(Arguments), blocks_together = {cluster[1] if cluster else 1};"
+    text = f'#include "shim.h"\n{source}\nextern "C" {{ {facts} }}\n'
     # The driver passes the arguments in memory, but a host takes up to two words in registers.
     if few := re.search(r"i64 words\[[12]\]", source):
         text = text.replace(few[0], f"{few[0]}, spare[2]").replace("sizeof(Arguments)", "sizeof(Arguments::words)")

@@ -22,7 +22,7 @@ uint4* shared_memory;
 namespace {
 
 constexpr size_t ARENA_BYTES = size_t(1) << 36, RED_ZONE = 1 << 20, STACK_BYTES = 1 << 18, MOST_THREADS = 1024;
-constexpr size_t MOST_SHARED_BYTES = 227 << 10;
+constexpr size_t MOST_SHARED_BYTES = 227 << 10, LARGEST_CLUSTER = 8;
 enum { SUCCESS, INVALID_VALUE = 1, ILLEGAL_ADDRESS = 700, MISALIGNED_ADDRESS = 716, DEADLOCK = 702 };
 
 struct Arguments { int64_t words[4096]; };
@@ -34,17 +34,19 @@ std::map<char*, size_t> allocations;
 
 void (*kernel)(Arguments);
 Arguments arguments;
-ucontext_t scheduler, threads[MOST_THREADS];
-unsigned thread_count;
-alignas(16) char stacks[MOST_THREADS][STACK_BYTES];
-bool finished[MOST_THREADS];
+ucontext_t scheduler;
+unsigned thread_count, cluster_blocks;
+enum State { RUNNING, AWAITS_CLUSTER, FINISHED };
+struct Thread { ucontext_t context; State state; char* stack; } threads[LARGEST_CLUSTER][MOST_THREADS];
 Barrier block_barrier, warp_barriers[MOST_THREADS / 32];
 uint64_t exchanged[MOST_THREADS];
 unsigned long progress, blocks_run;
 int fault;
 std::mutex launching;
 
-void yield() { swapcontext(&threads[threadIdx.x], &scheduler); }
+Thread& own_thread() { return threads[blockIdx.x % cluster_blocks][threadIdx.x]; }
+char* shared_of(unsigned rank) { return arena + (1 + rank) * RED_ZONE; }
+void yield() { swapcontext(&own_thread().context, &scheduler); }
 
 void wait(Barrier& barrier, unsigned members) {
   const unsigned round = barrier.round;
@@ -55,30 +57,50 @@ void wait(Barrier& barrier, unsigned members) {
 
 void run_thread() {
   kernel(arguments);
-  finished[threadIdx.x] = true;
+  own_thread().state = FINISHED;
   ++progress;
 }
 
-void run_block(bool backwards) {
+void start_block(unsigned shared_bytes) {
+  allocations[(char*)memset(shared_of(blockIdx.x % cluster_blocks), 0xa5, shared_bytes)] = shared_bytes;
+  for (threadIdx.x = 0; threadIdx.x < thread_count; ++threadIdx.x) {
+    Thread& own = own_thread();
+    if (!own.stack) getcontext(&own.context), own.stack = (char*)malloc(STACK_BYTES);
+    own.state = RUNNING;
+    own.context.uc_stack = {own.stack, 0, STACK_BYTES};
+    own.context.uc_link = &scheduler;
+    makecontext(&own.context, run_thread, 0);
+  }
+}
+
+// Runs a block to its end, or to its cluster's next barrier. Returns how many of its threads wait there.
+unsigned run_block() {
   ++blocks_run;
   block_barrier = {};
   for (auto& barrier : warp_barriers) barrier = {};
-  for (unsigned thread = 0; thread < thread_count; ++thread) {
-    finished[thread] = false;
-    if (!threads[thread].uc_link) getcontext(&threads[thread]);
-    threads[thread].uc_stack = {stacks[thread], 0, STACK_BYTES};
-    threads[thread].uc_link = &scheduler;
-    makecontext(&threads[thread], run_thread, 0);
-  }
-  for (unsigned left = thread_count; left && !fault;) {
+  shared_memory = (uint4*)shared_of(blockIdx.x % cluster_blocks);
+  unsigned left = thread_count, waiting = 0;
+  for (threadIdx.x = 0; threadIdx.x < thread_count; ++threadIdx.x) own_thread().state = RUNNING;
+  while (left && !fault) {
     const auto before = progress;
     for (unsigned turn = 0; turn < thread_count && !fault; ++turn) {
-      threadIdx.x = backwards ? thread_count - 1 - turn : turn;
-      if (finished[threadIdx.x]) continue;
-      swapcontext(&scheduler, &threads[threadIdx.x]);
-      left -= finished[threadIdx.x];
+      threadIdx.x = blockIdx.x % 2 ? thread_count - 1 - turn : turn;
+      if (own_thread().state != RUNNING) continue;
+      swapcontext(&scheduler, &own_thread().context);
+      left -= own_thread().state != RUNNING;
+      waiting += own_thread().state == AWAITS_CLUSTER;
     }
     if (progress == before && !fault) fault = DEADLOCK;
+  }
+  return waiting;
+}
+
+void run_cluster(unsigned first, unsigned shared_bytes) {
+  for (blockIdx.x = first + cluster_blocks; blockIdx.x-- > first;) start_block(shared_bytes);
+  for (unsigned waiting = 1; waiting && !fault;) {
+    waiting = 0;
+    for (blockIdx.x = first + cluster_blocks; blockIdx.x-- > first;) waiting += run_block();
+    if (waiting && waiting != cluster_blocks * thread_count && !fault) fault = DEADLOCK;
   }
 }
 
@@ -93,6 +115,14 @@ void check(char* address, size_t size) {
 }  // namespace
 
 void __syncthreads() { wait(block_barrier, thread_count); }
+
+void sync_cluster() {
+  own_thread().state = AWAITS_CLUSTER;
+  ++progress;
+  yield();
+}
+
+void* emulated_in_block(void* own, unsigned rank) { return shared_of(rank) + ((char*)own - (char*)shared_memory); }
 
 void exchange(uint64_t own, uint64_t* all) {
   exchanged[threadIdx.x] = own;
@@ -131,14 +161,10 @@ static int run_kernel(void** function, unsigned blocks, unsigned threads, unsign
   gridDim.x = blocks;
   kernel = (void (*)(Arguments))function[0];
   memcpy(&arguments, words, (size_t)function[1]);
-  shared_memory = (uint4*)(arena + RED_ZONE);
-  allocations[(char*)shared_memory] = shared_bytes;
-  fault = SUCCESS;
+  cluster_blocks = (size_t)function[2];
+  fault = blocks % cluster_blocks ? INVALID_VALUE : SUCCESS;
   // Blocks run last to first, and their threads in both orders, so that relying on an order shows.
-  for (blockIdx.x = blocks; blockIdx.x-- && !fault;) {
-    memset(shared_memory, 0xa5, shared_bytes);
-    run_block(blockIdx.x % 2);
-  }
+  for (unsigned end = blocks; end && !fault; end -= cluster_blocks) run_cluster(end - cluster_blocks, shared_bytes);
   return fault;
 }
 
@@ -170,7 +196,7 @@ int cuGraphExecKernelNodeSetParams_v2(Graph* graph, size_t node, const KernelNod
 
 int cuModuleLoadData(void** module, const char* path) { return (*module = dlopen(path, RTLD_NOW)) ? SUCCESS : INVALID_VALUE; }
 int cuModuleGetFunction(void*** function, void* module, const char* name) {
-  *function = new void*[2]{dlsym(module, name), *(void**)dlsym(module, "argument_bytes")};
+  *function = new void*[3]{dlsym(module, name), *(void**)dlsym(module, "argument_bytes"), *(void**)dlsym(module, "blocks_together")};
   return SUCCESS;
 }
 int cuMemHostAlloc(void** address, size_t size, unsigned) { return !(*address = calloc(size, 1)); }

@@ -11,6 +11,7 @@
 #define __shared__ static
 #define __forceinline__ inline
 #define __grid_constant__
+#define __cluster_dims__(blocks)
 #define __builtin_assume(fact)
 #define __launch_bounds__(...)
 
@@ -20,6 +21,8 @@ struct Coordinate { unsigned x; };
 extern Coordinate threadIdx, blockIdx, blockDim, gridDim;
 extern uint4* shared_memory;
 void __syncthreads();
+void sync_cluster();
+void* emulated_in_block(void* own, unsigned rank);
 // Gives each thread of the warp the values of all 32.
 void exchange(uint64_t own, uint64_t* all);
 
