@@ -7,7 +7,7 @@ import onnx_ir as ir
 from ort_ops import ops, shapes
 from ort_ops.graph.bodies import op_of
 from ort_ops.passes import fusion, stages
-from ort_ops.passes.stages.attention import fusing, key_transposes, operators
+from ort_ops.passes.stages.attention import bias_softmax, fusing, key_transposes, operators
 from ort_ops.passes.state import Goal, Settings, State, Target
 from ort_ops.runtime.execute import run_numpy
 from tests.support import models
@@ -17,7 +17,7 @@ def staged(model, target=Target(90)):  # noqa: B008  # It is frozen.
     """The state after the passes. `model` is not changed."""
     edited = ir.from_proto(onnx.ModelProto.FromString(model.SerializeToString()))
     state = State(edited, Settings(Goal.SPEED, engine=target), None)
-    stages.run([operators.expand, key_transposes.straighten], state, ())
+    stages.run([operators.expand, bias_softmax.separate, key_transposes.straighten], state, ())
 
     def make_stages():
         stages.run([fusing.fuse_attention], state, ())

@@ -239,3 +239,17 @@ def test_an_einsum_may_broadcast_along_the_keys(keys, values):
     body = f'{PRODUCT} p = Softmax(s) y = Einsum<equation="bhqk,bhkd->bhqd">(p, v)'
 
     assert stages_of(checked(parse(body, HEADS.replace("K,16] v", "V,16] v")), K=keys, V=values))
+
+
+@pytest.mark.parametrize(
+    ("bias", "inner", "fuses"), [("B,1,1,K", 1, True), ("Q,K", 0, True), ("B,1,1,K", 0, False), ("1,2,1,K", 1, False)]
+)
+def test_a_bias_softmax_fuses_if_it_broadcasts_as_an_add_does(bias, inner, fuses):
+    inputs, finish = f"{HEADS}, float[{bias}] m", "y = MatMul(p, v)"
+    model = parse(f"{PRODUCT} p = com.microsoft.BiasSoftmax<axis=3, is_inner_broadcast={inner}>(s, m) {finish}", inputs)
+    state, feeds = staged(model), random_feeds(model, **SIZES)
+
+    assert len(stages_of(state)) == fuses
+    if fuses:  # The CPU provider has no BiasSoftmax.
+        plain = parse(f"{PRODUCT} z = Add(s, m) {FINISH}", inputs)
+        assert_close(run_staged(state, feeds), models.plain_session(plain).run(None, feeds))

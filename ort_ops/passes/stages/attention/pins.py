@@ -22,6 +22,7 @@ class Pins:
             unit = cone.units.get(node)
             if unit and unit.is_alias and unit.tensors and source(unit) in stored:  # It can stay, for nothing.
                 stored.update(dict.fromkeys(node.outputs))
+        given = dict.fromkeys([*scope.state.model.graph.inputs, *scope.graph.inputs])
         last_input = max(map(self._place, inputs), default=-1)
         for node in members:
             values = [value for value in node.outputs if value not in stored and value is not cone.core.result]
@@ -30,7 +31,7 @@ class Pins:
                     # The stage's own result serves only a reader that its inputs cannot depend on.
                     earlier = [value for value in stored if self._place(value) < scope.order[reader]]
                     later = [cone.core.result] * (last_input < scope.order[reader])
-                    if not self._plan(reader, [*scope.graph.inputs, *earlier, *later]) and node in cone.dying:
+                    if not self._plan(reader, [*given, *earlier, *later]) and node in cone.dying:
                         self.stuck.add(node)
 
     def release(self) -> None:
