@@ -8,6 +8,7 @@ from ort_ops.ops import standard  # noqa: F401  # It fills the table.
 from ort_ops.ops.attention import Attention
 from ort_ops.ops.base import Op, build_op
 from ort_ops.ops.cast import Cast
+from ort_ops.ops.convolution import Convolution
 from ort_ops.ops.engine import View
 from ort_ops.ops.fused import Fused
 from ort_ops.ops.one_hot import OneHot
@@ -21,7 +22,7 @@ DOMAIN_VERSION = 2
 
 OPS: dict[str, type[Op]] = {op.__name__: op for op in (Cast, Fused, OneHot, Split, Tile, WhereIndex)}
 
-STAGES: dict[str, type[Op]] = {op.__name__: op for op in (View, Attention, Product)}
+STAGES: dict[str, type[Op]] = {op.__name__: op for op in (View, Attention, Convolution, Product)}
 """The operators that run only inside an engine. ONNX Runtime does not know them."""
 
 __all__ = [

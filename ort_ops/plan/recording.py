@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from ort_ops.codegen import attention, products  # noqa: F401  # They fill `STAGE_WRITERS`.
+from ort_ops.codegen import attention, convolutions, products  # noqa: F401  # They fill `STAGE_WRITERS`.
 from ort_ops.codegen.emit import prepared
 from ort_ops.codegen.kernel import Launch
 from ort_ops.dtypes import DType

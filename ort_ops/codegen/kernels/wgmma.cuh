@@ -20,7 +20,7 @@ template <class T, u32 COLUMNS, bool TRANSPOSED, class A> void group_mma(f32* su
 inline void show_to_group_mma() {}
 template <u32 COUNT> void begin_group_mma(f32*) {}
 inline void commit_group_mma() {}
-template <u32 COUNT> void await_group_mma(f32*) { emulated_await_group_mma(); }
+template <u32 COUNT, u32 PENDING = 0> void await_group_mma(f32*) { emulated_await_group_mma(); }
 
 #else
 
@@ -77,8 +77,9 @@ template <u32 COUNT> DEVICE void begin_group_mma(f32* sums) {
 
 DEVICE void commit_group_mma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-template <u32 COUNT> DEVICE void await_group_mma(f32* sums) {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+// Waits for all but the last PENDING commits.
+template <u32 COUNT, u32 PENDING = 0> DEVICE void await_group_mma(f32* sums) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
   pin<COUNT>(sums);
 }
 

@@ -20,7 +20,6 @@ from ort_ops.passes.report import FusedRegion
 from ort_ops.passes.simplification.cleanup import Sweeper
 from ort_ops.passes.simplification.composites import recognise
 from ort_ops.passes.simplification.matmuls import absorb_transposes
-from ort_ops.passes.simplification.patches import multiply_patches
 from ort_ops.passes.simplification.simplify import simplify
 from ort_ops.passes.single_nodes import lowering
 
@@ -61,8 +60,6 @@ def fuse(
 
     if is_portable and not any(groups for _, groups in choose()):
         return []
-    if not is_portable and multiply_patches(model, facts, leave, bodies.names):
-        shapes.refresh(model, facts)
     sweeper = Sweeper(model)
     simplify(model, facts, leave, bodies.names, kept)
     sweeper.sweep()

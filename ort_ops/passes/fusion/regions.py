@@ -82,15 +82,18 @@ def replace(
     return regions
 
 
-def program(group: Group) -> Program:
+def program(group: Group, order: Sequence[ir.Value] | None = None) -> Program:
+    """`order` is that of its device inputs, if not the group's own."""
     sizes, tensors = group.inputs()
-    given = (each for unit in group.units for each in unit.form.operands)
+    tensors = list(order or tensors)
+    units = [part for unit in group.units for part in unit.parts or [unit]]
+    given = (each for unit in units for each in unit.form.operands)
     constants = {_key(each): each for each in given if isinstance(each, np.ndarray)}
-    results = [each for unit in group.units for each in unit.outputs]
+    results = [each for unit in units for each in unit.outputs]
     on_host = {value: number for number, value in enumerate(sizes)}
     numbers = {key: number for number, key in enumerate([*tensors, *constants, *results], len(sizes))}
     steps = []
-    for unit in group.units:
+    for unit in units:
         as_data = dict(unit.tensors)
         operands: list[int | None] = []
         for position, each in enumerate(unit.form.operands):

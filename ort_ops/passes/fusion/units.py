@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
@@ -20,6 +20,9 @@ from ort_ops.shapes import Facts, placement
 from ort_ops.symbolic.site import CONTRIB, Site
 
 Operand = ir.Value | np.ndarray | None
+
+WRAPPED = "ort_ops.wrapped"
+"""In the `meta` of a Transpose that only one node reads, whose result only the inverse Transpose reads."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +41,8 @@ class Unit:
     row: int = 1
     # Whether that row's elements lie apart in memory. Such a reduction has kernels of its own.
     across: bool = False
+    # For a wrapped node: its three steps. The Transposes cancel, so it costs what the one in the middle does.
+    parts: tuple[Unit, ...] = ()
 
     @property
     def kind(self) -> Kind:
@@ -55,6 +60,17 @@ class Unit:
 
 def translate(node: ir.Node, facts: Facts, opset: int, *, allow_contrib: bool) -> Unit | None:
     """The unit for `node`, or None if no region can hold it."""
+    if node.meta.get(WRAPPED):
+        (inner,) = node.outputs[0].consumers()
+        nodes = (node, inner, *inner.outputs[0].consumers())
+        parts = [unit for each in nodes if (unit := _unit(each, facts, opset, allow_contrib))]
+        if len(parts) == len(nodes) == 3 and parts[1].kind is not Kind.REDUCTION:
+            tensors = (*parts[0].tensors, *parts[1].tensors[1:])
+            return replace(parts[1], nodes=nodes, tensors=tensors, outputs=parts[2].outputs, parts=tuple(parts))
+    return _unit(node, facts, opset, allow_contrib)
+
+
+def _unit(node: ir.Node, facts: Facts, opset: int, allow_contrib: bool) -> Unit | None:
     site, operator, nodes = Site(node, facts, opset), table.entry(node), [node]
     form = table.form_of(site)
     if form is None or not _is_known(node, operator, opset, allow_contrib) or placement.guards_feed(site):

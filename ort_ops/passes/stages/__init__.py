@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ort_ops import shapes
 from ort_ops.passes.simplification.cleanup import Sweeper
-from ort_ops.passes.stages import products, user_kernels
+from ort_ops.passes.stages import convolutions, products, user_kernels
 from ort_ops.passes.stages.attention import bias_softmax, key_transposes, operators
 from ort_ops.passes.stages.attention.fusing import fuse_attention
 from ort_ops.passes.state import State
@@ -20,7 +20,14 @@ Pass = Callable[[State, Container[ir.Node]], bool]
 EXPANSIONS: list[Pass] = [operators.expand, bias_softmax.separate, key_transposes.straighten]
 """Before simplification, these write composite operators out in simpler ones."""
 
-STAGES: list[Pass] = [user_kernels.make_stages, fuse_attention, products.multiply_outer_products, products.make_stages]
+STAGES: list[Pass] = [
+    user_kernels.make_stages,
+    fuse_attention,
+    convolutions.lay_out,
+    convolutions.make_stages,
+    products.multiply_outer_products,
+    products.make_stages,
+]
 """After it, in order: attention, convolutions, products."""
 
 

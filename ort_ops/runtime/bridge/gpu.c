@@ -62,6 +62,7 @@ EXPORT int bridge_call(Gpu* gpu, int routine, const int64_t* words, size_t count
   switch (routine) {
     case PRODUCT: return run_product(gpu, words, count, stream);
     case COPY: return is_needless_copy(words) ? 0 : gpu->cuMemcpyAsync(words[0], words[1], words[2], stream);
+    case CONVOLUTION: return run_convolution(gpu, words, count, stream);
   }
   return INVALID_VALUE;
 }

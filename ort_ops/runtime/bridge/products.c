@@ -154,10 +154,7 @@ int multiply(const Problem* problem, const Operands* operands, const Algorithm* 
 
 // The problem's entry, or else the one that it may replace. The caller holds `choosing`.
 static Choice* place_of(const Problem* problem, bool* found) {
-  uint64_t words[sizeof(Problem) / 8], hash = 0;
-  memcpy(words, problem, sizeof words);
-  for (size_t n = 0; n < sizeof words / 8; ++n) hash = (hash ^ hash >> 32 ^ words[n]) * 0x9e3779b97f4a7c15;
-  Choice *set = choices[(hash >> 32) % SETS], *oldest = set;
+  Choice *set = choices[hash_of(problem, sizeof(Problem)) % SETS], *oldest = set;
   for (Choice* each = set; each < set + WAYS; ++each) {
     if ((*found = !memcmp(&each->problem, problem, sizeof(Problem)))) return each;
     if (each->last_used < oldest->last_used) oldest = each;

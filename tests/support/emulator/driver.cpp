@@ -222,3 +222,4 @@ NOTHING(cuFuncSetAttribute) NOTHING(cuCtxSetCurrent) NOTHING(cuModuleUnload) NOT
 
 #include "mma.cpp"
 #include "cublaslt.cpp"
+#include "cudnn.cpp"

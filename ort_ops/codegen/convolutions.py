@@ -1,0 +1,172 @@
+"""Writes a Convolution stage: one generated kernel with its epilogue, or a call of cuDNN."""
+
+import dataclasses
+import math
+from operator import eq
+from typing import Any
+
+from ort_ops import dtypes
+from ort_ops.codegen.body import Body, flag
+from ort_ops.codegen.emit import STAGE_WRITERS, Operands, Write, write_targets
+from ort_ops.codegen.kernel import C_TYPES, Device, Divisor, Kernel, block
+from ort_ops.errors import InvalidInput
+from ort_ops.indexmap.index import axis, weighted_sum
+from ort_ops.indexmap.lazy import Lazy, Reader
+from ort_ops.indexmap.maps import IndexMaps, stored
+from ort_ops.indexmap.nodes import BY_ITEM, BY_LANE, make
+from ort_ops.indexmap.scalar import Buffer, Given
+from ort_ops.indexmap.sizes import Routine, Size, as_extent, assume, ceiling_divide, maximum, product, round_up
+from ort_ops.ops.convolution import MAX_AXES, Convolution, Geometry, Window
+from ort_ops.ops.fused import Program
+from ort_ops.schedule import convolutions as schedule
+from ort_ops.schedule.card import THREADS, VECTOR_BYTES, aligned
+from ort_ops.schedule.choices import Chooser
+from ort_ops.schedule.parts import Target, lane_index
+
+_WORKSPACE_ALIGNMENT = 256
+_ONE_PIXEL = Window(1, 1, 1, 1, 1, 0, 0)
+
+
+def prepare_convolution(op: Convolution, operands: Operands) -> Write:
+    geometry, maps = op.geometry(operands), IndexMaps()
+    tensors: list[Any] = list(operands)
+    if not all(isinstance(each.form, Buffer) and aligned(VECTOR_BYTES, each.form.address) for each in tensors):
+        raise InvalidInput("the inputs of a convolution must be contiguous, and aligned to 16 bytes.")
+    image, weight = (each.form for each in tensors[:2])
+    own = make(Given, image.dtype, "at.sum(i, l)", BY_ITEM | BY_LANE)
+    result = op.finish(maps, Lazy(image.dtype, geometry.shape, lambda index, when: own), operands)
+    # An addend of free sizes may turn out to spread the sums, which then have to be stored first.
+    is_in_place = len(result.shape) == len(geometry.shape) and all(map(assume, map(eq, result.shape, geometry.shape)))
+
+    def write(device: Device, chooser: Chooser) -> None:
+        output = Buffer(result.dtype, device.output(0, result.dtype, result.shape), result.count)
+        how = schedule.choose(chooser, op, geometry, image.dtype)
+        if how is not None and is_in_place:
+            return _generate(how, geometry, image, weight, Target(result, output)).launch(device)
+        program = Program.decode(op.epilogue)
+        shapes = [geometry.shape, *(each.shape for each in tensors[2:])]
+        taken = schedule.LibraryEpilogue() if how else schedule.library_epilogue(op, program, shapes)
+        is_all, count = taken.steps == len(program.steps), product(geometry.shape)
+        sums = (
+            output if is_all else Buffer(image.dtype, device.scratch(maximum(count * image.dtype.itemsize, 1)), count)
+        )
+        if how is None:
+            _call(device, op, geometry, taken, [each.form for each in tensors], sums)
+        else:
+            plain = Lazy(image.dtype, geometry.shape, lambda index, when: own)
+            _generate(how, geometry, image, weight, Target(plain, sums)).launch(device)
+        if not is_all:
+            rest = dataclasses.replace(op, epilogue=_after(program, taken.steps).encode())
+            write_targets(device, chooser, [Target(rest.finish(maps, stored(sums, geometry.shape), operands), output)])
+
+    return write
+
+
+STAGE_WRITERS[Convolution] = prepare_convolution
+
+
+def _after(program: Program, count: int) -> Program:
+    """The steps after the first `count`, of which they read only the last. Its result is now the first input."""
+    leaves = program.device_inputs + len(program.constants)
+
+    def moved(value: int) -> int:
+        return value if value < leaves else 0 if value < leaves + count else value - count
+
+    steps = [dataclasses.replace(each, inputs=tuple(v and moved(v) for v in each.inputs)) for each in program.steps]
+    return dataclasses.replace(program, steps=tuple(steps[count:]), outputs=tuple(map(moved, program.outputs)))
+
+
+def _call(
+    device: Device,
+    op: Convolution,
+    geometry: Geometry,
+    epilogue: schedule.LibraryEpilogue,
+    inputs: list[Buffer],
+    result: Buffer,
+) -> None:
+    """The words are as runtime/bridge/convolutions.h has them."""
+    windows = [*[_ONE_PIXEL] * (2 - len(geometry.windows)), *geometry.windows]
+    workspace_bytes = schedule.workspace_bytes(op, geometry, [*inputs[:2], result])
+    workspace = round_up(device.scratch(workspace_bytes + _WORKSPACE_ALIGNMENT), _WORKSPACE_ALIGNMENT)
+    addends = [epilogue.residual, epilogue.bias]
+    flags = [op.tf32, op.transposed, *(place is not None for place in addends), epilogue.relu, op.timed]
+    words: list[Size] = [dtypes.ONNX_CODE[result.dtype], *map(int, flags), workspace_bytes]
+    words += [geometry.batch, geometry.channels, geometry.filters, op.group, len(windows)]
+    words += [size for window in [*windows, _ONE_PIXEL][:MAX_AXES] for size in vars(window).values()]
+    words += [inputs[0].address, inputs[1].address, result.address]
+    words += [0 if place is None else inputs[1 + place].address for place in addends]
+    device.call(Routine.CONVOLUTION, [*words, workspace])
+
+
+def _generate(how: schedule.Depthwise | schedule.Tile, *problem: Any) -> Kernel:
+    return _depthwise(how, *problem) if isinstance(how, schedule.Depthwise) else _implicit(how, *problem)
+
+
+def _depthwise(how: schedule.Depthwise, geometry: Geometry, image: Buffer, weight: Buffer, target: Target) -> Kernel:
+    kernel, (*outer, last) = Kernel(), geometry.windows
+    vectors, runs = geometry.filters // how.lanes, ceiling_divide(last.count, how.items)
+    rows, slices = geometry.batch * product(window.count for window in outer), -(-vectors >> how.slice_bits)
+    deep = THREADS >> how.slice_bits
+    blocks = slices * (ceiling_divide(rows, deep) * runs if outer else ceiling_divide(rows * runs, deep))
+    kernel.covers(blocks * THREADS)
+    tap_rows = math.prod(window.taps for window in outer)
+    grid: list[Size | Divisor] = [
+        Divisor(slices),
+        Divisor(runs),
+        how.slice_bits,
+        vectors,
+        rows * runs,
+        last.count,
+        tap_rows,
+    ]
+    parameters = [C_TYPES[image.dtype], len(geometry.windows), how.items, how.lanes, last.taps, last.stride]
+    arguments = f"{kernel.structure('DepthwiseGrid', grid)}, {_sliding(kernel, geometry, image, weight, runs)}"
+    head = f"const Depthwise<{', '.join(map(str, parameters))}> at(block, {arguments});"
+    lines = [head, *_epilogue(kernel, geometry, target, how.items, how.lanes)]
+    kernel.add("depthwise", blocks, lines)
+    return kernel
+
+
+def _implicit(tile: schedule.Tile, geometry: Geometry, image: Buffer, weight: Buffer, target: Target) -> Kernel:
+    kernel, dtype = Kernel(tile.threads, tile.resident, prefetches=True), image.dtype
+    kernel.include("mma", "wgmma")
+    windows, column_tiles = product(geometry.shape[:-1]), -(-geometry.filters // tile.columns)
+    vectors, lanes = geometry.channels * dtype.itemsize // VECTOR_BYTES, schedule.lanes_of(geometry, dtype)
+    depth = vectors * math.prod(window.taps for window in geometry.windows)
+    grid: list[Size | Divisor] = [Divisor(column_tiles), Divisor(vectors), windows, geometry.filters, depth]
+    shape = [len(geometry.windows), tile.rows, tile.columns, tile.across, tile.stages, tile.unit, tile.lag, lanes]
+    swept = tile.threads * lanes // tile.columns
+    items = min(tile.rows // swept, 4)
+    sliding = _sliding(kernel, geometry, image, weight, geometry.windows[-1].count)
+    sweeps = [f"const Tile::Sweeps<{items}> at(tile, first);", *_epilogue(kernel, geometry, target, items, lanes)]
+    lines = [
+        f"typedef Implicit<{C_TYPES[dtype]}, {', '.join(map(str, shape))}> Tile;",
+        f"const Tile tile(block, {kernel.structure('ImplicitGrid', grid)}, {sliding});",
+        '_Pragma("unroll 1")',
+        *block(f"for (u32 first = 0; first < {tile.rows}; first += {items * swept})", sweeps),
+    ]
+    kernel.add("implicit", ceiling_divide(windows, tile.rows) * column_tiles, lines, tile.shared_bytes(dtype))
+    return kernel
+
+
+def _sliding(kernel: Kernel, geometry: Geometry, image: Buffer, weight: Buffer, runs: Size) -> str:
+    """`runs` stands for the count of the last axis."""
+    kernel.include("sliding")
+    kernel.covers(image.count)
+    kernel.covers(weight.count)
+    step: Size = geometry.channels
+    axes: list[Size | Divisor] = []
+    for window in reversed(geometry.windows):
+        kernel.covers(window.before + window.size + window.after)
+        divisors = [Divisor(window.count if axes else runs), Divisor(window.taps)]
+        axes[:0] = [*divisors, window.size, window.stride, window.dilation, window.before, step]
+        step = step * window.size
+    return kernel.structure(f"Sliding<{len(geometry.windows)}>", [image.address, weight.address, step, *axes])
+
+
+def _epilogue(kernel: Kernel, geometry: Geometry, target: Target, items: int, lanes: int) -> list[str]:
+    body, live = Body(kernel, items, lanes), flag("at.live(i)", BY_ITEM)
+    pixel = axis("at.pixel(i)", as_extent(product(geometry.shape[:-1])), BY_ITEM)
+    first = weighted_sum([(pixel, geometry.filters), (axis("at.column", geometry.filters // lanes), lanes)])
+    body.store(target.buffer, first, Reader().read(target.tensor, first + lane_index(lanes), live), live)
+    return body.lines

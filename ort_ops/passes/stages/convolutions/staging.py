@@ -1,0 +1,122 @@
+"""Makes a stage of each channels-last convolution, and of the pointwise steps after it."""
+
+import dataclasses
+from collections.abc import Container
+from typing import Any
+
+import onnx_ir as ir
+
+from ort_ops import dtypes
+from ort_ops.graph import editing
+from ort_ops.graph.bodies import make_node
+from ort_ops.ops.convolution import Convolution
+from ort_ops.ops.fused import Program
+from ort_ops.ops.table import Kind, reads_sizes
+from ort_ops.passes import cost
+from ort_ops.passes.fusion import regions
+from ort_ops.passes.fusion.groups import Group
+from ort_ops.passes.fusion.units import Unit, translate
+from ort_ops.passes.report import FusedRegion
+from ort_ops.passes.stages.convolutions.lowering import SLIDING
+from ort_ops.passes.state import State
+from ort_ops.schedule import convolutions as schedule
+
+_MOST_STEPS = 16
+
+
+def make_stages(state: State, leave: Container[ir.Node]) -> bool:
+    changed = False
+    for graph in editing.all_graphs(state.model.graph):
+        order = {node: place for place, node in enumerate(graph)}
+        # Backwards, so that a sum of two convolutions goes to the later one.
+        for node in [node for node in reversed(graph) if SLIDING in node.meta]:
+            state.report.regions.append(_Stage(node, state, leave, order).insert(graph))
+            changed = True
+    return changed
+
+
+class _Stage:
+    def __init__(self, node: ir.Node, state: State, leave: Container[ir.Node], order: dict[ir.Node, int]) -> None:
+        self.node, self.state, self.facts, self.leave, self.order = node, state, state.facts, leave, order
+        transposes: list[Any] = [value and value.producer() for value in node.inputs]
+        self.factors: list[ir.Value] = [each.inputs[0] for each in transposes]
+        self.core: list[ir.Node] = [*transposes, node, *node.outputs[0].consumers()]
+        self.sums = self.core[-1].outputs[0]
+
+    def insert(self, graph: ir.Graph) -> FusedRegion:
+        state, target = self.state, self.state.settings.engine
+        assert target is not None
+        sliding = dataclasses.asdict(self.node.meta[SLIDING])
+        op = Convolution(Program(0, 1, (), (), (0,)).encode(), **sliding, tf32=target.tf32, timed=target.timed)
+        units = self._epilogue()
+        program, others = self._program(units)
+        dtype, weight = dtypes.from_onnx(self.facts.dtype(self.sums) or 0), self.facts.guess(self.factors[1]) or ()
+        if not schedule.is_generated(op, dtype, weight, target.architecture):
+            # Regions take the rest, along with what comes after it.
+            shapes = [self.facts.guess(value) or () for value in (self.sums, *others)]
+            units = self._private(units[: schedule.library_epilogue(op, program, shapes).steps])
+            program, others = self._program(units)
+
+        members, inputs = [*self.core, *(unit.nodes[0] for unit in units)], [*self.factors, *others]
+        result, name = members[-1].outputs[0], editing.label(self.node)
+        op = dataclasses.replace(op, epilogue=program.encode())
+        stage = make_node(op, inputs, 1, state.bodies.names.node(f"{name}/stage"))
+        state.bodies.attach(stage, members, inputs, [result], constant=self.facts.constant)
+        graph.insert_after(members[-1], stage)
+        self.order[stage], self.facts[stage.outputs[0]] = self.order[members[-1]], self.facts[result]
+        stage.outputs[0].name = state.bodies.names.value(f"{result.name}/unfused")
+        regions.hand_over(result, stage.outputs[0], self.facts, name_sizes=False)
+        for member in members[len(self.core) - 1 : -1]:
+            for reader in filter(reads_sizes, member.outputs[0].consumers()):
+                editing.set_input(reader, 0, stage.outputs[0])
+        shown = [self.node, *members[len(self.core) :]]
+        labels, op_types = tuple(map(editing.label, shown)), tuple(member.op_type for member in shown)
+        editing.remove(*members)
+        return FusedRegion(str(stage.name), labels, op_types, 2 * len(units) * cost.value_bytes(self.facts, self.sums))
+
+    def _epilogue(self) -> list[Unit]:
+        """The pointwise steps that follow from the sums, up to one whose result is all that is needed of them."""
+        units: list[Unit] = []
+        waiting = set(self.sums.consumers())
+        while (waiting := {each for each in waiting if not reads_sizes(each)}) and len(units) < _MOST_STEPS:
+            if not all(each in self.order and each not in self.leave for each in waiting):
+                break
+            node = min(waiting, key=self.order.__getitem__)
+            unit = translate(node, self.facts, self.state.opset, allow_contrib=True)
+            if unit is None or unit.operator.kind is not Kind.POINTWISE or unit.sizes or len(unit.nodes) > 1:
+                break
+            if self.facts.guess(unit.outputs[0]) != self.facts.guess(self.sums):
+                break
+            units.append(unit)
+            waiting = (waiting - {node}) | set(unit.outputs[0].consumers())
+        return self._private(units)
+
+    def _private(self, units: list[Unit]) -> list[Unit]:
+        """As many of the first as leave no other value that must be written."""
+        while units and not self._is_closed(units):
+            units = units[:-1]
+        return units
+
+    def _is_closed(self, units: list[Unit]) -> bool:
+        members, inner = {unit.nodes[0] for unit in units}, [self.sums, *(unit.outputs[0] for unit in units[:-1])]
+        makers = {value.producer() for unit in units for _, value in unit.tensors if value not in inner}
+        latest = max((self.order.get(each, -1) for each in makers if each and not self._is_fixed(each)), default=-1)
+
+        def can_wait(reader: ir.Node, value: ir.Value) -> bool:
+            """For the sizes of the result. No input of the stage may depend on them."""
+            dims = self.facts[value].dims
+            is_alike = dims is not None and dims == self.facts[units[-1].outputs[0]].dims
+            return reads_sizes(reader) and is_alike and self.order.get(reader, -1) > latest
+
+        return not any(value.is_graph_output() for value in inner) and all(
+            reader in members or can_wait(reader, value) for value in inner for reader in value.consumers()
+        )
+
+    def _is_fixed(self, node: ir.Node) -> bool:
+        return all(self.facts[value].fixed for value in node.outputs)
+
+    def _program(self, units: list[Unit]) -> tuple[Program, list[ir.Value]]:
+        """Its first input is the sums. The list holds the others."""
+        group = Group([units[-1].outputs[0] if units else self.sums], 0, units=dict.fromkeys(units))
+        tensors = [self.sums, *(value for value in group.inputs()[1] if value is not self.sums)]
+        return regions.program(group, tensors), tensors[1:]
