@@ -121,7 +121,7 @@ def _call(
     output = Matrices.packed(address, *sums.shape[1:])
     matrices = [*factors, epilogue.addend or output, output]
     has_bias, has_addend = epilogue.bias_address is not None, epilogue.addend is not None
-    flags = [dtypes.ONNX_CODE[sums.stored.dtype], op.tf32, epilogue.activation, has_bias, has_addend, op.timed]
+    flags = [dtypes.ONNX_CODE[sums.stored.dtype], op.tf32, epilogue.gelu, has_bias, has_addend, op.timed]
     words: list[Size] = [*map(int, flags), *sums.shape, inner]
     for each in matrices:
         words += [int(each.transposed), each.leading, each.batch_stride]

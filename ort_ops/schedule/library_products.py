@@ -1,7 +1,6 @@
 """What cuBLASLt can do of a product: the factors that it reads in place, and the epilogues that it has."""
 
 import math
-from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -21,14 +20,6 @@ from ort_ops.schedule.card import VECTOR_BYTES, aligned
 WORKSPACE_BYTES = 4 << 20
 
 
-class Activation(IntEnum):
-    """By cuBLASLt's numbers."""
-
-    NONE = 0
-    RELU = 2
-    TANH_GELU = 32
-
-
 class Matrices(NamedTuple):
     """A batch of them. `leading` is the step from row to row, or from column to column if they are `transposed`."""
 
@@ -43,13 +34,16 @@ class Matrices(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """`activation(alpha * product + beta * addend + bias)`, with one element of the bias for each column."""
+    """`alpha * product + beta * addend + bias`, with one element of the bias for each column, and maybe a tanh GELU.
+
+    The library has a ReLU too, but some of its kernels turn a NaN into 0 there.
+    """
 
     alpha: float = 1.0
     beta: float = 0.0
     addend: Matrices | None = None
     bias_address: Size | None = None
-    activation: Activation = Activation.NONE
+    gelu: bool = False
 
     @property
     def adds(self) -> bool:
@@ -88,12 +82,13 @@ def epilogue_of(output: Lazy, sums: Buffer, shape: Shape) -> Epilogue | None:
     if output.dtype != sums.dtype or output.reductions or is_empty(shape) or not prefer(output.count == product(shape)):
         return None
     grid = Grid(shape)
-    activation, value = _activated(_unrounded(Reader().read(output, grid.index, None), sums.dtype), sums.dtype)
-    terms = _terms(value, 1.0, sums.dtype) or []
+    value = _unrounded(Reader().read(output, grid.index, None), sums.dtype)
+    argument = _gelu_argument(value, sums.dtype)
+    terms = _terms(argument or value, 1.0, sums.dtype) or []
     own = [factor for load, factor in terms if load.buffer is sums and load.index is grid.index]
     if len(own) != 1 or not all(_is_ordinary(factor) for _, factor in terms):
         return None
-    epilogue = Epilogue(own[0], activation=activation)
+    epilogue = Epilogue(own[0], gelu=argument is not None)
     for load, factor in terms:
         if load.buffer is sums and load.index is grid.index:
             continue
@@ -123,17 +118,15 @@ def _unrounded(value: Scalar, dtype: DType) -> Scalar:
     return value
 
 
-def _activated(value: Scalar, dtype: DType) -> tuple[Activation, Scalar]:
-    if isinstance(value, Call) and value.function == "relu":
-        return Activation.RELU, value.arguments[0]
+def _gelu_argument(value: Scalar, dtype: DType) -> Scalar | None:
     # The library's tanh is an approximation, good for 11 bits.
     if isinstance(value, Call) and value.function == "multiply" and dtype in dtypes.HALVES:
         argument = value.arguments[0]
         if argument.dtype == dtypes.FLOAT32:
             x = Term(IndexMaps(), Lazy(dtypes.FLOAT32, (), lambda index, when: argument), dtype == dtypes.FLOAT16)
             if Reader().read(tanh_gelu(x).tensor, constant_index(0), None) is value:
-                return Activation.TANH_GELU, argument
-    return Activation.NONE, value
+                return argument
+    return None
 
 
 def _terms(value: Scalar, factor: float, dtype: DType) -> list[tuple[Load, float]] | None:

@@ -1,5 +1,7 @@
 """Products through cuBLASLt, or the emulator's stand-in for it."""
 
+import functools
+import random
 from unittest import mock
 
 import ml_dtypes
@@ -113,14 +115,14 @@ EPILOGUES = {
     "residual": (lambda r, y, bias, x, n: r.Add(x, y), "C"),
     "all": (lambda r, y, bias, x, n: r.Sub(r.Add(r.Mul(y, n(0.5)), bias), r.Div(x, n(4))), "C"),
     "reshaped": (lambda r, y, bias, x, n: r.Reshape(r.Add(y, bias), [18, 4, 6]), "C"),
-    "relu": (lambda r, y, bias, x, n: r.Relu(r.Add(r.Add(y, bias), x)), "C"),
+    "relu": (lambda r, y, bias, x, n: r.Relu(r.Add(r.Add(y, bias), x)), "CK"),
     "scaled bias": (lambda r, y, bias, x, n: r.Mul(r.Add(y, bias), n(2)), "CK"),
     "two residuals": (lambda r, y, bias, x, n: r.Add(r.Add(y, x), x), "CK"),
     "twice": (lambda r, y, bias, x, n: r.Sub(y, y), "CK"),
     "times zero": (lambda r, y, bias, x, n: r.Add(y, r.Mul(x, n(0))), "CK"),
     "number": (lambda r, y, bias, x, n: r.Add(y, n(3)), "CK"),
     "erf": (lambda r, y, bias, x, n: r.Gelu(r.Add(y, bias)), "CK"),
-    "after the activation": (lambda r, y, bias, x, n: r.Add(r.Relu(y), x), "CK"),
+    "after the activation": (lambda r, y, bias, x, n: r.Add(r.FastGelu(y), x), "CK"),
     "rounded to integers": (lambda r, y, bias, x, n: r.Cast(r.Cast(y, to=6), to=10), "CK"),
     "transposed": (lambda r, y, bias, x, n: transposed(r, y, 1, 0, 2), "CK"),
 }
@@ -220,6 +222,38 @@ def test_long_sums_are_in_float32(machine):
     op, *inputs = product_of(lambda r: [a, b])
 
     np.testing.assert_array_equal(run_kernels(machine, op, inputs)[0], 1)
+
+
+@pytest.mark.parametrize(("machine", "count"), [("emulator", 40), pytest.param("cuda", 400, marks=pytest.mark.gpu)])
+def test_the_library_has_an_algorithm_for_every_form(machine, count):
+    for seed in range(count):
+        assert check(machine, *random_product(random.Random(seed))) == "C", seed
+
+
+def random_product(rng):
+    dtype, batch = rng.choice([F16, BF16, F32]), rng.choice([1, 1, 3])
+    rows, inner, columns = (rng.choice([least, 2, 7, 8, 12, 33, 64, 130]) for least in (1, 1, 3))
+    swaps, batches = [rng.random() < 0.5 for _ in range(2)], rng.choice([(batch, batch), (1, batch)])
+    shapes = [(rows, inner), (inner, columns)]
+    factors = [normal((batches[n], *shapes[n][:: -1 if swaps[n] else 1]), dtype, n) for n in range(2)]
+    addends = [normal((columns,), dtype, 2), normal((rng.choice([1, batch]), rows, columns), dtype, 3)]
+    addends, gelu = [each for each in addends if rng.random() < 0.6], dtype != F32 and rng.random() < 0.4
+
+    def before(r):
+        return [transposed(r, x, 0, 2, 1) if swap else x for x, swap in zip(factors, swaps, strict=True)] + addends
+
+    def after(r, *terms):
+        total = functools.reduce(r.Add, terms)
+        return [r.FastGelu(total) if gelu else total]
+
+    return product_of(before, after)
+
+
+@pytest.mark.gpu
+def test_a_batch_larger_than_a_grids_axis():
+    a, b, bias = normal((70_000, 2, 3)), normal((70_000, 3, 4)), normal((4,))
+
+    assert check("cuda", *product_of(lambda r: [a, b, bias], lambda r, y, bias: [r.Add(y, bias)])) == "C"
 
 
 def run_rows(rows, columns, **attributes):

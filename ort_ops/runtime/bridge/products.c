@@ -87,7 +87,7 @@ static int describe(Description* description, const Problem* problem, int64_t bi
   *description = (Description){lt};
   const int type = form->type == FLOAT32 ? LT_FLOAT32 : form->type == FLOAT16 ? LT_FLOAT16 : LT_BFLOAT16;
   const int compute = type == LT_FLOAT32 && form->tf32 ? LT_COMPUTE_TF32 : LT_COMPUTE_FLOAT32;
-  const uint32_t epilogue = (form->has_bias ? LT_BIAS : 0) | form->activation;
+  const uint32_t epilogue = (form->has_bias ? LT_BIAS : 0) | (form->gelu ? LT_GELU : 0);
   if (lt->MatmulDescCreate(&description->operation, compute, LT_FLOAT32)) return LT_INVALID_VALUE;
   void* operation = description->operation;
   bool failed = SET(MatmulDesc, operation, LT_TRANSPOSE_A, int32_t, form->layouts[RIGHT].transposed) ||

@@ -5,7 +5,7 @@
 #include "cublaslt.h"
 #include "gpu.h"
 
-// output = activation(alpha * left * right + beta * addend + bias), for each of a batch.
+// output = alpha * left * right + beta * addend + bias, for each of a batch, and then maybe the tanh form of GELU.
 enum { LEFT, RIGHT, ADDEND, OUTPUT_MATRIX, MATRICES };
 
 enum { FLOAT32 = 1, FLOAT16 = 10, BFLOAT16 = 16 };  // ONNX's codes.
@@ -17,7 +17,7 @@ typedef struct {
 
 typedef struct {
   int64_t type;
-  int64_t tf32, activation, has_bias, has_addend;
+  int64_t tf32, gelu, has_bias, has_addend;
   int64_t may_time;  // Whether the algorithm, and so the rounding, may change while the process runs.
   int64_t batch, rows, columns, inner;
   Layout layouts[MATRICES];

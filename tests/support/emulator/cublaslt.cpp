@@ -90,7 +90,7 @@ void multiply(const Operation& operation, float alpha, float beta, const Matrix&
         for (int64_t n = 0; n < inner; ++n) sum += left[row * inner + n] * right[column * inner + n];
         float x = alpha * (float)sum + (beta ? beta * read(c.layout, c.at(batch, row, column)) : 0);
         if (operation.epilogue & BIAS) x += read(d.layout, operation.bias + row * bytes(d.layout));
-        if (operation.epilogue & RELU) x = x < 0 ? 0 : x;
+        if (operation.epilogue & RELU) x = x > 0 ? x : 0;  // As some of its kernels do.
         if (operation.epilogue & GELU) x *= (1 + std::tanh(0.7978845608 * (x + 0.044715 * x * x * x))) / 2;
         write(d.layout, d.at(batch, row, column), x);
       }
