@@ -126,7 +126,7 @@ class Kernel:
 
     def assemble(self) -> Launch:
         body = "const i64* words = arguments.words;\nu32 block = blockIdx.x;\n"
-        body += "" if self._prefetches else "await_inputs();\nlet_next_start();\n"
+        body += "" if self._prefetches else "let_next_start();\nawait_inputs();\n"
         for blocks, text in self._parts[:-1]:
             count = f"(u32){self.word(blocks)}"
             body += f"if (block < {count}) {{\n{_indented(text)}\n  return;\n}}\nblock -= {count};\n"
