@@ -14,9 +14,14 @@ import typer
 
 from ort_ops.cli import bench, check, comparison, doctor, feeds, reports, running, seeding, terminal, user_code
 from ort_ops.cli.bench import charts, timing
+from ort_ops.cuda import driver
 from ort_ops.errors import InvalidInput, InvalidModel, OrtOpsError
+from ort_ops.passes import engines, state
+from ort_ops.passes.report import Report
 from ort_ops.passes.wishes import Wishes
 from ort_ops.rewrite import api
+from ort_ops.rewrite.engines import for_engine
+from ort_ops.schedule.card import H100
 from ort_ops.storage import files
 
 EXIT_NEGATIVE = 1  # The command worked, and its answer is no.
@@ -103,6 +108,9 @@ def inspect(
     inputs: Inputs = None,
     dims: Dims = None,
     shapes: Shapes = None,
+    session: Annotated[
+        bool, typer.Option("--session", help="Say what a CUDA session would do. It needs no GPU.")
+    ] = False,
     verbose: Verbose = False,
     imports: Imports = None,
     as_json: Json = False,
@@ -110,11 +118,16 @@ def inspect(
     """Say what rewrite would take and decline, and write nothing."""
     user_code.load(imports)
     examples = _examples(model, inputs, feeds.Recipe.parse(dims or (), shapes or ()), fix)
-    result = _rewritten(model, target, select, repair, examples, keep, fix)
-    if as_json:
-        terminal.print_json(result.report.to_dict())
+    if not session:
+        report = _rewritten(model, target, select, repair, examples, keep, fix).report
+    elif (target, select) == (Target.native, Select.profitable):
+        report = _session_report(model, repair, examples, keep, fix)
     else:
-        reports.show_rewrite(result.report, verbose)
+        raise InvalidInput("--session describes engines, which --target and --select would turn off. Leave those out.")
+    if as_json:
+        terminal.print_json(report.to_dict())
+    else:
+        reports.show_rewrite(report, verbose)
 
 
 @app.command()
@@ -133,7 +146,10 @@ def restore(model: Model, output: Output, imports: Imports = None, as_json: Json
 @app.command()
 def verify(
     first: Annotated[Path, typer.Argument(metavar="A", help="The model that gives the reference.")],
-    second: Annotated[Path, typer.Argument(metavar="B", help="The model to check against it.")],
+    second: Annotated[
+        Path | None,
+        typer.Argument(metavar="B", help="The model to check against it, or else ort_ops.InferenceSession(A)."),
+    ] = None,
     inputs: Inputs = None,
     dims: Dims = None,
     shapes: Shapes = None,
@@ -149,15 +165,17 @@ def verify(
     user_code.load(imports)
     if not all(bound is None or 0 <= bound < math.inf for bound in (rtol, atol)):
         raise InvalidInput("--rtol and --atol must be finite, and 0 or more.")
-    models = [files.read(first), files.read(second)]
+    models = [files.read(first), files.read(second or first)]
     _check_comparable(*models)
     same_draws = seeding.give_seeds(models[0]) == seeding.give_seeds(models[1])
     arrays = feeds.obtain(models[0], inputs, feeds.Recipe.parse(dims or (), shapes or (), ranges or (), seed))
     where = running.choose_device(device.value)
     results = []
     for path, model in zip((first, second), models, strict=True):
-        with terminal.progress(f"Running {path}"):
-            results.append(_outputs(model, path, arrays, where, generated=inputs is None))
+        with terminal.progress(f"Running {path or 'our session'}"):
+            session = running.open_session(model, path or first, where, with_ops=True, rewrites=path is None)
+            with running.explained(f"{str(path or first)!r} failed to run", _input_remedy(inputs is None)):
+                results.append(running.run(session, arrays))
     outcomes = comparison.compare(results[0], results[1], comparison.Tolerance(rtol, atol))
 
     agree = not any(outcome.difference for outcome in outcomes)
@@ -170,6 +188,8 @@ def verify(
         terminal.print_json({"agree": agree, "device": where, "inputs": feeds.describe(arrays), "outputs": outputs})
     else:
         reports.show_inputs(feeds.describe(arrays), "given" if inputs else "generated")
+        if second is None:
+            reports.show_engines(session.report)
         reports.show_comparison(outcomes, where)
     raise typer.Exit(0 if agree else EXIT_NEGATIVE)
 
@@ -214,17 +234,19 @@ def time_sessions(
     arrays = feeds.obtain(original, inputs, recipe)
     contest = bench.Contest(model, rewritten, running.choose_device(device.value), arrays, imports or (), wishes)
     with running.explained("A run failed", _input_remedy(inputs is None)):
-        result = bench.measure(contest, (feeds.generate(original, each) for each in others), rounds, seconds)
+        result, report = bench.measure(contest, (feeds.generate(original, each) for each in others), rounds, seconds)
     if contest.device == "cpu" and not rewritten:
         terminal.note("On the CPU, only what stock ONNX Runtime cannot run is rewritten, so expect no gain.")
     if profile:
-        result |= bench.break_down(contest, result["median_ms"]["rewritten"])
+        result |= bench.break_down(contest, result["median_ms"]["rewritten"], report)
     if chart and "profile" in result:
         charts.draw(result["profile"], chart)
     if as_json:
         terminal.print_json(result)
     else:
         reports.show_inputs(feeds.describe(arrays), "given" if inputs else "generated")
+        if report:
+            reports.show_engines(report)
         reports.show_bench(result)
 
 
@@ -255,6 +277,15 @@ def _rewritten(
         )
 
 
+def _session_report(model: Path, repair: bool, examples: feeds.Feeds | None, keep: Keep, fix: Fix) -> Report:
+    card = H100 if driver.why_unusable() else driver.gpu(0).card
+    target, sizes = state.Target(card.architecture), feeds.fixed_sizes(fix)
+    with terminal.progress("Rewriting"):
+        outcome, _ = for_engine(model, target, example_inputs=examples, repair=repair, keep=keep or (), sizes=sizes)
+        engines.form(outcome)
+    return outcome.report
+
+
 def _save(model: onnx.ModelProto, output: Path, source: Path) -> list[str]:
     with terminal.progress("Writing") as advance:
         return [str(path) for path in files.save(model, output, source, advance)]
@@ -266,12 +297,6 @@ def _check_comparable(first: onnx.ModelProto, second: onnx.ModelProto) -> None:
         raise InvalidModel(f"The models have different inputs: {terminal.listed(a)} against {terminal.listed(b)}.")
     if not first.graph.output:
         raise InvalidModel("The first model has no outputs, so there is nothing to compare.")
-
-
-def _outputs(model: onnx.ModelProto, path: Path, arrays: feeds.Feeds, device: str, generated: bool) -> dict:
-    session = running.open_session(model, path, device, with_ops=True)
-    with running.explained(f"{str(path)!r} failed to run", _input_remedy(generated)):
-        return running.run(session, arrays)
 
 
 def _input_remedy(generated: bool) -> str:

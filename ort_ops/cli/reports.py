@@ -9,7 +9,16 @@ from ort_ops.cli.check import Verdict
 from ort_ops.cli.comparison import Outcome
 from ort_ops.cli.doctor import Finding
 from ort_ops.cli.terminal import listed, say
-from ort_ops.passes.report import UNCHANGED, Report, by_reason, counted, fixed_sizes, fusion_summary, sections
+from ort_ops.passes.report import (
+    UNCHANGED,
+    Report,
+    by_reason,
+    counted,
+    engine_summary,
+    fixed_sizes,
+    fusion_summary,
+    sections,
+)
 
 _SHORT_LIST = 3
 _BAR = 16  # characters
@@ -34,6 +43,7 @@ def show_rewrite(report: Report, verbose: bool) -> None:
             say(f"{count:>6} x {' '.join(op_types)}")
         if len(shown) < len(patterns):
             say(f"{'':>8} and {counted(len(patterns) - len(shown), 'other pattern')}; --verbose shows them", "dim")
+    show_engines(report, verbose)
     for heading, decisions in sections(report):
         say(heading, "bold")
         for (op_type, reason), group in by_reason(decisions).items():
@@ -47,6 +57,13 @@ def show_rewrite(report: Report, verbose: bool) -> None:
         say(f"Inlined functions: {listed(report.inlined_functions, max(limit, 5))}")
     for note in report.notes:
         say(note, "yellow")
+
+
+def show_engines(report: Report, verbose: bool = False) -> None:
+    for line in engine_summary(report):
+        say(line, "bold")
+    for name, op_type in report.stock_nodes if verbose and report.engines else ():
+        say(f"{'':>8} {op_type} {name!r}", "dim")
 
 
 def show_check(verdict: Verdict) -> None:
@@ -77,7 +94,7 @@ def show_bench(result: Mapping[str, Any]) -> None:
         title = f"Milliseconds on {counted(varied['sizes'], 'other size')}, each run once:"
         _show_times(title, varied, {"median_ms": "median", "mean_ms": "mean", "p99_ms": "99th pct"})
     if rows := charts.leading(result.get("profile", [])):
-        say("Where the time goes, in milliseconds, with each node run to its end:", "bold")
+        say("Where the time goes, in milliseconds, with each node or stage run alone:", "bold")
         longest = max(row[f"{side}_ms"] for row in rows for side in charts.SIDES) or 1
         say((" " * 28 + "".join(f"{side:>10}{'nodes':>7}{'':{_BAR + 1}}" for side in charts.SIDES)).rstrip())
         for row in rows:

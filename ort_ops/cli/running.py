@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ from ort_ops.cli.feeds import Feeds
 from ort_ops.cuda import driver, libraries
 from ort_ops.errors import OrtOpsError, Unavailable
 from ort_ops.registration import register
+from ort_ops.session import InferenceSession
 from ort_ops.session.ort_options import DATA_FOLDER
 from ort_ops.stock_ort import CPU, CUDA
 from ort_ops.storage import external_data, files
@@ -68,10 +70,14 @@ def open_session(
     device: str,
     *,
     with_ops: bool,
+    rewrites: bool = False,
     use_tf32: bool = False,
     options: onnxruntime.SessionOptions | None = None,
 ) -> onnxruntime.InferenceSession:
-    """A stock session, which has our kernels if `with_ops`. The locations of `model`'s external data are edited."""
+    """A stock session, which has our kernels if `with_ops`, or ours if it `rewrites`.
+
+    The locations of `model`'s external data are edited.
+    """
     libraries.load()
     options = options or quiet_options()
     if source is not None and (folder := external_data.point_at_real_files(model, source)):
@@ -79,7 +85,7 @@ def open_session(
     if with_ops:
         register(options, None if device == "cuda" else device)  # Without CuPy, the native nodes still run there.
     with explained(f"ONNX Runtime cannot load {str(source or 'the model')!r}"):
-        session = stock_ort.StockSession(
+        session = (InferenceSession if rewrites else stock_ort.StockSession)(
             files.serialize(model), options, providers(device, use_tf32=use_tf32), enable_fallback=False
         )
     return on_device(session, device)
@@ -133,5 +139,6 @@ def _to_array(value: onnxruntime.OrtValue) -> np.ndarray:
     dtype = onnx.helper.tensor_dtype_to_np_dtype(value.element_type())
     if dtype.isbuiltin == 1:
         return value.numpy()
-    content = ctypes.string_at(value.data_ptr(), size) if (size := value.tensor_size_in_bytes()) else b""
+    size = math.prod(value.shape()) * dtype.itemsize
+    content = ctypes.string_at(value.data_ptr(), size) if size else b""
     return np.frombuffer(content, dtype).reshape(value.shape())

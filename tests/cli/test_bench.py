@@ -6,8 +6,10 @@ import onnx
 import pytest
 
 import ort_ops
+from ort_ops.cli import apart, bench, running
 from ort_ops.cli.bench import charts, profiles
-from tests.support import models
+from ort_ops.passes.report import Engine, Report
+from tests.support import emulated, models
 from tests.support.command import ort_ops_command as run
 
 CHAIN = "g (float[n, 512] x) => (float[n, 512] y) { a = Abs(x) b = Sqrt(a) c = Neg(b) y = Exp(c) }"
@@ -84,7 +86,7 @@ def test_each_kind_of_stock_work_gets_its_remedy():
 
     assert list(advice) == ["MatMul (40%)", "GridSample (15%)", "Unique (CPU) (10%)", "Split (9%)"]
     assert groups[0].ms == pytest.approx(0.4)
-    for remedy, words in zip(advice.values(), ("float16", "custom_op", "on the CPU", "can fuse"), strict=True):
+    for remedy, words in zip(advice.values(), ("InferenceSession", "custom_op", "on the CPU", "can fuse"), strict=True):
         assert words in remedy
 
 
@@ -94,6 +96,51 @@ def test_a_run_of_tiny_nodes_is_pointed_to_a_cuda_graph():
     products, launches = profiles.advise(groups, run_ms=1)
 
     assert "float16" not in products and "100 nodes" in launches and "enable_cuda_graph" in launches
+
+
+def test_an_engines_launches_do_not_count_as_nodes():
+    groups = profile_of(*[("Fused", 10, "CUDA", "float")] * 100, ("Conv", 500, "CUDA", "float"))
+    report = Report("native", "profitable", notes=["Why."], engines=[Engine("e", (("a", "Fused"),) * 100)])
+
+    convolutions, note = profiles.advise(groups, run_ms=1, report=report)
+
+    assert "float16" in convolutions and note == "Why."
+
+
+LAYER = """g (float[n, 8] x, float[8, 8] w) => (float[n, 8] y) {
+    p = MatMul(x, w) s = Softmax<axis = 0>(p) q = MatMul(s, w) [odd] h = Hardmax(q) y = Add(h, q)
+}"""
+
+
+@pytest.fixture(params=["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def with_engines(request, tmp_path, monkeypatch):
+    """A model, and the device on which the command's session of it has engines."""
+    onnx.save(models.parse(LAYER), tmp_path / "layer.onnx")
+    with emulated.providers_of(request.param):
+        if request.param == "emulator":
+            monkeypatch.setattr(apart, "run", lambda work, job, *rest: (list(work(job)), 0))
+            monkeypatch.setattr(bench, "_settle", lambda call: call())
+            monkeypatch.setattr(running, "providers", lambda device, use_tf32: [(models.CPU[0], {"use_tf32": 0})])
+        yield tmp_path / "layer.onnx", "--device", "cuda" if request.param == "cuda" else "cpu"
+
+
+def test_an_engines_time_is_shown_by_kind_of_stage(with_engines):
+    result = run("bench", *with_engines, "--rounds", 1, "--json").json()
+
+    after = {row["operator"]: row["rewritten_nodes"] for row in result["profile"] if row["rewritten_ms"]}
+    assert (after["ort_ops Product"], "MatMul" in after, any("Engine" in name for name in after)) == (2, False, False)
+    assert (result["engines"], ["odd", "Hardmax"] in result["stock_nodes"]) == (1, True)
+
+
+def test_verify_and_inspect_show_a_sessions_engines(with_engines, monkeypatch):
+    checked, inspected = run("verify", *with_engines), run("inspect", with_engines[0], "--session", "--verbose")
+
+    assert checked.status == 0 and "Hardmax 'odd'" in inspected.out
+    for done in (checked, inspected):
+        assert "2 Product" in done.out and "1 Hardmax" in done.out
+    ours = ort_ops.InferenceSession
+    monkeypatch.setattr(ours, "run", lambda *given: [each + 1 for each in super(ours, given[0]).run(*given[1:])])
+    assert run("verify", *with_engines).status == 1
 
 
 def test_a_chart_sums_the_small_rows_and_holds_no_markup(tmp_path):

@@ -1,4 +1,4 @@
-"""A trained decoder generates stock's tokens through an engine. It downloads distilgpt2, and needs optimum to export it."""
+"""A trained decoder generates stock's tokens through an engine. It downloads distilgpt2, which optimum exports."""
 
 import numpy as np
 import onnxruntime

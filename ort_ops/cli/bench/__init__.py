@@ -12,6 +12,7 @@ import onnxruntime
 from ort_ops.cli import apart, feeds, running, terminal, user_code
 from ort_ops.cli.bench import profiles, timing
 from ort_ops.cuda import background
+from ort_ops.passes.report import Report
 from ort_ops.passes.wishes import Wishes
 from ort_ops.session import InferenceSession
 from ort_ops.storage import files
@@ -43,7 +44,10 @@ class Contest:
         return running.open_session(model, path, self.device, with_ops=with_ops, use_tf32=True, options=options)
 
 
-def measure(contest: Contest, other_inputs: Iterable[feeds.Feeds], rounds: int, seconds: float) -> dict[str, Any]:
+def measure(
+    contest: Contest, other_inputs: Iterable[feeds.Feeds], rounds: int, seconds: float
+) -> tuple[dict[str, Any], Report | None]:
+    """The figures, and the report of our session if one was timed."""
     with terminal.progress("Loading"):
         sessions = {side: contest.open(side, running.quiet_options()) for side in ("stock", "rewritten", "control")}
     with terminal.progress("Timing") as advance:
@@ -58,6 +62,7 @@ def measure(contest: Contest, other_inputs: Iterable[feeds.Feeds], rounds: int, 
                 times.append(timing.elapsed_ms(running.timed_call(sessions[side], inputs, contest.device)))
     figures = timing.summarise(samples)
     median_ms = figures["median_ms"]
+    report = _report_of(sessions["rewritten"])
     return {
         "device": contest.device,
         "inputs": feeds.describe(contest.inputs),
@@ -67,17 +72,22 @@ def measure(contest: Contest, other_inputs: Iterable[feeds.Feeds], rounds: int, 
         "speedup": median_ms["stock"] / median_ms["rewritten"],
         "noise": abs(median_ms["control"] / median_ms["stock"] - 1),
         **({"varied": {"sizes": len(unseen["stock"]), **timing.summarise(unseen)}} if unseen["stock"] else {}),
-    }
+        **({"engines": len(report.engines), "stock_nodes": report.stock_nodes} if report and report.engines else {}),
+    }, report
 
 
-def break_down(contest: Contest, run_ms: float) -> dict[str, Any]:
+def _report_of(session: onnxruntime.InferenceSession) -> Report | None:
+    return session.report if isinstance(session, InferenceSession) else None
+
+
+def break_down(contest: Contest, run_ms: float, report: Report | None) -> dict[str, Any]:
     """ONNX Runtime's profiler times a node on the host, so it runs in a process whose launches wait for the GPU."""
     with terminal.progress("Profiling"):
         sides, status = apart.run(_profiles, contest, None, {"CUDA_LAUNCH_BLOCKING": "1"})
     if len(sides) < 2:
         terminal.note(f"The profiler's process ended with status {status}, so there is no profile.")
         return {}
-    advice = profiles.advise(sides[1], run_ms) if contest.device == "cuda" else []
+    advice = profiles.advise(sides[1], run_ms, report) if contest.device == "cuda" else []
     return {"profile": profiles.side_by_side(*sides), "advice": advice}
 
 
@@ -94,7 +104,8 @@ def _profiles(contest: Contest) -> Iterator[list[profiles.Group]]:
                 call()
             # It does not escape the names of nodes.
             text = Path(session.end_profiling()).read_text(errors="replace")
-            yield profiles.groups(json.loads(text, strict=False), contest.device)
+            engines = report.engines if (report := _report_of(session)) else []
+            yield profiles.groups(json.loads(text, strict=False), contest.device, engines)
 
 
 def _settle(call: Callable[[], object]) -> None:

@@ -8,6 +8,7 @@ import onnx
 
 from ort_ops import ops, stock_ort
 from ort_ops.ops import names, table
+from ort_ops.passes.report import Engine, Report
 
 RUNS = 3
 
@@ -33,8 +34,9 @@ class Group:
         return f"{'ort_ops ' * self.is_ours}{self.op_type}{' (CPU)' * self.off_device}"
 
 
-def groups(events: Sequence[Mapping[str, Any]], device: str) -> list[Group]:
-    """From the profile's last `RUNS` runs."""
+def groups(events: Sequence[Mapping[str, Any]], device: str, engines: Sequence[Engine] = ()) -> list[Group]:
+    """From the profile's last `RUNS` runs. Each of a profiled session's `engines` has one stage."""
+    kinds = {f"{engine.name}_kernel_time": engine.stages[0][1] for engine in engines}
     starts = sorted(event["ts"] for event in events if event["name"] == "model_run")[-RUNS:]
     found: dict[tuple[str, bool, bool], Group] = {}
     for event in events:
@@ -44,7 +46,9 @@ def groups(events: Sequence[Mapping[str, Any]], device: str) -> list[Group]:
         name, operator = details["op_name"], names.operator_of(details["op_name"])
         # Ours have a number wherever a standard operator has their name.
         is_ours = operator in ops.OPS and (name != operator or not onnx.defs.has(name))
-        if name not in _HOLD_OTHERS:
+        if event["name"] in kinds:
+            operator, is_ours = kinds[event["name"]], True
+        if name not in _HOLD_OTHERS and not (is_ours and operator == "View"):  # In a whole engine, a view is free.
             key = operator if is_ours else name, is_ours, device == "cuda" and details["provider"] == stock_ort.CPU
             group = found.setdefault(key, Group(*key))
             group.ms += event["dur"] / 1e3 / len(starts)
@@ -64,13 +68,15 @@ def side_by_side(stock: Sequence[Group], rewritten: Sequence[Group]) -> list[dic
     return sorted(rows.values(), key=lambda row: -max(row["stock_ms"], row["rewritten_ms"]))
 
 
-def advise(found: Sequence[Group], run_ms: float) -> list[str]:
-    """For the rewritten model on CUDA, whose unprofiled run takes `run_ms`."""
+def advise(found: Sequence[Group], run_ms: float, report: Report | None = None) -> list[str]:
+    """For the rewritten model on CUDA, whose unprofiled run takes `run_ms`. Only a session has a `report`."""
     total_ms, nodes = sum(group.ms for group in found), round(sum(group.nodes for group in found))
+    if report:
+        nodes -= sum(kind != "View" for engine in report.engines for _, kind in engine.stages) - len(report.engines)
     by_remedy: dict[str, list[Group]] = {}
     for group in found:
         if not group.is_ours:
-            by_remedy.setdefault(_remedy(group), []).append(group)
+            by_remedy.setdefault(_remedy(group, is_file=report is None), []).append(group)
     advice = [
         f"{', '.join(group.label for group in members[:4])} ({share:.0%}): {remedy}"
         for remedy, members in by_remedy.items()
@@ -78,15 +84,16 @@ def advise(found: Sequence[Group], run_ms: float) -> list[str]:
     ]
     if run_ms < nodes * _HOST_MS_A_NODE:
         advice.append(f"The run is as long as launching its {nodes} nodes. Try a larger batch, or enable_cuda_graph.")
-    return advice
+    return [*advice, *(report.notes if report else ())]
 
 
-def _remedy(group: Group) -> str:
+def _remedy(group: Group, is_file: bool) -> str:
     if group.off_device or group.op_type.startswith("Memcpy"):
         return "work on the CPU, and copies for it. Export with fixed sizes, or with types that CUDA has kernels for."
     if any(word in group.op_type for word in _LIBRARY_WORK):
-        remedy = "Export the model in float16." if group.in_float32 else "A rewrite cannot speed them up."
-        return f"products and convolutions stay with NVIDIA's libraries. {remedy}"
+        if is_file:
+            return "a file leaves these to ONNX Runtime. Load it with ort_ops.InferenceSession, or use ort-ops compile."
+        return f"engines do not cover these in this form.{' Try the model in float16.' * group.in_float32}"
     if group.op_type in table.OPERATORS and table.OPERATORS[group.op_type].kind:
         return "these can fuse, but would gain nothing where they stand. There is little to do."
     return "these never fuse. To merge one with its neighbours, write an operator with custom_op and a Rule for it."
