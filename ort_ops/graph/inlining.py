@@ -118,9 +118,9 @@ def inline_bodies(model: ir.Model, wanted: Callable[[ir.Node], bool]) -> dict[ir
     return members
 
 
-def inline_rule_bodies(model: ir.Model) -> None:
+def inline_rule_bodies(model: ir.Model, wanted: Callable[[ir.Node], bool] = lambda node: True) -> None:
     """Puts back the nodes that rules replaced by users' operators."""
-    _inline_where(model, lambda node: node.domain not in DOMAINS and ORIGIN_KEY in node.metadata_props)
+    _inline_where(model, lambda n: n.domain not in DOMAINS and ORIGIN_KEY in n.metadata_props and wanted(n))
 
 
 def _inline_where(model: ir.Model, wanted: Callable[[ir.Node], bool]) -> dict[ir.OperatorIdentifier, list[ir.Node]]:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from ort_ops import shapes
+from ort_ops.custom import definition
 from ort_ops.graph import editing, inlining
 from ort_ops.graph.bodies import ORIGIN_KEY
 from ort_ops.passes import extensions, fusion, migration, stages, steering
@@ -24,6 +25,8 @@ from ort_ops.passes.users import rules, user_nodes
 
 def _rewrite(model: ir.Model, settings: Settings, is_first: bool = True) -> State:
     reopened = migration.reopen(model, any_version=settings.engine is not None)
+    if settings.engine and model.functions:  # A session's form has one name for all the bodies of an operator.
+        inlining.inline_rule_bodies(model, lambda node: not definition.find(node.domain, node.op_type))
     if is_first:
         steering.check_kept(model, settings.wishes)
     steering.fix_sizes(model.graph, settings.wishes, settings.example_inputs)

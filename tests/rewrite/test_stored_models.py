@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import ort_ops
+from ort_ops import stock_ort
 from ort_ops.errors import NewerFormat
 from tests.support import emulated, models
 
@@ -66,8 +67,18 @@ def test_a_migration_keeps_every_node_and_tells_their_bodies_apart(stock, name, 
     migrated = ort_ops.rewrite(path).model
     assert sum(bool(node.domain) for node in migrated.graph.node) == custom_nodes
     models.assert_same(stock(migrated, {"x": X}), expected)
-    for model in (path, migrated):
+    for model in (path, migrated) if stock_ort.is_at_least("1.27") else (migrated,):
         models.assert_same(models.Library("cpu").run(model, {"x": X}), expected)
+
+
+@pytest.mark.parametrize("machine", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_session_fuses_the_bodies_of_a_rule_whose_operator_is_not_defined(machine):
+    path = FOLDER / "rule.native.v1.onnx"
+    for model in (path, ort_ops.rewrite(path).model.SerializeToString()):
+        with emulated.providers_of(machine) as providers:
+            session = ort_ops.InferenceSession(model, providers=providers)
+            models.assert_same(session.run(None, {"x": X}), [X + 1, X + 2])
+        assert session.report.regions
 
 
 def test_a_chain_of_casts_of_version_1_still_wraps(providers):

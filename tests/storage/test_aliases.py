@@ -15,8 +15,11 @@ from ort_ops.extensions import carriers
 from ort_ops.ops import names
 from tests.rewrite.test_random_graphs import case
 from tests.support import models
+from tests.support.releases import since
 
 X = np.full((2, 4), 4, np.float32)
+
+follows_detours = since("1.27")
 
 
 @pytest.fixture(params=["numbered", "detours"])
@@ -65,6 +68,7 @@ def test_each_region_runs_its_own_body(stock, ir_version, opset):
 
 
 @pytest.mark.parametrize("optimise", [True, False])
+@follows_detours
 def test_each_of_many_regions_runs_as_a_kernel(device, tmp_path, optimise):
     model, feeds, expected = regions(40)
     rewritten = ort_ops.rewrite(model).model
@@ -155,6 +159,7 @@ def test_built_nodes_run_as_kernels(route, device, tmp_path):
     assert ours == {"Cast*": 2, "Tile*": 3, "Split*": 3, "OneHot*": 2, "WhereIndex*": 2}
 
 
+@follows_detours
 def test_the_error_of_a_kernel_names_its_node(naming, route, device):
     text = """g (float[n,4] x, int64[2] s) => (float[a,4] p, float[b,4] q, float[n,c] r, float[n,d] t) {
         [rows] p, q = Split<num_outputs = 2>(x)  [columns] r, t = Split<axis = 1>(x, s)
@@ -164,6 +169,7 @@ def test_the_error_of_a_kernel_names_its_node(naming, route, device):
         models.Library(device).session(model).run(None, {"x": X, "s": np.array([1, 1])})
 
 
+@follows_detours
 def test_a_detour_survives_the_folding_of_a_shape_beside_it(stock, naming, tmp_path):
     """ONNX Runtime would delete the Neg, whose other reader it has lost sight of."""
     for readers in ("s = Shape(p)  b = Cast<to = 6>(p)", "b = Cast<to = 6>(p)  s = Shape(p)"):
@@ -188,6 +194,7 @@ def test_a_body_that_could_fold_into_a_large_constant_takes_no_detour(naming):
     assert len({node.op_type for node in model.graph.node if node.domain}) == 4
 
 
+@follows_detours
 def test_a_node_that_no_if_could_hold_gets_a_name_with_a_kernel(stock, naming, tmp_path):
     g = ort_ops.GraphBuilder(opset=13)
     x = g.input("x", "float32", (2, 4))
@@ -234,6 +241,7 @@ def test_the_nodes_of_a_rule_run_their_own_bodies(stock, route):
     assert [node.op_type for node in version.graph.node if node.op_type != "Constant"] == ["Add", "Add"]
 
 
+@follows_detours
 def test_the_nodes_of_a_rule_run_as_kernels(route, device, tmp_path):
     outputs, ran = profiled(shifted(route), {"x": X}, device, tmp_path)
     models.assert_same(outputs, [X + 1, X + 2])

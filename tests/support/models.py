@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import math
 from pathlib import Path
 
 import numpy as np
@@ -99,8 +100,8 @@ def run(session, feeds):
 
 
 def _array(value):
-    dtype, size = dtypes.from_onnx(value.element_type()), value.tensor_size_in_bytes()
-    content = ctypes.string_at(value.data_ptr(), size) if size else b""
+    dtype, size = dtypes.from_onnx(value.element_type()), math.prod(value.shape())
+    content = ctypes.string_at(value.data_ptr(), size * dtype.itemsize) if size else b""
     return np.frombuffer(content, dtype).reshape(value.shape())
 
 
