@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -129,6 +130,32 @@ def test_threads_share_a_session(machine, providers):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
+
+
+def test_warming_gives_each_stage_a_specialised_plan(machine, providers):
+    session = session_of(MODEL, providers, specialise=True)
+    session.warm({"x": noise(5, 8)})
+    shelves = [shelf for shelf in session._plans._shelves.values() if shelf.specialises]
+    assert shelves and all(shelf.plans.specialised for shelf in shelves)
+    Bound(session, machine, (5, 8)).check(3)
+
+
+@pytest.mark.gpu
+def test_other_threads_may_synchronise_the_device_during_captures():
+    session, done = session_of(MODEL, ["CUDAExecutionProvider"]), threading.Event()
+
+    def synchronise():
+        while not done.is_set():
+            cupy().cuda.runtime.deviceSynchronize()
+
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(synchronise)
+        try:
+            for rows in range(2, 50):
+                Bound(session, "cuda", (rows, 8)).check(10)
+        finally:
+            done.set()
+    other.result()
 
 
 @pytest.mark.gpu

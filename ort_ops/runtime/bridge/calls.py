@@ -79,9 +79,13 @@ class Borrowed(NamedTuple):
     shape: tuple[int, ...]
     address: int
     on_host: bool
+    computed: HostValue | None = None
+    """An engine computes a stage's sizes, so they have no address."""
 
     def numpy(self) -> np.ndarray:
         """A view of a tensor that lies in host memory."""
+        if self.computed is not None:
+            return self.computed.array()
         return host_view(self.address, self.dtype, self.shape)[0]
 
 
@@ -103,11 +107,13 @@ class Call:
                 continue
             end = place + 3 + words[place + 2]
             shape, on_host = tuple(words[place + 3 : end]), words[place] == Layout.HOST
-            inputs.append(Borrowed(dtypes.from_onnx(words[place + 1]), shape, words[end], on_host))
+            dtype, computed = dtypes.from_onnx(words[place + 1]), None
             place = end + 1
             if on_host:
                 HostValue.check_size(shape)
                 place += math.prod(shape)
+                computed = None if words[end] else HostValue(dtype, shape, tuple(words[end + 1 : place]))
+            inputs.append(Borrowed(dtype, shape, words[end], on_host, computed))
         return inputs
 
     def sizes(self) -> tuple[int, ...]:
