@@ -57,7 +57,8 @@ class Device(Protocol):
 
     def call(self, routine: Routine, words: Sequence[Size]) -> None: ...
 
-    def wait(self) -> tuple[Size, Size]: ...
+    def wait(self, until_mail: bool = False) -> tuple[Size, Size]:
+        """Waits for all launches. With `until_mail`, it may end as soon as the mailbox's first word is not 0."""
 
 
 @dataclass(frozen=True)

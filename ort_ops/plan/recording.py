@@ -71,9 +71,9 @@ class Recorder:
     def call(self, routine: Routine, words: Sequence[Size]) -> None:
         self.trace.effect(Code.CALL, 0, *words, literal=int(routine))
 
-    def wait(self) -> tuple[Size, Size]:
+    def wait(self, until_mail: bool = False) -> tuple[Size, Size]:
         mail = enumerate(next(self._mails, (0, 0)))
-        self.trace.effect(Code.WAIT, 0)
+        self.trace.effect(Code.WAIT, 0, literal=int(until_mail))
         first, second = (self.trace.multiple(self.trace.effect(Code.MAIL, word, literal=n), 1) for n, word in mail)
         return first, second
 

@@ -55,7 +55,7 @@ def for_compaction(chooser: Chooser, compaction: Compaction) -> Compact:
     items = chooser.pick("compact.items", [2, 4] if widest == 8 else [4, 2])
     enough = tuning.filling(chooser.card, tuning.ENOUGH_BLOCKS)
     lanes = max(VECTOR_BYTES // widest, 8)
-    return Compact(replace(compaction, mask=mask), items, lanes, tuning.HITS_A_BLOCK, enough, tuning.MOST_SPANS)
+    return Compact(replace(compaction, mask=mask), items, lanes, tuning.HITS_A_BLOCK, enough)
 
 
 def _by_form(chooser: Chooser, target: Target) -> Part | None:

@@ -194,11 +194,10 @@ class RangeCheck(Part):
 
 @dataclass(frozen=True)
 class Compact:
-    """The three kernels of a WhereIndex. The last one's blocks take up to `most_spans` spans, for `hits` hits."""
+    """The three kernels of a WhereIndex. The last one's blocks take several spans, for about `hits` hits."""
 
     compaction: Compaction
     items: int
     lanes: int
     hits: int
     enough_blocks: int
-    most_spans: int

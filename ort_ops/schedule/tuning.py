@@ -8,7 +8,7 @@ _FITTED_MULTIPROCESSORS = 132
 ENOUGH_THREADS = 1 << 16  # Of a reduction across memory.
 ENOUGH_ROWS = 2048  # A long row gets one block. With fewer rows, they are cut into pieces.
 ENOUGH_WARPS = 8192  # Of a periodic copy, which takes fewer steps a warp to have them.
-ENOUGH_BLOCKS = 1536  # Of a compaction.
+ENOUGH_BLOCKS = 1056  # Of a compaction.
 
 
 def filling(card: Card, fitted: int) -> int:
@@ -64,8 +64,7 @@ SMALLEST_SPLICED_BYTES = 32768  # A spliced copy leaves its fast path at both en
 # OneHot and WhereIndex.
 INDEX_ITEMS = 4
 NEAR_TILES = 64  # That run together along the columns, and complete each other's sectors while those are cached.
-HITS_A_BLOCK = 2048  # A sparse span is so little work that a block takes several, until it has about this many hits.
-MOST_SPANS = 8
+HITS_A_BLOCK = 1024  # A sparse span is so little work that a block takes several, until it has about this many hits.
 
 # Attention.
 LARGEST_GROUP = 128  # Of the heads of queries that are found to share their keys.

@@ -1,155 +1,208 @@
-// Compaction in three steps. `mark` reads the input once, and leaves a bit an element and a count a block.
-// `scan` gives the total, and an offset for each group of blocks. `expand` turns the bits into coordinates.
+// Compaction in three steps. `mark` reads the input once, and leaves for each span of it a count and a slot: the places
+// of its hits if they are few, and else a bit an element. `scan` sums the counts. `expand` writes the coordinates.
 
-constexpr u32 SPAN = THREADS * 64;  // Elements a block.
-constexpr u32 GROUP = 64;           // Blocks a group.
+constexpr u32 SPAN = THREADS * 64;  // Elements a block of `mark`.
+constexpr u32 PART = WARP * 32, PARTS = SPAN / PART;  // What a warp of `expand` takes of a span that has bits.
+constexpr u32 LISTED = SPAN / 16;   // The most places that fit in a slot.
+constexpr u32 GROUP = THREADS * 4;  // Spans that a block of `scan` takes.
 
 struct Marks {
-  i64 counts, bits, offsets;  // Addresses.
-  i64 count, blocks;
-  i64 total;  // The address, on the host or the device, that receives the number of hits.
+  // Addresses. `offsets` has the hits before each span, and then all. `parts` has a span's hits before each part.
+  i64 slots, counts, parts, offsets;
+  i64 count, spans;
+  i64 total, bias;  // The address, on the host or the device, that receives the number of hits plus `bias`.
+
+  DEVICE u64* bits(u32 span) const { return pointer<u64>(slots) + (u64)span * THREADS; }
+  DEVICE u16* places(u32 span) const { return (u16*)bits(span); }
+  DEVICE void finish(i64 hits) const {
+    *(volatile i64*)total = hits + bias;
+    pointer<i64>(offsets)[spans] = hits;
+  }
 };
 
-// Returns the sum of `value` over the threads before this one, and leaves the whole block's in `total`.
-template <class T> DEVICE T exclusive_sum(T value, T& total) {
-  T* by_warp = (T*)shared_memory;
+// The sum of `value` over the warp's threads before this one.
+template <class T> DEVICE T sum_before(T value) {
   T sum = value;
   UNROLL for (u32 distance = 1; distance < WARP; distance *= 2) {
     const T earlier = __shfl_up_sync(WHOLE_WARP, sum, distance);
     if (threadIdx.x % WARP >= distance) sum += earlier;
   }
-  if (threadIdx.x % WARP == WARP - 1) by_warp[threadIdx.x / WARP] = sum;
+  return sum - value;
+}
+
+// The same over the block, whose sum it leaves in `total`.
+template <class T> DEVICE T sum_before(T value, T* by_warp, T& total) {
+  T sum = sum_before(value);
+  if (threadIdx.x % WARP == WARP - 1) by_warp[threadIdx.x / WARP] = sum + value;
   __syncthreads();
   total = 0;
   UNROLL for (u32 warp = 0; warp < WARPS; ++warp) {
     if (warp < threadIdx.x / WARP) sum += by_warp[warp];
     total += by_warp[warp];
   }
-  return sum - value;
+  return sum;
+}
+
+template <class Visit> DEVICE void each_set_bit(u32 bits, u32 first, Visit visit) {
+  for (; bits; bits &= bits - 1) visit(first + __ffs(bits) - 1);
+}
+
+// A bit for each flag. Bytes that come straight from memory are still packed, and are tested four at a time.
+template <u32 LANES, bool PACKED> DEVICE u32 bits_of(const b8* flags) {
+  u32 bits = 0;
+  if constexpr (PACKED) {
+    UNROLL for (u32 l = 0; l < LANES; l += 4) {
+      const u32 four = pack<u32>(flags + l), tops = (((four & 0x7f7f7f7f) + 0x7f7f7f7f) | four) & 0x80808080;
+      bits |= tops * 0x00204081 >> 28 << l;
+    }
+  } else {
+    EACH_LANE bits |= (u32)(bool)flags[l] << l;
+  }
+  return bits;
 }
 
 struct Stripe {
   index_t first, end;
 
-  DEVICE index_t vector(u32 item) const { return first + item * THREADS; }
+  DEVICE index_t vector(u32 item) const { return first + item * WARP; }
   DEVICE bool live(u32 item) const { return vector(item) < end; }
 };
 
-// `vectors` reads ITEMS vectors of LANES elements in a whole block, and `singles` 8 elements in the last one.
-template <u32 ITEMS, u32 LANES, class Vectors, class Singles>
-DEVICE void mark(u32 block, const Marks& marks, Vectors vectors, Singles singles) {
-  const index_t start = (index_t)block * SPAN, count = marks.count;
-  u32 hits = 0;
-  if (start + SPAN <= count) {
-    typedef typename Unsigned<LANES / 8>::type Packed;
-    _Pragma("unroll 1")
-    for (u32 done = 0; done < SPAN / LANES; done += ITEMS * THREADS) {
-      const Stripe at = {start / LANES + done + threadIdx.x, 0};
-      b8 flags[ITEMS][LANES];
-      vectors(at, flags);
-      EACH_ITEM {
-        u32 packed = 0;
-        EACH_LANE packed |= (u32)(bool)flags[i][l] << l;
-        pointer<Packed>(marks.bits)[at.vector(i)] = packed;
-        hits += __popc(packed);
-      }
+// `vectors` reads ITEMS vectors of LANES elements, and `singles` one of the elements that fill no vector.
+template <u32 ITEMS, u32 LANES, bool PACKED, class Vectors, class Singles>
+DEVICE void mark(u32 span, const Marks& marks, Vectors vectors, Singles singles) {
+  typedef typename Unsigned<LANES / 8>::type Piece;
+  const u32 lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+  const index_t count = marks.count, whole = count / LANES;
+  u32 tail = 0;
+  if (span + 1 == (u32)marks.spans) {
+    const Stripe at = {whole * LANES + lane, count};
+    b8 flags[1][1];
+    singles(at, flags);
+    tail = __ballot_sync(WHOLE_WARP, at.live(0) && flags[0][0]);
+  }
+  _Pragma("unroll 1")
+  for (u32 done = 0; done < SPAN / WARPS / LANES; done += ITEMS * WARP) {
+    const u32 own = warp * (SPAN / WARPS / LANES) + done + lane;
+    const Stripe at = {(index_t)span * (SPAN / LANES) + own, whole};
+    b8 flags[ITEMS][LANES];
+    vectors(at, flags);
+    EACH_ITEM {
+      const u32 found = bits_of<LANES, PACKED>(flags[i]);
+      ((Piece*)shared_memory)[own + i * WARP] = at.live(i) ? found : at.vector(i) == whole ? tail : 0;
     }
+  }
+  __syncwarp();
+
+  const u64 bits = ((u64*)shared_memory)[threadIdx.x];
+  u32 total, hit = sum_before<u32>(__popcll(bits), (u32*)shared_memory + SPAN / 32, total);
+  if (total <= LISTED) {
+    const auto list = [&](u32 place) { marks.places(span)[hit++] = place; };
+    each_set_bit(bits, threadIdx.x * 64, list);
+    each_set_bit(bits >> 32, threadIdx.x * 64 + 32, list);
   } else {
-    const index_t padded = (count + 63) / 64 * 64;
-    _Pragma("unroll 1")
-    for (index_t first = start; first < padded; first += 8 * THREADS) {
-      const Stripe at = {first + threadIdx.x, count};
-      b8 flags[8][1];
-      singles(at, flags);
-      UNROLL for (u32 i = 0; i < 8; ++i) {
-        const bool hit = at.live(i) && flags[i][0];
-        const u32 packed = __ballot_sync(WHOLE_WARP, hit);
-        if (threadIdx.x % WARP == 0 && at.vector(i) < padded) pointer<u32>(marks.bits)[at.vector(i) / WARP] = packed;
-        hits += hit;
-      }
-    }
+    marks.bits(span)[threadIdx.x] = bits;
+    if (threadIdx.x % (PART / 64) == 0) pointer<u16>(marks.parts)[span * PARTS + threadIdx.x / (PART / 64)] = hit;
   }
-  u32 total;
-  exclusive_sum(hits, total);
   if (threadIdx.x == 0) {
-    pointer<u32>(marks.counts)[block] = total;
-    if (marks.blocks == 1) *pointer<i64>(marks.total) = total;  // A lone block needs no scan.
+    pointer<u32>(marks.counts)[span] = total;
+    if (marks.spans == 1) {  // It needs no scan.
+      *pointer<i64>(marks.offsets) = 0;
+      marks.finish(total);
+    }
   }
 }
 
-DEVICE void scan(const Marks& marks) {
+// Each block adds up the groups before its own for itself, so that none waits for another.
+DEVICE void scan(u32 group, const Marks& marks) {
   const u32* counts = pointer<u32>(marks.counts);
-  const u32 blocks = marks.blocks;
-  i64 carried = 0;
-  for (u32 done = 0; done < blocks; done += THREADS * GROUP) {
-    const u32 first = done + threadIdx.x * GROUP;
-    u32 own = 0, total;
-    if (first + GROUP <= blocks) {
-      u32 values[GROUP];
-      load<GROUP, 16>(values, counts + first, true);
-      UNROLL for (u32 n = 0; n < GROUP; ++n) own += values[n];
-    } else if (first < blocks) {
-      UNROLL for (u32 n = 0; n < GROUP; ++n) own += load_one(counts + first + n, first + n < blocks);
-    }
-    const i64 offset = carried + exclusive_sum(own, total);
-    if (first < blocks) pointer<i64>(marks.offsets)[first / GROUP] = offset;
-    carried += total;
-    __syncthreads();
+  const u32 spans = marks.spans, first = group * GROUP + threadIdx.x * 4;
+  u32 own[4];
+  UNROLL for (u32 n = 0; n < 4; ++n) own[n] = load_one(counts + first + n, first + n < spans);
+  u64 earlier = 0, carried;
+  for (u32 done = 0; done < group; done += 8) {
+    u32 values[8][4];
+    UNROLL for (u32 n = 0; n < 8; ++n) load<4, 16>(values[n], counts + (done + n) * GROUP + threadIdx.x * 4, done + n < group);
+    UNROLL for (u32 n = 0; n < 8; ++n) earlier += values[n][0] + values[n][1] + values[n][2] + values[n][3];
   }
-  if (threadIdx.x == 0) *pointer<i64>(marks.total) = carried;
+  sum_before(earlier, (u64*)shared_memory, carried);
+  u32 total;
+  i64 offset = carried + sum_before(own[0] + own[1] + own[2] + own[3], (u32*)shared_memory + 2 * WARPS, total);
+  if (threadIdx.x == 0 && (group + 1) * GROUP >= spans) marks.finish(carried + total);
+  UNROLL for (u32 n = 0; n < 4; ++n) {
+    if (first + n < spans) pointer<i64>(marks.offsets)[first + n] = offset;
+    offset += own[n];
+  }
 }
 
-// The number of hits before a block's span. Each warp works it out for itself.
-DEVICE i64 hits_before(u32 block, const Marks& marks) {
-  const u32 own = block / GROUP * GROUP + threadIdx.x % WARP;
-  const u32* counts = pointer<u32>(marks.counts) + own;
-  const i64 before_group = load_one(pointer<i64>(marks.offsets) + block / GROUP, block >= GROUP);
-  u32 sum = load_one(counts, own < block) + load_one(counts + WARP, own + WARP < block);
-  UNROLL for (u32 distance = 1; distance < WARP; distance *= 2) sum += __shfl_xor_sync(WHOLE_WARP, sum, distance);
-  return before_group + sum;
-}
+// The output, which has room for `capacity` hits. `extents` are the sizes of the axes after the first.
+template <u32 RANK, bool TRANSPOSED> struct Coordinates {
+  // The words that one store writes, and the stores that a hit takes in a run of memory.
+  static constexpr u32 WORDS = !TRANSPOSED && RANK % 2 == 0 ? 2 : 1, STORES = TRANSPOSED ? 1 : RANK / WORDS;
 
-// Writes the coordinates of those hits that fit in `capacity`, for `spans` spans a block.
-// `extents` are the sizes of the axes after the first.
-template <u32 RANK, bool TRANSPOSED>
-DEVICE void expand(u32 block, const Marks& marks, i64* out, i64 capacity, u32 spans, const Divisor* extents) {
-  // The list of a span's hits is padded, so that the threads of a dense mask write to different banks.
-  const auto listed = [](u32 hit) -> u16& { return ((u16*)shared_memory)[2 * WARPS + hit + hit / 64 * 2]; };
-  index_t start = (index_t)block * spans * SPAN;
-  const index_t end = op::minimum<index_t>(start + spans * SPAN, marks.count), own = threadIdx.x * 64;
-  const auto bits_from = [&](index_t first) { return load_one(pointer<u64>(marks.bits) + (first + own) / 64, first + own < end); };
-  u64 next = bits_from(start);
-  i64 offset = hits_before(block * spans, marks);
+  i64* out;
+  i64 capacity;
+  const Divisor* extents;
 
-  for (; start < end; start += SPAN) {
-    const u64 bits = next;
-    next = bits_from(start + SPAN);
-    u32 total, hit = exclusive_sum<u32>(__popcll(bits), total);
-    UNROLL for (u32 half = 0; half < 64; half += 32) {
-      for (u32 rest = bits >> half; rest; rest &= rest - 1) listed(hit++) = own + half + __ffs(rest) - 1;
-    }
-    __syncthreads();
-
-    const u32 kept = op::maximum<i64>(0, op::minimum<i64>(total, capacity - offset));
-    for (u32 at = threadIdx.x; at < (TRANSPOSED ? kept : kept * RANK); at += THREADS) {
-      index_t rest = start + listed(TRANSPOSED ? at : at / RANK), wanted = 0;
-      UNROLL for (int axis = RANK - 1; axis >= 0; --axis) {
-        const index_t coordinate = axis ? extents[axis - 1].peel(rest) : rest;
-        if (TRANSPOSED) out[axis * capacity + offset + at] = coordinate;
-        else if (at % RANK == axis) wanted = coordinate;
+  // Writes `hits` hits from `offset` on, which lie `place(hit)` after `start`. It is `member` of `threads` threads.
+  template <class Place> DEVICE void write(i64 offset, u32 hits, index_t start, u32 member, u32 threads, Place place) const {
+    const u32 stores = op::maximum<i64>(0, op::minimum<i64>(hits, capacity - offset)) * STORES;
+    UNROLL for (u32 run = 0; run < (TRANSPOSED ? RANK : 1); ++run) {
+      const i64 first = run * capacity + offset * STORES;
+      // A warp's stores start on a sector.
+      u32 at = member - (u32)first % (4 / WORDS);
+      if ((i32)at < 0) at += threads;
+      _Pragma("unroll 4")
+      for (; at < stores; at += threads) {
+        index_t rest = start + place(at / STORES);
+        i64 words[WORDS] = {};
+        UNROLL for (int axis = RANK - 1; axis >= 0; --axis) {
+          const index_t coordinate = axis ? extents[axis - 1].peel(rest) : rest;
+          if (axis / WORDS == (TRANSPOSED ? run : at % STORES)) words[axis % WORDS] = coordinate;
+        }
+        store_streaming<WORDS, 8 * WORDS>(out + (first + at) * WORDS, words);
       }
-      if (!TRANSPOSED) out[offset * RANK + at] = wanted;
     }
-    offset += total;
+  }
+};
+
+// A block takes 2^`shift` halves of spans. Its warps share out those that have places, and take a part each of the others.
+template <u32 RANK, bool TRANSPOSED>
+DEVICE void expand(u32 block, const Marks& marks, u32 shift, const Coordinates<RANK, TRANSPOSED>& output) {
+  const u32 lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, first = block << shift, spans = marks.spans;
+  const u32 threads = 2 * THREADS >> shift, own = (first + (threadIdx.x << shift) / THREADS) / 2;
+  const u32* counts = pointer<u32>(marks.counts);
+  const i64* offsets = pointer<i64>(marks.offsets);
+  const u32 count = load_one(counts + (first + lane) / 2, lane >> shift == 0 && (first + lane) / 2 < spans);
+  const u32 hits = load_one(counts + own, own < spans);
+  const i64 offset = load_one(offsets + own, own < spans);
+  if (hits <= LISTED) {
+    const u16* places = marks.places(own);
+    const u32 member = (block * THREADS + threadIdx.x) & (threads - 1);
+    output.write(offset, hits, (index_t)own * SPAN, member, threads, [&](u32 hit) { return fetch(places + hit); });
+  }
+
+  // The list of a part's hits is padded, so that the threads of a dense mask write to different banks.
+  const auto listed = [&](u32 hit) -> u16& { return ((u16*)shared_memory)[warp * (PART + PART / 32) + hit + hit / 64 * 2]; };
+  for (u32 dense = __ballot_sync(WHOLE_WARP, count > LISTED); dense; dense &= dense - 1) {
+    const u32 half = first + __ffs(dense) - 1, part = half * WARPS + warp;
+    const u32 bits = fetch(pointer<u32>(marks.slots) + (u64)part * WARP + lane);
+    const i64 before = fetch(offsets + half / 2) + fetch(pointer<u16>(marks.parts) + part);
+    u32 hit = sum_before<u32>(__popc(bits));
+    each_set_bit(bits, lane * 32, [&](u32 place) { listed(hit++) = place; });
+    __syncwarp();
+    output.write(before, __shfl_sync(WHOLE_WARP, hit, WARP - 1), (index_t)part * PART, lane, WARP, listed);
+    __syncwarp();
   }
 }
 
 // Fills the entries that a fixed-size output has beyond the hits.
-template <u32 RANK, bool TRANSPOSED> DEVICE void pad(u32 block, const Marks& marks, i64* out, i64 capacity, i64 fill) {
-  const i64 total = *pointer<i64>(marks.total), first = op::maximum<i64>((i64)block * SPAN, total);
-  const i64 end = op::minimum<i64>((i64)(block + 1) * SPAN, capacity);
+template <u32 RANK, bool TRANSPOSED>
+DEVICE void pad(u32 block, const Marks& marks, i64 fill, const Coordinates<RANK, TRANSPOSED>& output) {
+  const i64 first = op::maximum<i64>((i64)block * SPAN, pointer<i64>(marks.offsets)[marks.spans]);
+  const i64 end = op::minimum<i64>((i64)(block + 1) * SPAN, output.capacity);
   for (u32 axis = 0; axis < RANK; ++axis) {
-    i64* run = out + (TRANSPOSED ? axis * capacity + first : first * RANK + axis * (end - first));
+    i64* run = output.out + (TRANSPOSED ? axis * output.capacity + first : first * RANK + axis * (end - first));
     for (i64 at = threadIdx.x; at < end - first; at += THREADS) run[at] = fill;
   }
 }

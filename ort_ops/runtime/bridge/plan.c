@@ -1,6 +1,7 @@
 // Replays a plan, without the GIL.
 
 #include <stdlib.h>
+#include <time.h>
 
 #include "bridge.h"
 
@@ -50,6 +51,18 @@ static int64_t open_mailbox(const Call* call, int* slot) {
   return (int64_t)mailbox_at(gpu, *slot);
 }
 
+// Mail is seen some microseconds before the driver sees its kernel end. Long work and faults are left to the driver.
+static bool mail_comes(const volatile int64_t* mailbox) {
+  enum { PATIENCE_NANOSECONDS = 1000000 };
+  struct timespec start, now;
+  clock_gettime(CLOCK_MONOTONIC, &start);
+  while (!*mailbox) {
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    if ((now.tv_sec - start.tv_sec) * 1000000000 + now.tv_nsec - start.tv_nsec > PATIENCE_NANOSECONDS) return false;
+  }
+  return true;
+}
+
 static bool act(Call* call, const int64_t* instruction, const int64_t* registers, int64_t* result, int* slot) {
   Gpu* gpu = call->node->gpu;
   const int64_t literal = instruction[1], count = instruction[2];
@@ -60,7 +73,7 @@ static bool act(Call* call, const int64_t* instruction, const int64_t* registers
     case OUTPUT: return (*result = bridge_output(call, literal, operands, count)) != -1;
     case SCRATCH: return (*result = bridge_scratch(call, operands[0])) != -1;
     case MAILBOX: return !is_taped(call) && (*result = open_mailbox(call, slot)) != -1;
-    case WAIT: return !is_taped(call) && !gpu->cuStreamSynchronize(call->stream);
+    case WAIT: return !is_taped(call) && ((literal && mail_comes(mailbox_at(gpu, *slot))) || !gpu->cuStreamSynchronize(call->stream));
     case MAIL: *result = mailbox_at(gpu, *slot)[literal]; return true;
     case CALL:
       if (literal == COPY && is_needless_copy(operands)) return true;
