@@ -20,7 +20,7 @@ from ort_ops.indexmap.sizes import (
     typically,
 )
 from ort_ops.schedule import tuning
-from ort_ops.schedule.card import VECTOR_BYTES, WARP, WARPS, aligned
+from ort_ops.schedule.card import SECTOR_BYTES, VECTOR_BYTES, WARP, WARPS, aligned
 from ort_ops.schedule.choices import Chooser
 from ort_ops.schedule.parts import Bands, Part, Periodic, Spliced, Target
 from ort_ops.schedule.pointwise import far_repeat
@@ -55,7 +55,19 @@ def _bands(chooser: Chooser, bands: tuple[tuple[Band, Size], ...]) -> Bands:
         return maximum(minimum(rows, matrix.rows), 1)
 
     part = partial(Bands, bands, long_table=count > tuning.FEW_BANDS)
-    if staged and chooser.pick("bands", ["staged", "direct"]) == "staged":
+    few_units = typically(copied_bytes < tuning.DEALT_BAND_UNITS * min(unit, 4) * count)
+    dealt = wide and count > (tuning.FEW_BANDS if unit == 1 else tuning.BANDS_OF_A_SMALL_STAGE) and few_units
+    dealt = dealt and prefer(row_bytes <= minimum(2 * copied_bytes, tuning.LONGEST_STAGED_ROW_BYTES))
+    dealt = dealt and prefer(copied_bytes <= row_bytes)
+    method = chooser.pick("bands", [*["dealt"] * dealt, *["staged"] * staged, "direct"])
+    if method == "dealt":
+        room = min(chooser.pick("bands.room", tuning.DEALT_STAGE_BYTES), chooser.card.shared_bytes // 2)
+        lanes = next((n for n in (16, 8, 4, 2) if n * unit <= VECTOR_BYTES and prefer(n * row_bytes <= room)), 1)
+        # Each band's share of a tile starts on a sector, if so many rows fit.
+        fitting, sector = maximum(room // as_extent(row_bytes), lanes), SECTOR_BYTES // unit
+        multiple = maximum(minimum(fitting // sector, 1) * sector, lanes)
+        return part("deal", unit, lanes, fitting - fitting % multiple, long_table=True)
+    if method == "staged":
         lanes = max(4 // unit, 1)
         return part("stage", unit, lanes, tile(_staged_rows(row_bytes, count, lanes)))
     rows = tile(round_up(ceiling_divide(tuning.DIRECT_SHARE_BYTES * count, as_extent(copied_bytes)), WARP))

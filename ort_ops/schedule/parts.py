@@ -133,7 +133,7 @@ class Bands(Part):
     """Bands of one matrix, each to its address, `tile_rows` rows at a time and in units of `unit` bytes."""
 
     bands: tuple[tuple[Band, Size], ...]
-    method: Literal["stage", "splice", "copy"]
+    method: Literal["stage", "deal", "splice", "copy"]
     unit: int
     items: int
     tile_rows: Size

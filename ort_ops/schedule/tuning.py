@@ -52,6 +52,8 @@ STAGE_BYTES = 16384
 BANDS_OF_A_SMALL_STAGE = 16  # Each band costs its set-up once a tile, so more bands get a larger one.
 LARGE_STAGE_BYTES = 41984
 DIRECT_SHARE_BYTES = 4096  # A tile gives each band about this much, so that few warps have a partly filled chunk.
+DEALT_BAND_UNITS = 16  # Bands of more units on average are copied or spliced faster.
+DEALT_STAGE_BYTES = (36864, 20480, 49152)
 DIRECT_VECTORS, DIRECT_WORDS = 4, 8  # Items a thread, of 16 bytes and of fewer.
 
 # Strided copies. Items a thread, and the most steps for three axes, by pattern and unit. More steps cost locality in

@@ -84,7 +84,10 @@ def test_interleaved_blocks_cover_the_output(machine, shape, monkeypatch):
         ("int64", (301, 7), 1, (3, 4), "stage_bands<u64"),
         ("float32", (1301, 8), 1, (4, 4), "stage_bands<uint4"),
         ("int8", (41, 1275), 1, tuple(range(1, 51)), "stage_bands<u8"),
-        ("int16", (9, 1000), 1, (1,) * 1000, "stage_bands<u16"),
+        ("int8", (75, 1050), 1, tuple(range(1, 21)) * 5, "deal_bands<u8, 16"),
+        ("int8", (21, 4875), 1, tuple(range(1, 26)) * 15, "deal_bands<u8, 4"),
+        ("float32", (700, 60), 1, (1, 0, 2) * 20, "deal_bands<u32, 4"),
+        ("int16", (9, 1000), 1, (1,) * 1000, "deal_bands<u16"),
     ],
 )
 def test_split(machine, dtype, shape, axis, sections, template):

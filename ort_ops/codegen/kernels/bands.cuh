@@ -97,62 +97,112 @@ template <class T, u32 ITEMS> DEVICE void splice_bands(u32 block, const Matrix& 
   EACH_ITEM if (own + i * WARP * 16 < share.end) store<4, 16>((u32*)(share.out + own) + i * WARP * 4, windows[i].words);
 }
 
-// For narrow bands: a block stages its tile in shared memory with 16-byte loads. A store packs LANES units.
-template <class T, u32 LANES> DEVICE void stage_bands(u32 block, const Matrix& matrix, const Band* bands) {
+// For narrow bands, a block stages its tile in shared memory with 16-byte loads.
+template <class T> struct Stage {
+  static constexpr u32 PAD = sizeof(T) < 4 ? 4 : sizeof(T), BATCH = 4;
+  index_t first_row;
+  u32 rows, stride, skew;
+
   // Padding after every 128 bytes keeps a column's elements in different banks.
-  constexpr u32 PAD = sizeof(T) < 4 ? 4 : sizeof(T), BATCH = 4;
-  typedef typename Chunk<PAD>::type Piece;
-  const auto staged = [](u32 byte) { return (u8*)shared_memory + byte + byte / 128 * PAD; };
+  static DEVICE u8* staged(u32 byte) { return (u8*)shared_memory + byte + byte / 128 * PAD; }
 
-  const index_t first_row = (index_t)block * (index_t)matrix.tile_rows, stride = matrix.stride;
-  const u32 rows = op::minimum<index_t>(matrix.tile_rows, (index_t)matrix.rows - first_row);
-  const u64 first_byte = (u64)(first_row * stride) * sizeof(T);
-  const u32 skew = first_byte % 16, bytes = skew + rows * (u32)stride * sizeof(T);
-  const u8* in = pointer<u8>(matrix.address) + (first_byte - skew);
-
-  for (u32 first = threadIdx.x * 16; first + 16 <= bytes; first += BATCH * THREADS * 16) {
-    uint4 vectors[BATCH];
-    UNROLL for (u32 n = 0; n < BATCH; ++n) {
-      const u32 at = first + n * THREADS * 16;
-      vectors[n] = at + 16 <= bytes ? fetch((const uint4*)(in + at)) : uint4{};
-    }
-    UNROLL for (u32 n = 0; n < BATCH; ++n) {
-      const u32 at = first + n * THREADS * 16;
-      if (at + 16 > bytes) break;
-      if constexpr (PAD == 16) *(uint4*)staged(at) = vectors[n];
-      else {
-        UNROLL for (u32 piece = 0; piece < 16 / PAD; ++piece) ((Piece*)staged(at))[piece] = unpack<Piece>(vectors[n], piece);
+  DEVICE Stage(u32 block, const Matrix& matrix) : first_row((index_t)block * (index_t)matrix.tile_rows), stride(matrix.stride) {
+    typedef typename Chunk<PAD>::type Piece;
+    rows = op::minimum<index_t>(matrix.tile_rows, (index_t)matrix.rows - first_row);
+    const u64 first_byte = (u64)(first_row * stride) * sizeof(T);
+    skew = first_byte % 16;
+    const u32 bytes = skew + rows * stride * sizeof(T);
+    const u8* in = pointer<u8>(matrix.address) + (first_byte - skew);
+    for (u32 first = threadIdx.x * 16; first + 16 <= bytes; first += BATCH * THREADS * 16) {
+      uint4 vectors[BATCH];
+      UNROLL for (u32 n = 0; n < BATCH; ++n) {
+        const u32 at = first + n * THREADS * 16;
+        vectors[n] = at + 16 <= bytes ? fetch((const uint4*)(in + at)) : uint4{};
+      }
+      UNROLL for (u32 n = 0; n < BATCH; ++n) {
+        const u32 at = first + n * THREADS * 16;
+        if (at + 16 > bytes) break;
+        if constexpr (PAD == 16) *(uint4*)staged(at) = vectors[n];
+        else {
+          UNROLL for (u32 piece = 0; piece < 16 / PAD; ++piece) ((Piece*)staged(at))[piece] = unpack<Piece>(vectors[n], piece);
+        }
       }
     }
+    if (threadIdx.x < bytes % 16) *staged(bytes - 1 - threadIdx.x) = fetch(in + (bytes - 1 - threadIdx.x));
   }
-  if (threadIdx.x < bytes % 16) *staged(bytes - 1 - threadIdx.x) = fetch(in + (bytes - 1 - threadIdx.x));
-  __syncthreads();
 
+  // The tile's share of one band.
+  struct Columns {
+    u32 origin, width, reciprocal, gap;
+    T* out;
+
+    DEVICE T operator[](u32 at) const { return *(const T*)staged(origin + at * sizeof(T) + __umulhi(2 * at, reciprocal) * gap); }
+
+    template <u32 LANES> DEVICE void copy(u32 at) const {
+      T values[LANES];
+      EACH_LANE values[l] = (*this)[at + l];
+      if constexpr (LANES == 1) out[at] = values[0];
+      else store<LANES, LANES * sizeof(T)>(out + at, values);
+    }
+  };
+
+  DEVICE Columns columns(const Band& band) const {
+    const u32 width = band.width.size();
+    // Positions in a tile are so small that dividing them needs no shift.
+    const u32 reciprocal = ((index_t)band.width.reciprocal >> (8 * sizeof(index_t) - 32) >> (u32)band.width.shift) + 1;
+    const u32 origin = skew + (u32)band.start * sizeof(T), gap = (stride - width) * sizeof(T);
+    return {origin, width, reciprocal, gap, pointer<T>(band.address) + first_row * width};
+  }
+};
+
+// For a few narrow bands: a warp takes a run of chunks, band by band. A store packs LANES units.
+template <class T, u32 LANES> DEVICE void stage_bands(u32 block, const Matrix& matrix, const Band* bands) {
+  const Stage<T> stage(block, matrix);
+  __syncthreads();
   const u32 warp = threadIdx.x / WARP, chunks = matrix.chunks.size(), last = chunks * (warp + 1) / WARPS;
   u32 chunk = chunks * warp / WARPS;
   for (u32 number = band_of(bands, matrix.bands, chunk); chunk < last; ++number) {
-    const Band& band = bands[number];
+    const auto share = stage.columns(bands[number]);
     const u32 stop = number + 1 < (u32)matrix.bands ? op::minimum<u32>(last, bands[number + 1].first_chunk) : last;
-    const u32 width = band.width.size(), base = band.first_chunk;
-    const u32 end = op::minimum((stop - base) * (WARP * LANES), rows * width);
-    // Positions in a tile are so small that dividing them needs no shift.
-    const u32 reciprocal = ((index_t)band.width.reciprocal >> (8 * sizeof(index_t) - 32) >> (u32)band.width.shift) + 1;
-    const u32 origin = skew + (u32)band.start * sizeof(T), gap = ((u32)stride - width) * sizeof(T);
-    const auto read = [&](u32 at) { return *(const T*)staged(origin + at * sizeof(T) + __umulhi(2 * at, reciprocal) * gap); };
-    T* out = pointer<T>(band.address) + first_row * width;
+    const u32 base = bands[number].first_chunk, end = op::minimum((stop - base) * (WARP * LANES), stage.rows * share.width);
     u32 at = ((chunk - base) * WARP + threadIdx.x % WARP) * LANES;
     _Pragma("unroll 2")
-    for (; at + LANES <= end; at += WARP * LANES) {
-      if constexpr (LANES == 1) out[at] = read(at);
-      else {
-        T values[LANES];
-        EACH_LANE values[l] = read(at + l);
-        store<LANES, 4>(out + at, values);
-      }
-    }
+    for (; at + LANES <= end; at += WARP * LANES) share.template copy<LANES>(at);
     if constexpr (LANES > 1) {
-      _Pragma("unroll 1") for (; at < end; ++at) out[at] = read(at);
+      _Pragma("unroll 1") for (; at < end; ++at) share.template copy<1>(at);
     }
     chunk = stop;
+  }
+}
+
+// For many narrow bands, whose shares are too short for a warp each: a chunk is one store of LANES units, for a thread.
+// Shared memory also holds each band's place in the tile, and the band of each chunk.
+template <class T, u32 LANES> DEVICE void deal_bands(u32 block, const Matrix& matrix, const Band* bands, u32 tile_bytes) {
+  struct alignas(16) Entry { u32 origin, width, reciprocal, first; };
+  const Stage<T> stage(block, matrix);
+  const u32 count = matrix.bands, each = (u32)matrix.tile_rows / LANES;
+  Entry* entries = (Entry*)((u8*)shared_memory + tile_bytes);
+  T** outs = (T**)(entries + count);
+  u16* owners = (u16*)(outs + count);  // One for `each` chunks, which is what a column fills.
+  for (u32 number = threadIdx.x; number < count; number += THREADS) {
+    const auto share = stage.columns(bands[number]);
+    const u32 first = bands[number].first_chunk;
+    entries[number] = {share.origin, share.width, share.reciprocal, first};
+    outs[number] = share.out;
+    for (u32 column = 0, start = first / each; column < share.width; ++column) owners[start + column] = number;
+  }
+  __syncthreads();
+  const u32 chunks = matrix.chunks.size(), reciprocal = (1u << 31) / each + 1;
+  for (u32 chunk = threadIdx.x; chunk < chunks; chunk += THREADS) {
+    const u32 number = owners[__umulhi(2 * chunk, reciprocal)];
+    const Entry entry = entries[number];
+    const u32 gap = (stage.stride - entry.width) * sizeof(T), end = stage.rows * entry.width;
+    const typename Stage<T>::Columns share = {entry.origin, entry.width, entry.reciprocal, gap, pointer<T>((i64)outs[number])};
+    u32 at = (chunk - entry.first) * LANES;
+    if (at + LANES <= end) {
+      share.template copy<LANES>(at);
+    } else {
+      _Pragma("unroll 1") for (; at < end; ++at) share.template copy<1>(at);
+    }
   }
 }
