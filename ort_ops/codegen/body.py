@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ort_ops import dtypes
 from ort_ops.codegen.kernel import C_TYPES, Kernel
 from ort_ops.indexmap.index import Axis, Bounded, Digit, Index, affine
 from ort_ops.indexmap.nodes import BY_ITEM, BY_LANE, Node, make, reachable
@@ -85,6 +86,8 @@ class Body:
                 kernel.covers(node.index.high)
                 kernel.covers(node.bound)
                 return self._define(node, f"truth({self._index(node.index)} < {kernel.size(node.bound)})")
+            case Call() if half := _half_arithmetic(node):
+                return self._define(node, f"op::{half[0]}({', '.join(texts[x] for x in half[1])})")
             case Call():
                 to = f"<{C_TYPES[node.dtype]}>" if node.function in _CONVERSIONS else ""
                 return self._define(node, f"op::{node.function}{to}({', '.join(texts[x] for x in node.arguments)})")
@@ -148,6 +151,20 @@ class Body:
 
     def _name(self) -> str:
         return f"v{len(self._texts)}"
+
+
+def _half_arithmetic(call: Call) -> tuple[str, list[Scalar]] | None:
+    """The function and float16 operands that give `call` in one instruction, if it only rounds their float32 result.
+
+    The bits are the same, since float32 has more than twice the digits.
+    """
+    wide = call.arguments[0]
+    if (call.function, call.dtype) != ("convert", dtypes.FLOAT16) or wide.dtype != dtypes.FLOAT32:
+        return None
+    if not isinstance(wide, Call) or wide.function not in ("add", "subtract", "multiply"):
+        return None
+    sources = [x.arguments[0] for x in wide.arguments if isinstance(x, Call) and x.function == "convert"]
+    return (wide.function, sources) if [x.dtype for x in sources] == [dtypes.FLOAT16] * 2 else None
 
 
 def start_of_run(load: Load, along: int) -> Index | None:

@@ -6,7 +6,7 @@ from ort_ops.codegen.body import Body, flag
 from ort_ops.codegen.kernel import C_TYPES, Kernel, block
 from ort_ops.indexmap.nodes import BY_ITEM, make
 from ort_ops.indexmap.scalar import Buffer, Fold
-from ort_ops.indexmap.sizes import ceiling_divide, power_of_two
+from ort_ops.indexmap.sizes import ceiling_divide, pinned, power_of_two
 from ort_ops.schedule.card import THREADS, WARPS
 from ort_ops.schedule.parts import HeldRows, RowLayout, SweptRows
 
@@ -41,8 +41,11 @@ def add_swept_rows(kernel: Kernel, part: SweptRows) -> None:
 def _add_rows(kernel: Kernel, layout: RowLayout, lines: Sequence[str]) -> None:
     kernel.covers(layout.rows * layout.length)
     threads = power_of_two(layout.thread_bits)
-    sizes = ", ".join(map(kernel.size, [layout.rows, layout.length // layout.lanes, layout.thread_bits, threads]))
-    head = f"Rows<{layout.items}> at(block, {sizes});"
+    sizes = [kernel.size(layout.rows), kernel.size(layout.length // layout.lanes)]
+    if layout.exact:
+        kernel.covers(1 << 32)  # Wide indices cannot wrap around, so the items' offsets become part of their loads.
+    sizes += [str(pinned(each)) if layout.exact else kernel.size(each) for each in (layout.thread_bits, threads)]
+    head = f"Rows<{layout.items}, {(layout.items - 1) * layout.exact}> at(block, {', '.join(sizes)});"
     kernel.add("rows", ceiling_divide(layout.rows * threads, THREADS), [head, *lines], 8 * WARPS)
 
 

@@ -67,13 +67,17 @@ class Tiles(Part):
 
 @dataclass(frozen=True)
 class RowLayout:
-    """How `rows` rows of `length` elements are dealt out, each to 2^`thread_bits` threads."""
+    """How `rows` rows of `length` elements are dealt out, each to 2^`thread_bits` threads.
+
+    If it is `exact`, their number is compiled in, and only a thread's last item may lie past the row's end.
+    """
 
     rows: Size
     length: Size
     items: int
     lanes: int
     thread_bits: Size
+    exact: bool = False
 
     @property
     def row(self) -> Index:

@@ -10,9 +10,11 @@ from ort_ops.indexmap.sizes import (
     Size,
     assume,
     ceiling_divide,
+    is_free,
     log2_ceiling,
     maximum,
     minimum,
+    pinned,
     power_of_two,
     prefer,
     typically,
@@ -103,6 +105,8 @@ class Reductions:
 
         loads = large_loads(_layout(rows, length, 1, 1).read(*tensors), rows * length)
         items, lanes = self._share(rows, length, widest_lanes(whole, loads), elements)
+        if lanes == 1 and not is_free(length) and (self._chooser.general or rows * length >= tuning.WORTH_A_CLOSER_FIT):
+            return HeldRows(self._exact_layout(rows, length), whole, per_row)
         fewer = [items // 2] * (value_of(length) <= items // 2 * lanes * THREADS)
         more = [items * 2] * (items * 2 * lanes <= tuning.ROW_ELEMENTS[-1])
         chosen = self._chooser.pick("rows.items", [items, *more, *fewer])
@@ -111,6 +115,14 @@ class Reductions:
         layout = _layout(rows, length, items, lanes)
         layout.read(*tensors)  # Lanes can hide that a reduction is read by rows.
         return HeldRows(layout, whole, per_row)
+
+    def _exact_layout(self, rows: Size, length: Size) -> RowLayout:
+        """Single elements are bound by instructions, of which their addresses and bounds would be a third."""
+        most = self._chooser.pick("rows.narrow", tuning.NARROW_ROW_ITEMS)
+        # A row gets enough threads to fill the sectors that they read.
+        threads = maximum(ceiling_divide(length, most), minimum(length // 4, 16 if length >= 64 else 8))
+        bits = pinned(minimum(log2_ceiling(threads), log2_ceiling(THREADS)))
+        return RowLayout(rows, length, pinned(ceiling_divide(length, 1 << bits)), 1, bits, exact=True)
 
     def _share(self, rows: Size, length: Size, widest: int, elements: int) -> tuple[int, int]:
         """The items and lanes of a thread that is to hold `elements` of a row."""

@@ -28,6 +28,7 @@ NODES_OF_A_MEDIUM_TILE = 128
 ROW_ELEMENTS = (16, 32, 64)  # How many a thread may hold, least first. More would spill out of its registers.
 LONGEST_HELD_ROW = ROW_ELEMENTS[-1] * THREADS
 WORTH_A_CLOSER_FIT = 1 << 22  # Below this many elements, another kernel gains too little to pay for compiling it.
+NARROW_ROW_ITEMS = (16, 8, 24)  # The most single elements that a thread holds of a row that is fitted exactly.
 RARELY_SWEPT_ELEMENTS = 4  # A sweep of 16 takes three times as long to compile.
 PIECES = (8192, 4096, 16384)  # Elements in a piece of a long row.
 
@@ -51,9 +52,9 @@ LONGEST_STAGED_ROW_BYTES = 8192
 STAGE_BYTES = 16384
 BANDS_OF_A_SMALL_STAGE = 16  # Each band costs its set-up once a tile, so more bands get a larger one.
 LARGE_STAGE_BYTES = 41984
-DIRECT_SHARE_BYTES = 4096  # A tile gives each band about this much, so that few warps have a partly filled chunk.
 DEALT_BAND_UNITS = 16  # Bands of more units on average are copied or spliced faster.
 DEALT_STAGE_BYTES = (36864, 20480, 49152)
+DIRECT_SHARE_BYTES = 4096  # A tile gives each band about this much, so that few warps have a partly filled chunk.
 DIRECT_VECTORS, DIRECT_WORDS = 4, 8  # Items a thread, of 16 bytes and of fewer.
 
 # Strided copies. Items a thread, and the most steps for three axes, by pattern and unit. More steps cost locality in

@@ -40,10 +40,10 @@ def test_softmax_with_its_mask_is_one_kernel(machine, length, dtype):
 @pytest.mark.parametrize(
     ("length", "dtype", "items"),
     [
-        (7, "float32", 2),
-        (49, "float32", 8),
-        (383, "float32", 12),
-        (385, "float32", 16),
+        (7, "float32", 7),
+        (49, "float32", 7),
+        (257, "float16", 9),
+        (4099, "float16", 17),
         (300, "float16", 3),
         (3072, "float16", 3),
     ],
@@ -52,7 +52,7 @@ def test_large_tensors_get_a_closer_fit(machine, monkeypatch, length, dtype, ite
     monkeypatch.setattr(tuning, "WORTH_A_CLOSER_FIT", 0)
     store.shared.cache_clear()
     built = masked_softmax(length, dtype)
-    assert [f"Rows<{items}>" in source for source in sources(*built).values()] == [True]
+    assert [f"Rows<{items}," in source for source in sources(*built).values()] == [True]
     assert_close_to_twin(machine, *built)
 
 

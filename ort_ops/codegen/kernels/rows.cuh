@@ -1,8 +1,8 @@
 // Row reductions: 2^shift threads share a row. It stays in their registers if it fits in one sweep of their items.
 // An item past the end of its row repeats the row's last vector, and a row past the last repeats that one. So no load
-// needs a condition, and only sums and stores have to tell the copies apart.
+// needs a condition, and only sums and stores have to tell the copies apart. The first WITHIN items are never past it.
 
-template <u32 ITEMS> struct Rows {
+template <u32 ITEMS, u32 WITHIN> struct Rows {
   u32 shift, threads, member;
   index_t row, vectors, first, end;
 
@@ -13,8 +13,10 @@ template <u32 ITEMS> struct Rows {
     end = own < rows ? vectors : 0;
   }
 
-  DEVICE index_t vector(u32 item) const { return op::minimum<index_t>(first + item * threads, vectors - 1); }
-  DEVICE bool live(u32 item) const { return first + item * threads < end; }
+  DEVICE index_t vector(u32 item) const {
+    return item < WITHIN ? first + item * threads : op::minimum<index_t>(first + item * threads, vectors - 1);
+  }
+  DEVICE bool live(u32 item) const { return item < WITHIN ? end != 0 : first + item * threads < end; }
   DEVICE bool leads() const { return end && member == 0; }
   DEVICE bool next_sweep() { return (first += ITEMS * threads) - member < vectors; }
 
@@ -24,7 +26,7 @@ template <u32 ITEMS> struct Rows {
     EACH_ITEM {
       auto part = value(i, 0);
       EACH_LANE if (l) part = Fold::apply(part, value(i, l));
-      if (!Fold::COUNTS_COPIES || live(i)) result = Fold::apply(result, part);
+      if (!Fold::COUNTS_COPIES || i < WITHIN || live(i)) result = Fold::apply(result, part);
     }
     return result;
   }

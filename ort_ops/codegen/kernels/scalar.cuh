@@ -186,6 +186,21 @@ WRAPPING(add, +)
 WRAPPING(subtract, -)
 WRAPPING(multiply, *)
 
+// With its rounding spelled out, a product is never fused into a sum.
+#ifdef __CUDA_ARCH__
+#define HALF(name, instruction)                                                             \
+  DEVICE f16 name(f16 a, f16 b) {                                                           \
+    asm(instruction ".rn.f16 %0, %1, %2;" : "=h"(a.bits) : "h"(a.bits), "h"(b.bits));       \
+    return a;                                                                               \
+  }
+#else
+#define HALF(name, instruction) \
+  DEVICE f16 name(f16 a, f16 b) { return convert<f16>(name(widen(a), widen(b))); }
+#endif
+HALF(add, "add")
+HALF(subtract, "sub")
+HALF(multiply, "mul")
+
 template <class T> DEVICE T negate(T x) {
   if constexpr (is_real<T>) return -x;
   else return subtract<T>(0, x);
