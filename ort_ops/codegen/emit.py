@@ -12,9 +12,10 @@ from ort_ops.codegen.periodic import add_periodic, add_spliced
 from ort_ops.codegen.pointwise import add_tiles, add_vectors
 from ort_ops.codegen.rows import add_held_rows, add_swept_rows
 from ort_ops.codegen.scans import add_running_sums
+from ort_ops.codegen.scatter import add_updates
 from ort_ops.codegen.views import prepare_view
 from ort_ops.indexmap.algebra import out_of_depth
-from ort_ops.indexmap.lazy import Lazy, Scan
+from ort_ops.indexmap.lazy import Lazy, Scan, Scatter
 from ort_ops.indexmap.maps import Compaction, IndexMaps
 from ort_ops.indexmap.scalar import Buffer
 from ort_ops.indexmap.sizes import maximum, prefer
@@ -35,6 +36,7 @@ _WRITERS: dict[type[parts.Part], Callable[[Kernel, Any], None]] = {
     parts.Periodic: add_periodic,
     parts.Spliced: add_spliced,
     parts.OneHot: add_one_hot,
+    parts.Updates: add_updates,
     parts.RangeCheck: add_range_check,
     scans.RunningSums: add_running_sums,
 }
@@ -61,7 +63,7 @@ def prepared(op: Op, operands: Operands) -> Write:
 
 def write_outputs(device: Device, chooser: Chooser, maps: IndexMaps, outputs: Sequence[Any]) -> None:
     """Allocates on `device` the outputs that `maps` gave, and launches the kernels that write them."""
-    written = [_write_scan(device, chooser, scan, outputs) for scan in maps.scans]
+    written = [_write_whole(device, chooser, each, outputs) for each in maps.scans]
     for indices, depth in maps.range_checks:
         if not prefer(indices.count == 0):
             _launch(device, schedule.for_reductions(chooser, device.scratch, indices))
@@ -87,18 +89,22 @@ def write_targets(device: Device, chooser: Chooser, targets: Sequence[parts.Targ
     _launch(device, schedule.for_targets(chooser, device.scratch, filled))
 
 
-def _write_scan(device: Device, chooser: Chooser, scan: Scan, outputs: Sequence[Any]) -> int | None:
-    """Writes it to the output that it is, and returns that position. Any other scan goes to scratch memory."""
-    count = scan.operand.count
-    position = next((n for n, each in enumerate(outputs) if isinstance(each, Lazy) and each.rule is scan), None)
+def _write_whole(device: Device, chooser: Chooser, whole: Scan | Scatter, outputs: Sequence[Any]) -> int | None:
+    """Writes it to the output that it is, and returns that position. Any other goes to scratch memory."""
+    count = whole.operand.count
+    position = next((n for n, each in enumerate(outputs) if isinstance(each, Lazy) and each.rule is whole), None)
     if position is None:
-        address = device.scratch(maximum(count * scan.dtype.itemsize, 1))
+        address = device.scratch(maximum(count * whole.dtype.itemsize, 1))
     else:
-        address = device.output(position, scan.dtype, outputs[position].shape)
-    scan.stored = Buffer(scan.dtype, address, count)
-    if not prefer(count == 0):
-        _launch(device, schedule.for_reductions(chooser, device.scratch, scan.operand))
-        _launch(device, scans.for_scan(chooser, device.scratch, scan, scan.stored))
+        address = device.output(position, whole.dtype, outputs[position].shape)
+    whole.stored = Buffer(whole.dtype, address, count)
+    if prefer(count == 0):
+        return position
+    if isinstance(whole, Scatter):
+        _launch(device, schedule.for_scatter(chooser, device.scratch, whole, whole.stored))
+    else:
+        _launch(device, schedule.for_reductions(chooser, device.scratch, whole.operand))
+        _launch(device, scans.for_scan(chooser, device.scratch, whole, whole.stored))
     return position
 
 

@@ -4,7 +4,7 @@ There are two implementations: index maps, from which kernels are generated, and
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -70,6 +70,18 @@ class Algebra(Protocol):
 
     def take_along(self, x: Tensor, indices: Tensor, axis: int) -> Tensor:
         """`take`, element by element. The shapes differ only on `axis`."""
+
+    def pick(self, x: Tensor, shape: Shape, places: Mapping[int, Tensor]) -> Tensor:
+        """Reads `x` at `places` along some axes, and along the others at the element's own place in `shape`.
+
+        The places are integers that broadcast to `shape`, and must be in range.
+        """
+
+    def scatter(self, x: Tensor, places: Tensor, updates: Tensor, function: str | None) -> Tensor:
+        """`x` with each update at its flat int64 place, unless that is out of range. The two have one shape.
+
+        The `function` of `reduce` combines it with what is there. With none, any of the updates to one place may stay.
+        """
 
     def map(self, function: str, *operands: Tensor) -> Tensor:
         """One of `FUNCTIONS`, with broadcasting."""

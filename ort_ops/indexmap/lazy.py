@@ -80,6 +80,24 @@ class Scan:
         return make(Load, self.dtype, self.stored, index, when)
 
 
+@dataclass(eq=False)
+class Scatter:
+    """`operand` with `updates` at flat `places`. Kernels of their own write it to `stored`, which this rule reads."""
+
+    operand: "Lazy"
+    places: "Lazy"
+    updates: "Lazy"
+    function: str | None
+    stored: Buffer | None = None
+
+    @property
+    def dtype(self) -> DType:
+        return self.operand.dtype
+
+    def __call__(self, index: Index, when: Scalar | None) -> Scalar:
+        return make(Load, self.dtype, self.stored, index, when)
+
+
 @dataclass(frozen=True, eq=False)
 class Lazy:
     """`rule` takes a flat row-major index, and a condition without which no memory may be read.

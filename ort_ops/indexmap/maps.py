@@ -1,7 +1,7 @@
 """The primitives as index maps: each gives a rule that reads its operands at other indices."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,7 @@ from ort_ops import dtypes
 from ort_ops.dtypes import DType
 from ort_ops.indexmap.algebra import broadcast_shape, result_dtype, with_size
 from ort_ops.indexmap.index import Bounded, Index, atom_index, bounded, constant_index, coordinates, weighted_sum
-from ort_ops.indexmap.lazy import Axes, Band, ElementMap, Hot, Lazy, Reading, Reduction, Scan, Strided
+from ort_ops.indexmap.lazy import Axes, Band, ElementMap, Hot, Lazy, Reading, Reduction, Scan, Scatter, Strided
 from ort_ops.indexmap.nodes import make
 from ort_ops.indexmap.scalar import Argument, Buffer, Load, Position, Scalar, Word, below, both, call
 from ort_ops.indexmap.sizes import Shape, Size, Traced, indicator, is_empty, is_free, prefer, product, total
@@ -56,7 +56,7 @@ class IndexMaps:
 
     def __init__(self) -> None:
         self.range_checks: list[tuple[Lazy, Size]] = []
-        self.scans: list[Scan] = []
+        self.scans: list[Scan | Scatter] = []  # By kernels of their own, in this order.
 
     def scalar(self, dtype: DType, word: Size) -> Lazy:
         return _argument(dtype, word) if isinstance(word, Traced) else _filled(dtype, (), word)
@@ -141,6 +141,23 @@ class IndexMaps:
 
     def take_along(self, x: Lazy, indices: Lazy, axis: int) -> Lazy:
         return _gathered(x, indices, axis, indices.shape, indices.shape[axis], per_element=True)
+
+    def pick(self, x: Lazy, shape: Shape, places: Mapping[int, Lazy]) -> Lazy:
+        if is_empty(shape):
+            return _filled(x.dtype, shape, 0)
+        spread = {axis: self.broadcast(place, shape) for axis, place in places.items()}
+
+        def rule(index: Index, when: Scalar | None) -> Reading:
+            at = coordinates(index, shape)
+            for axis, place in spread.items():
+                at[axis] = atom_index(make(Bounded, (yield place, index, when), x.shape[axis]))
+            return (yield x, weighted_sum(list(zip(at, _strides(x.shape), strict=True))), when)
+
+        return _derived(x.dtype, shape, rule, [x, *places.values()])
+
+    def scatter(self, x: Lazy, places: Lazy, updates: Lazy, function: str | None) -> Lazy:
+        self.scans.append(Scatter(x, places, updates, function))
+        return Lazy(x.dtype, x.shape, self.scans[-1])
 
     def map(self, function: str, *operands: Lazy) -> Lazy:
         dtype = result_dtype(function, operands)

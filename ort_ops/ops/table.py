@@ -45,9 +45,11 @@ class Kind(Enum):
     MOVEMENT = auto()  # At a place that follows from its own.
     JOIN = auto()  # In one of them. A kernel computes them all, and then picks.
     GATHER = auto()  # At a place that another tensor holds.
+    WINDOW = auto()  # At several places near one that follows from its own, or that another tensor holds.
     SOURCE = auto()  # It has none in memory.
     REDUCTION = auto()  # In a whole row.
     SCAN = auto()  # At all earlier places along an axis. It has kernels of its own, which write its result.
+    SCATTER = auto()  # Wherever an index names its place. Like a scan, it has kernels of its own.
     COMPACTION = auto()  # Anywhere, and the data decides how many elements there are.
 
 
@@ -59,11 +61,15 @@ class Trait(Flag):
     FAST_STOCK = auto()  # Unlike most pointwise kernels, stock's is fast when it broadcasts, and on 16-bit elements.
     SEES_OVERFLOW = auto()  # It is there to see a float16 overflow, so even the CPU must not compute in float32.
     CONTRIB = auto()  # ORT's own domain has an operator of this name, and the step has its meaning.
+    NEVER_STORED = auto()  # The stored format has no such step, so only sessions take it.
     UNLISTED = auto()  # ORT runs it in ONNX's domain, at opsets where ONNX has no such operator.
     OWN_NODE = auto()  # The domain has an operator with its meaning, which can take its place alone.
     READS_SIZES = auto()  # It reads the shape of its input, and no element.
     MEMCPY = auto()  # ORT puts it between the host and the device.
     NEVER_FOLDED = auto()  # ORT runs it every time, even on constants.
+
+
+ORT_ONLY = Trait.CONTRIB | Trait.NEVER_STORED
 
 
 @dataclass(frozen=True)
@@ -104,6 +110,8 @@ class Form:
     # For a movement: whether it moves whole rows, or else reads across them.
     moves_rows: bool = False
     moves_last_axis: bool = False
+    # For a window: how many elements of the first operand make one of the output.
+    taps: int = 1
 
     def take_attributes(self, *names: str, dtype: DType = dtypes.INT64) -> None:
         """Turns the attributes of older opsets into the inputs that they became."""

@@ -1,7 +1,7 @@
 """The primitives in NumPy: what every operator runs on the CPU."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -89,6 +89,20 @@ class NumpyAlgebra:
 
     def take_along(self, x: np.ndarray, indices: np.ndarray, axis: int) -> np.ndarray:
         return np.take_along_axis(x, _checked_indices(indices, x.shape[axis]), axis)
+
+    def pick(self, x: np.ndarray, shape: Any, places: Mapping[int, np.ndarray]) -> np.ndarray:
+        if 0 in shape:
+            return np.empty(shape, x.dtype)
+        own = np.ix_(*map(range, shape))
+        return np.broadcast_to(x[tuple(places.get(axis, own[axis]) for axis in range(x.ndim))], shape)
+
+    def scatter(self, x: np.ndarray, places: np.ndarray, updates: np.ndarray, function: str | None) -> np.ndarray:
+        result, inside = x.flatten(), (places >= 0) & (places < x.size)
+        if function is None:
+            result[places[inside]] = updates[inside]
+        else:
+            getattr(np, function).at(result, places[inside], updates[inside])
+        return result.reshape(x.shape)
 
     def map(self, function: str, *operands: np.ndarray) -> np.ndarray:
         dtype = result_dtype(function, operands)

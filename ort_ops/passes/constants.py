@@ -48,7 +48,7 @@ def _free_to_compute(fixed: list[ir.Node], facts: Facts) -> set[ir.Node]:
         return reader in free if is_fixed else entry(reader).kind is Kind.POINTWISE
 
     for node in reversed(fixed):
-        is_cheap = entry(node).kind not in (None, Kind.REDUCTION, Kind.SCAN, Kind.COMPACTION)
+        is_cheap = entry(node).kind not in (None, Kind.REDUCTION, Kind.SCAN, Kind.SCATTER, Kind.COMPACTION)
         if is_cheap and all(not v.is_graph_output() and all(map(takes_along, v.consumers())) for v in node.outputs):
             free.add(node)
     return free

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ort_ops.indexmap.index import axis
-from ort_ops.indexmap.lazy import Hot, Lazy, Reader, Strided
+from ort_ops.indexmap.lazy import Hot, Lazy, Reader, Scatter, Strided
 from ort_ops.indexmap.maps import Compaction, IndexMaps
 from ort_ops.indexmap.nodes import BY_ITEM, make, reachable
-from ort_ops.indexmap.scalar import Flag, Load
+from ort_ops.indexmap.scalar import Buffer, Flag, Load
 from ort_ops.indexmap.sizes import Size, assume, log2_ceiling, minimum, prefer, typically
 from ort_ops.schedule import copies, tuning
 from ort_ops.schedule.card import VECTOR_BYTES, WARPS, aligned
 from ort_ops.schedule.choices import Chooser
-from ort_ops.schedule.parts import Compact, OneHot, Part, RangeCheck, Target
+from ort_ops.schedule.parts import Compact, OneHot, Part, RangeCheck, Target, Updates
 from ort_ops.schedule.pointwise import pointwise
 from ort_ops.schedule.reductions import Reductions
 
@@ -40,6 +40,14 @@ def for_reductions(chooser: Chooser, scratch: Scratch, tensor: Lazy) -> Kernels:
     reductions = Reductions(chooser, scratch)
     reductions.store(tensor)
     return [[part] for part in reductions.stores]
+
+
+def for_scatter(chooser: Chooser, scratch: Scratch, scatter: Scatter, buffer: Buffer) -> Kernels:
+    kernels = for_targets(chooser, scratch, [Target(scatter.operand, buffer)])
+    if prefer(scatter.updates.count == 0):
+        return kernels
+    kernels += for_reductions(chooser, scratch, scatter.places) + for_reductions(chooser, scratch, scatter.updates)
+    return [*kernels, [Updates(scatter, buffer, 1 if chooser.rare else tuning.INDEX_ITEMS)]]
 
 
 def for_range_check(indices: Lazy, depth: Size, mailbox: Size) -> Kernels:

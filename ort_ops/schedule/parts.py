@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ort_ops.indexmap.index import Index, axis, unrolled_axis
-from ort_ops.indexmap.lazy import Axes, Band, Hot, Lazy, Reader, Reduction, Row, Strided
+from ort_ops.indexmap.lazy import Axes, Band, Hot, Lazy, Reader, Reduction, Row, Scatter, Strided
 from ort_ops.indexmap.maps import Compaction
 from ort_ops.indexmap.nodes import BY_ITEM, BY_LANE
 from ort_ops.indexmap.scalar import Buffer, Scalar
@@ -184,6 +184,15 @@ class OneHot(Part):
     items: int
     class_bits: Size | None
     near_tiles: int
+
+
+@dataclass(frozen=True)
+class Updates(Part):
+    """Those of a scatter, to a buffer that holds its operand."""
+
+    scatter: Scatter
+    buffer: Buffer
+    items: int
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ def _part(chooser: Chooser, targets: tuple[Target, ...], plane: _Plane | tuple[(
     lanes, nodes = widest_lanes(targets, large_loads(probe, count)), reachable(probe)
     if plane and assume(count != 0) and chooser.pick("transpose", ["tiles", "vectors"]) == "tiles":
         return _tiles(chooser, targets, *plane, lanes, nodes)
-    while lanes > 1 and len(nodes) * lanes > tuning.MOST_UNROLLED_NODES:
+    while lanes > 1 and len(nodes) * lanes > tuning.MOST_UNROLLED_NODES < _unrolled_nodes(targets, lanes):
         lanes //= 2
     vectorised = _can_vectorise(targets, lanes)
     if not vectorised:
@@ -93,9 +93,19 @@ def _tiles(
     return Tiles(targets, rows, columns, items, lanes, row_bits, column_bits)
 
 
-def _can_vectorise(targets: Sequence[Target], lanes: int) -> bool:
+def _vector_of(targets: Sequence[Target], lanes: int) -> list[Scalar]:
     vectors = as_extent(targets[0].buffer.count // lanes)
-    return is_vectorised(read(targets, axis("vector", vectors) * lanes + lane_index(lanes), None))
+    return read(targets, axis("vector", vectors) * lanes + lane_index(lanes), None)
+
+
+def _can_vectorise(targets: Sequence[Target], lanes: int) -> bool:
+    return is_vectorised(_vector_of(targets, lanes))
+
+
+def _unrolled_nodes(targets: Sequence[Target], lanes: int) -> int:
+    """What the lanes share, such as the place of a window over channels, is computed once."""
+    nodes = reachable(_vector_of(targets, lanes))
+    return sum(lanes if node.varies & BY_LANE and not isinstance(node, Index) else 1 for node in nodes)
 
 
 def is_vectorised(values: Sequence[Scalar]) -> bool:

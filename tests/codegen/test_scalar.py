@@ -63,7 +63,7 @@ LOGICAL = ["Not", "BitwiseNot"]
 
 def test_the_lists_above_hold_every_pointwise_step():
     pointwise = {name for name, entry in OPERATORS.items() if entry.kind is Kind.POINTWISE}
-    assert pointwise == {*UNARY, *BINARY, *LOGICAL, "BatchNormalization", "Cast", "Expand", "Where"}
+    assert pointwise == {*UNARY, *BINARY, *LOGICAL, "BatchNormalization", "BiasAdd", "Cast", "Expand", "Where"}
 
 
 @on_kernels

@@ -122,10 +122,9 @@ def test_a_file_keeps_the_original_node_as_its_body(opset, call):
 @pytest.mark.parametrize(
     "call",
     [
-        f"Resize<{FLOOR}>(n, , partly)",
-        'Resize<nearest_mode="floor">(n, , twice)',
-        'Resize<coordinate_transformation_mode="asymmetric">(n, , odd)',
-        'Resize<mode="linear">(n, , twice)',
+        'Resize<mode="linear", antialias=1>(n, , partly)',
+        'Resize<coordinate_transformation_mode="tf_crop_and_resize">(n, p, twice)',
+        'MaxPool<kernel_shape=[2,2], dilations=[2,2], auto_pad="SAME_UPPER">(n)',
         "Resize(n, p, twice)",
         "ReduceSum<noop_with_empty_axes=1>(n)",
         "InstanceNormalization(n, single, single)",
@@ -135,6 +134,24 @@ def test_a_file_keeps_the_original_node_as_its_body(opset, call):
 def test_other_meanings_stay_stock(call):
     model = model_of(18, call)
     assert fused(model, example_inputs=feeds_for(model, 2, 6, 9))[1] == []
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        f"Resize<{FLOOR}>(n, , partly)",
+        'Resize<nearest_mode="floor">(n, , twice)',
+        'Resize<coordinate_transformation_mode="asymmetric">(n, , odd)',
+        'Resize<mode="linear">(n, , twice)',
+        "MaxPool<kernel_shape=[2,2]>(n)",
+        "GlobalMaxPool(n)",
+    ],
+)
+def test_only_a_session_takes_a_step_that_the_stored_format_lacks(call):
+    model = model_of(18, call)
+    feeds = feeds_for(model, 2, 6, 9)
+    assert fused(model, portable=True, example_inputs=feeds)[1] == []
+    assert_close(*run_numpy(*only_node(model, feeds)), *run_stock(model, feeds), exact="linear" not in call)
 
 
 def test_a_resize_that_keeps_its_aspect_ratio_stays_stock():

@@ -24,8 +24,9 @@ REFUSALS = (ort_errors.Fail, ort_errors.InvalidArgument, ort_errors.InvalidGraph
 REFUSALS += (ort_errors.RuntimeException,)
 # How many nodes are compared: more for the operators with many corners.
 CASES = dict.fromkeys(["ArgMax", "Concat", "GatherND", "Mod", "Pad", "Pow", "Reshape", "Slice"], 100)
+CASES |= dict.fromkeys(["AveragePool", "GridSample", "MaxPool", "Resize"], 60)
 # Where stock's kernels disagree among themselves, or with ONNX, on the sign of a zero.
-UNSIGNED_ZERO = {"Elu", "Selu", "LeakyRelu", "PRelu", "Min", "Max", "Where", "LayerNormalization"}
+UNSIGNED_ZERO = {"Elu", "Selu", "LeakyRelu", "PRelu", "Min", "Max", "Where", "LayerNormalization", "GridSample"}
 
 
 def as_region(model, feeds):
@@ -64,8 +65,9 @@ def assert_close(got, wanted, coarse=False, signed_zero=True):
 
 
 def test_every_operator_that_fuses_has_random_nodes():
-    # WhereIndex is no standard operator, and SwiGLU has no stock kernel on the CPU.
-    assert {name for name, entry in OPERATORS.items() if entry.kind} == {*MAKERS, "WhereIndex", "SwiGLU"}
+    ours = {"WhereIndex", "Interpolate"}
+    not_on_cpu = {"SwiGLU", "BiasAdd", "BiasSoftmax", "BiasSplitGelu", "GroupNorm"}
+    assert {name for name, entry in OPERATORS.items() if entry.kind} == {*MAKERS, *ours, *not_on_cpu}
 
 
 @pytest.mark.skipif(OLD_ORT, reason="older kernels have more faults")

@@ -14,7 +14,9 @@ from tests.support.models import CPU
 from tests.support.releases import OLD_ORT
 from tests.support.shape_cases import MAKERS, Draw
 
-ONLY_ON_CUDA = [(CONTRIB, name) for name in ("BiasAdd", "BiasSoftmax", "BiasSplitGelu", "GroupNorm", "SwiGLU")]
+ONLY_ON_CUDA = [
+    (CONTRIB, name) for name in ("BiasAdd", "BiasSoftmax", "BiasSplitGelu", "GroupNorm", "SkipGroupNorm", "SwiGLU")
+]
 # ORT has no kernel yet for ONNX's SwiGLU. It shares the rule of ORT's own.
 ON_CPU = [key for key in MAKERS if key not in ONLY_ON_CUDA and key != ("", "SwiGLU")]
 # The makers of these have many more cases to cover.

@@ -420,6 +420,19 @@ def _channel_norm(d):
     return [d.tensor(shape), *(d.tensor([shape[-1 if d.domain else 1]]) for _ in range(count))]
 
 
+@maker("", "SkipGroupNorm")
+def _skip_group_norm(d):
+    shape = [*(size + 1 for size in d.shape(3, 3)), 8]
+    d.attributes, d.outputs = {"activation": 0, "groups": 2}, ["y0", "y1"]
+    return [d.tensor(shape), d.tensor([8]), d.tensor([8]), d.tensor(d.choice([shape, [shape[0], 8]]))]
+
+
+@maker("", "GatedRMSNorm")
+def _gated_norm(d):
+    shape = [*d.shape(1, 2), 6]
+    return [d.tensor(shape), d.tensor([d.choice([2, 6])]), d.tensor(shape)]
+
+
 @maker("", "SkipLayerNormalization SkipSimplifiedLayerNormalization")
 def _skip_norm(d):
     shape = [*d.shape(1, 2), d.size() + 1]

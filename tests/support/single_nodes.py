@@ -18,7 +18,7 @@ ANY = [*NUMBERS, "bool"]
 SPECIAL_FLOATS = [0, -0.0, 1, -1, 2, -2, 3, 0.5, 2.5, -3.5, 0.01, 7, -20, 90, -1000, 60000, np.inf, -np.inf, np.nan]
 _SIZES = [0, 1, 1, 2, 2, 3, 3, 4, 5]
 _OPSETS = [9, 10, 11, 12, 13, 14, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28]
-_CONTRIB = {"BiasGelu", "FastGelu", "QuickGelu"}
+_CONTRIB = {"BiasGelu", "FastGelu", "QuickGelu", "GatedRMSNorm"}
 _UNLISTED = {"LayerNormalization", "SimplifiedLayerNormalization"}
 
 
@@ -33,7 +33,7 @@ class Draw:
         self.op_type, self.attributes, self.outputs = op_type, {}, 1
         self.defined = ...  # The part of the first output that stock writes.
         listed = [opset for opset in _OPSETS if onnx.defs.has(op_type, opset) or op_type in _CONTRIB | _UNLISTED]
-        self.opset = 9 if op_type == "Upsample" else self.pick(listed)
+        self.opset = 9 if op_type in ("Upsample", "Scatter") else self.pick(listed)
         self.inputs = MAKERS[op_type](self)
 
     def pick(self, choices):
@@ -352,8 +352,100 @@ def _blocks(d):
     return [d.array(np.multiply(d.shape(4), factors), [*REALS, "uint8"])]
 
 
+def _images(d, rank, types=REALS):
+    return d.array([d.pick([0, 1, 1, 2, 2, 2]), 2, *(d.between(1, 9 - rank) for _ in range(rank))], types, 0)
+
+
+def _interpolation(d):
+    x = _images(d, d.pick([1, 2, 2, 3]))
+    transforms = ["half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners"]
+    transforms += ["half_pixel_symmetric"] * (d.opset >= 19)
+    d.attributes["mode"] = d.pick(["nearest", "linear", "cubic"][: 2 + (d.opset >= 11)])
+    d.maybe(11, coordinate_transformation_mode=transforms, nearest_mode=["floor", "ceil", "round_prefer_ceil"])
+    d.maybe(11, cubic_coeff_a=[-0.5], exclude_outside=[int(d.attributes["mode"] == "cubic")])
+    nothing = Constant(np.zeros(0, np.float32))
+    if d.opset >= 11 and d.chance():
+        sizes = np.array([*x.shape[:2], *(d.between(1, 12) for _ in x.shape[2:])])
+        return [x, *[nothing if d.opset < 13 else None] * 2, d.fixed(sizes)]
+    scales = [1, 1, *(d.pick([1, 2, 0.5, 1.5, 0.7, 2.05, 3, 1 / 3]) for _ in x.shape[2:])]
+    return [x, *[nothing] * (d.opset >= 11), Constant(np.array(scales, np.float32))]
+
+
+@_makes("MaxPool AveragePool")
+def _window_pool(d):
+    x = _images(d, d.pick([1, 2, 2, 3]), [*REALS, "int8", "uint8"])
+    kernel = d.attributes["kernel_shape"] = [d.between(1, 7 - x.ndim) + 1 for _ in x.shape[2:]]
+    pads, is_max = [d.between(0, size - 1) for size in kernel * 2], d.op_type == "MaxPool"
+    d.maybe(strides=[[d.between(1, 3) for _ in kernel]], **{"storage_order" if is_max else "count_include_pad": [1]})
+    d.maybe(
+        **d.pick(
+            [{"pads": [pads, pads[: len(kernel)] * 2]}] * 2 + [{"auto_pad": ["VALID", "SAME_UPPER", "SAME_LOWER"]}]
+        )
+    )
+    d.maybe(10, ceil_mode=[1])
+    d.maybe(10 if is_max else 19, dilations=[[d.pick([1, 1, 2]) for _ in kernel]])
+    if "count_include_pad" in d.attributes:  # See docs/limits.md for an image that is smaller than the window.
+        x = np.pad(x, [(0, 0), (0, 0), *((0, 2 * size) for size in kernel)], "reflect" if x.size else "constant")
+    return [x]
+
+
+@_makes("GridSample")
+def _grid_sample(d):
+    x = _images(d, d.pick([2, 2, 3]))
+    d.maybe(mode=["nearest", "linear" if d.opset >= 20 else "bilinear"], align_corners=[1])
+    d.maybe(padding_mode=["border", "reflection"])
+    return [x, d.array([len(x), *d.shape(x.ndim - 2, x.ndim - 2), x.ndim - 2], x.dtype, 0)]
+
+
+def _scattered_places(d, count, size):
+    """Only updates that are combined may share a place."""
+    repeats = d.attributes.get("reduction", "none") != "none" and size > 0
+    return d.random.choice(size, count if repeats else min(count, size), repeats)
+
+
+@_makes("ScatterElements Scatter")
+def _scatter_elements(d):
+    x = d.tensor(low=1, special=0)
+    d.maybe(16, reduction=["add", "mul", *["min", "max"] * (d.opset >= 18)])
+    axis, shape = d.attributes.setdefault("axis", d.axis(x.ndim)), [d.between(size > 0, size) for size in x.shape]
+    along = _scattered_places(d, d.between(0, 4), x.shape[axis])
+    shape[axis] = len(along)
+    indices = d.random.permuted(np.broadcast_to(along.reshape(-1, *[1] * (~axis % x.ndim)), shape), axis=axis)
+    indices = (indices - x.shape[axis] * d.random.integers(0, 2, shape)).astype(d.pick(["int32", "int64"]))
+    return [x, indices, d.array(shape, x.dtype, 0)]
+
+
+@_makes("ScatterND")
+def _scatter_nd(d):
+    x = d.tensor(low=1, special=0)
+    d.maybe(16, reduction=["add", "mul", *["min", "max"] * (d.opset >= 18)])
+    indexed = x.shape[: d.between(1, x.ndim)]
+    rows = _scattered_places(d, d.between(0, 6), int(np.prod(indexed)))
+    indices = np.stack(np.unravel_index(rows, indexed), -1)
+    indices = (indices - d.random.integers(0, 2, indices.shape) * indexed).reshape(*[1] * d.chance(), *indices.shape)
+    return [x, indices, d.array([*indices.shape[:-1], *x.shape[len(indexed) :]], x.dtype, 0)]
+
+
+@_makes("GroupNormalization")
+def _group_norm(d):
+    d.attributes["num_groups"] = groups = d.between(1, 3)
+    d.maybe(epsilon=[0.1])
+    x = d.array([d.between(1, 2), groups * d.between(1, 3), d.between(2, 5), *[3] * d.between(0, 2)], REALS, 0)
+    return [x, *(d.array(x.shape[1:2], x.dtype, 0) for _ in range(2))]
+
+
+@_makes("GatedRMSNorm")
+def _gated_norm(d):
+    d.maybe(epsilon=[0.1], activation=["swish", "sigmoid"])
+    scale = d.array([d.between(1, 5)], REALS, 0)
+    shape = [*d.shape(0, 2), len(scale) * d.between(1, 3)]
+    return [d.array(shape, scale.dtype, 0), scale, d.array(shape, scale.dtype, 0)]
+
+
 @_makes("Resize Upsample")
 def _resize(d):
+    if d.chance():
+        return _interpolation(d)
     x = d.tensor([*REALS, "int32", "uint8"], 1)
     modes = ["half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners"]
     d.maybe(11, coordinate_transformation_mode=modes, nearest_mode=["floor", "round_prefer_ceil"])
@@ -397,9 +489,9 @@ def _along_an_axis(d):
     return [x]
 
 
-@_makes("GlobalAveragePool")
+@_makes("GlobalAveragePool GlobalMaxPool")
 def _pool(d):
-    return [d.tensor(REALS, 3)]
+    return [d.tensor(REALS, 3, special=0.4 * (d.op_type == "GlobalAveragePool"))]
 
 
 @_makes("LayerNormalization RMSNormalization SimplifiedLayerNormalization")

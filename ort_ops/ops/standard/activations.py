@@ -6,14 +6,14 @@ from typing import Literal
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor
 from ort_ops.ops.standard.formula import Term, term, terms
-from ort_ops.ops.table import REALS, Kind, Trait, step
+from ort_ops.ops.table import ORT_ONLY, REALS, Kind, Trait, step
 from ort_ops.symbolic.dims import Dims
 from ort_ops.symbolic.site import Site, same_shape
 
 _GELU = Trait.CONTRIB | Trait.SLOW_STOCK
 
 
-def _sigmoid(x: Term) -> Term:
+def logistic(x: Term) -> Term:
     return x.call("rough_sigmoid") if x.rough else 1 / ((-x).call("exp") + 1)
 
 
@@ -28,7 +28,7 @@ def _gelu(x: Term) -> Term:
 def tanh_gelu(x: Term) -> Term:
     # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and keeps its precision in the negative tail.
     scale = 2 * math.sqrt(2 / math.pi)
-    return x * _sigmoid(x * (x * x * (0.044715 * scale) + scale))
+    return x * logistic(x * (x * x * (0.044715 * scale) + scale))
 
 
 def _biased(t: Algebra, x: Tensor, bias: Tensor) -> Term:
@@ -40,7 +40,7 @@ def _biased(t: Algebra, x: Tensor, bias: Tensor) -> Term:
 
 @step("Sigmoid", Kind.POINTWISE, 18, REALS)
 def sigmoid(t: Algebra, x: Tensor) -> Tensor:
-    return _sigmoid(term(t, x)).to(x.dtype)
+    return logistic(term(t, x)).to(x.dtype)
 
 
 @step("Softplus", Kind.POINTWISE, 40, REALS)
@@ -110,6 +110,28 @@ def bias_gelu(t: Algebra, x: Tensor, bias: Tensor) -> Tensor:
     return _gelu(_biased(t, x, bias)).to(x.dtype)
 
 
+def _halved_shapes(site: Site) -> list[Dims]:
+    return [(*site.dims()[:-1], site.symbols.divide(site.dims()[-1], 2))]
+
+
+@step("BiasSplitGelu", Kind.WINDOW, 34, REALS, shapes=_halved_shapes, traits=ORT_ONLY | Trait.SLOW_STOCK)
+def bias_split_gelu(t: Algebra, x: Tensor, bias: Tensor) -> Tensor:
+    """The first half of the last axis, times the GELU of the second."""
+    if not x.shape or tuple(bias.shape) != tuple(x.shape[-1:]) or x.shape[-1] % 2 != 0:
+        raise InvalidInput(f"shapes {tuple(x.shape)} and {tuple(bias.shape)} need one even size of their last axes.")
+    half, last = x.shape[-1] // 2, len(x.shape) - 1
+    linear, gate = (_biased(t, t.slice(x, last, start, half), t.slice(bias, 0, start, half)) for start in (0, half))
+    return (linear * _gelu(gate)).to(x.dtype)
+
+
+@step("BiasAdd", Kind.POINTWISE, 2, REALS, shapes=same_shape, traits=ORT_ONLY | Trait.FAST_STOCK)
+def bias_add(t: Algebra, x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
+    if tuple(skip.shape) != tuple(x.shape) or tuple(bias.shape) != tuple(x.shape[-1:]):
+        raise InvalidInput(f"a bias {tuple(bias.shape)} and a skip {tuple(skip.shape)} do not fit {tuple(x.shape)}.")
+    value, offset, residual = terms(t, x, bias, skip)
+    return (value + offset + residual).to(x.dtype)
+
+
 @step("FastGelu", Kind.POINTWISE, 24, REALS, shapes=same_shape, traits=_GELU)
 def fast_gelu(t: Algebra, x: Tensor, bias: Tensor = None) -> Tensor:
     return tanh_gelu(_biased(t, x, bias)).to(x.dtype)
@@ -118,7 +140,7 @@ def fast_gelu(t: Algebra, x: Tensor, bias: Tensor = None) -> Tensor:
 @step("QuickGelu", Kind.POINTWISE, 20, REALS, traits=_GELU)
 def quick_gelu(t: Algebra, x: Tensor, *, alpha: float = 1.7020000219345093) -> Tensor:
     value = term(t, x)
-    return (value * _sigmoid(value * alpha)).to(x.dtype)
+    return (value * logistic(value * alpha)).to(x.dtype)
 
 
 @step("Swish", Kind.POINTWISE, 20, REALS)
@@ -148,7 +170,7 @@ def swiglu(
     value, linear = terms(t, gate, up)
     if limit > 0:
         value, linear = value.clipped(None, limit), linear.clipped(-limit, limit)
-    activated = value * _sigmoid(value * (activation_alpha if alpha is None else alpha))
+    activated = value * logistic(value * (activation_alpha if alpha is None else alpha))
     if round_activation:
         activated = term(t, activated.to(gate.dtype))
     return (activated * (linear + activation_beta if activation_beta else linear)).to(gate.dtype)

@@ -1,10 +1,12 @@
 """Arithmetic on tensors with Python's operators, carried out in float32 for the 16-bit floats."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from ort_ops import dtypes
 from ort_ops.dtypes import DType
+from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, common_dtype
 from ort_ops.indexmap.sizes import Size
 from ort_ops.ops.base import constant
@@ -79,3 +81,19 @@ def terms(t: Algebra, *operands: Tensor) -> list[Term]:
 def number(t: Algebra, size: Size) -> Term:
     """A size, as an int64."""
     return Term(t, t.size(size))
+
+
+def check_narrow_axes(sizes: Sequence[Size]) -> None:
+    """Places in an image are int32, which halves their arithmetic. They may lie a little outside it."""
+    if any(size > 2**30 for size in sizes):
+        raise InvalidInput(f"an image of {tuple(sizes)} has an axis above the limit of {2**30}.")
+
+
+def narrow_number(t: Algebra, size: Size) -> Term:
+    """A size, as an int32."""
+    return Term(t, t.convert(t.size(size), dtypes.INT32))
+
+
+def places_along(t: Algebra, count: Size, later_axes: int) -> Term:
+    """0 to `count - 1` as int32, shaped to broadcast along an axis that has so many after it."""
+    return Term(t, t.reshape(t.convert(t.iota(count), dtypes.INT32), (count, *[1] * later_axes)))

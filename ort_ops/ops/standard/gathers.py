@@ -15,7 +15,7 @@ from ort_ops.symbolic.dims import Dims, replaced
 from ort_ops.symbolic.site import Site, Unknown
 
 
-def _indices(t: Algebra, indices: Tensor) -> Tensor:
+def checked_indices(t: Algebra, indices: Tensor) -> Tensor:
     if indices.dtype not in (dtypes.INT32, dtypes.INT64):
         raise InvalidInput(f"the indices are {indices.dtype}. Use int32 or int64.")
     return t.cast(indices, dtypes.INT64)
@@ -36,7 +36,7 @@ def _gather_shapes(site: Site) -> list[Dims]:
 def gather(t: Algebra, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     along = checked_axis(axis, len(x.shape))
     checked_shape((*x.shape[:along], *indices.shape, *x.shape[along + 1 :]))
-    return t.take(x, _indices(t, indices), along)
+    return t.take(x, checked_indices(t, indices), along)
 
 
 @step("GatherElements", Kind.GATHER, 10, shapes=lambda site: [site.dims(1)], traits=Trait.SLOW_STOCK)
@@ -47,7 +47,7 @@ def gather_elements(t: Algebra, x: Tensor, indices: Tensor, *, axis: int = 0) ->
         raise InvalidInput(f"indices of shape {tuple(indices.shape)} do not fit data of shape {tuple(x.shape)}.")
     for other in others:
         x = t.slice(x, other, 0, indices.shape[other])
-    return t.take_along(x, _indices(t, indices), along)
+    return t.take_along(x, checked_indices(t, indices), along)
 
 
 def _gather_nd_shapes(site: Site) -> list[Dims]:
@@ -72,7 +72,7 @@ def gather_nd(t: Algebra, x: Tensor, indices: Tensor, *, batch_dims: Literal[0] 
     row, outside = zero, zero < 0
     for axis, size in enumerate(indexed):
         extent = number(t, size)
-        given = Term(t, t.reshape(t.slice(_indices(t, indices), len(outer), axis, 1), tuple(outer)))
+        given = Term(t, t.reshape(t.slice(checked_indices(t, indices), len(outer), axis, 1), tuple(outer)))
         position = (given + extent).where(given < 0, given)
         outside = outside.call("bit_or", position < 0).call("bit_or", extent.call("less_equal", position))
         row = row * extent + position

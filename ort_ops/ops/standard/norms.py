@@ -6,9 +6,11 @@ import numpy as np
 
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, broadcast_shape, checked_axis
-from ort_ops.ops.standard.formula import Term, term
+from ort_ops.indexmap.sizes import as_extent, indicator, prefer, product
+from ort_ops.ops.standard.activations import logistic
+from ort_ops.ops.standard.formula import Term, term, terms
 from ort_ops.ops.standard.reductions import as_rows, fold_spatial_axes, folded, from_rows, mean, norm, spatial_axes
-from ort_ops.ops.table import REALS, Form, Kind, Trait, define, input_dtype, step
+from ort_ops.ops.table import ORT_ONLY, REALS, Form, Kind, Trait, define, input_dtype, step
 from ort_ops.symbolic.dims import Dims
 from ort_ops.symbolic.site import Site, Unknown, same_shape
 
@@ -35,12 +37,36 @@ def _exp(x: Term) -> Term:
     return x.call("rough_exp" if x.rough else "exp")
 
 
+def _softmax(rows: Term) -> Term:
+    weights = _exp(rows - folded(rows, "maximum"))
+    return weights * (1 / folded(weights, "add"))
+
+
 @step("Softmax", Kind.REDUCTION, 15, REALS, shapes=same_shape, translate=_softmax_node)
 def softmax(t: Algebra, x: Tensor, *, axis: int = -1) -> Tensor:
     along = checked_axis(axis, len(x.shape))
-    rows = term(t, as_rows(t, x, [along]))
-    weights = _exp(rows - folded(rows, "maximum"))
-    return from_rows(t, (weights * (1 / folded(weights, "add"))).to(x.dtype), along)
+    return from_rows(t, _softmax(term(t, as_rows(t, x, [along]))).to(x.dtype), along)
+
+
+def _bias_softmax_node(site: Site, form: Form) -> None:
+    form.folded_axes = range(site.axis(1), len(site.dims()))
+
+
+@step("BiasSoftmax", Kind.REDUCTION, 16, REALS, shapes=same_shape, traits=ORT_ONLY, translate=_bias_softmax_node)
+def bias_softmax(t: Algebra, x: Tensor, bias: Tensor, *, axis: int = 1, is_inner_broadcast: bool) -> Tensor:
+    """A row is all the axes from `axis` on. The bias has fewer rows, which are each repeated or else repeat as one."""
+    along = checked_axis(axis, len(x.shape))
+    rows, length = product(x.shape[:along]), product(x.shape[along:])
+    if prefer(rows * length == 0):
+        return x
+    given = product(bias.shape) // length
+    repeats = rows // as_extent(given)
+    if indicator(rows * length != 0) * (product(bias.shape) * repeats - rows * length) != 0:
+        raise InvalidInput(f"a bias of shape {tuple(bias.shape)} does not repeat to shape {tuple(x.shape)}.")
+    outer = (given, repeats) if is_inner_broadcast else (repeats, given)
+    offsets = t.reshape(bias, (given, 1, length) if is_inner_broadcast else (given, length))
+    value, offset = terms(t, t.reshape(x, (*outer, length)), offsets)
+    return t.reshape(_softmax(value + offset).to(x.dtype), x.shape)
 
 
 @step("LogSoftmax", Kind.REDUCTION, 15, REALS, shapes=same_shape, translate=_softmax_node)
@@ -108,6 +134,27 @@ def rms_norm(
     return _scaled(_last_axis_rows(t, x, axis), epsilon, scale).to(scale.dtype)
 
 
+@step("GatedRMSNorm", Kind.REDUCTION, 27, REALS, shapes=same_shape, traits=ORT_ONLY)
+def gated_rms_norm(
+    t: Algebra,
+    x: Tensor,
+    scale: Tensor,
+    gate: Tensor,
+    *,
+    epsilon: float = _EPSILON,
+    activation: Literal["silu", "swish", "sigmoid"] = "silu",
+) -> Tensor:
+    """The last axis holds one or more rows, each as long as `scale`."""
+    if len(scale.shape) != 1 or not x.shape or scale.shape[0] == 0 or x.shape[-1] % scale.shape[0] != 0:
+        raise InvalidInput(f"a scale of shape {tuple(scale.shape)} does not divide shape {tuple(x.shape)} into rows.")
+    if tuple(gate.shape) != tuple(x.shape):
+        raise InvalidInput(f"the gate has shape {tuple(gate.shape)}, and the input {tuple(x.shape)}.")
+    shape = (*x.shape[:-1], x.shape[-1] // scale.shape[0], scale.shape[0])
+    rows, gates = terms(t, t.reshape(x, shape), t.reshape(gate, shape))
+    factor = logistic(gates) if activation == "sigmoid" else gates * logistic(gates)
+    return t.reshape((_scaled(rows, epsilon, scale) * factor).to(x.dtype), x.shape)
+
+
 def _per_channel(x: Term, given: Tensor) -> Term:
     """One number a channel, shaped to broadcast."""
     shape = x.tensor.shape
@@ -141,6 +188,58 @@ def instance_norm(t: Algebra, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon
     shape = (*x.shape[:2], *[1] * len(axes))
     centre, variance = (Term(t, t.reshape(each.tensor, shape)) for each in (centre, mean(centred * centred)))
     return _standardised(term(t, x), centre, variance, epsilon, scale, bias).to(x.dtype)
+
+
+def _group_norm_node(site: Site, form: Form) -> None:
+    if site.op == "GroupNormalization":
+        if site.opset < 21:  # It had a scale for each group, and was withdrawn.
+            raise Unknown
+        form.op_type = "GroupNorm"
+        form.attributes |= {"groups": form.attributes.pop("num_groups", 0), "activation": 0, "channels_last": 0}
+    rank = len(site.dims())
+    form.folded_axes = range(1, rank - 1) if form.attributes.get("channels_last", 1) else range(2, rank)
+    if rank < 3:
+        raise Unknown
+
+
+@step("GroupNorm", Kind.REDUCTION, 12, REALS, shapes=same_shape, traits=ORT_ONLY, translate=_group_norm_node)
+def group_norm(
+    t: Algebra,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    groups: int,
+    activation: bool,
+    epsilon: float = _EPSILON,
+    channels_last: bool = True,
+    stash_type: Literal[1] = 1,
+) -> Tensor:
+    """The activation is SiLU."""
+    rank = len(x.shape)
+    if rank < 3 or groups < 1 or x.shape[-1 if channels_last else 1] % groups != 0:
+        raise InvalidInput(f"shape {tuple(x.shape)} is not a batch of images whose channels make {groups} groups.")
+    images = t.transpose(x, [0, rank - 1, *range(1, rank - 1)]) if channels_last else x
+    (batch, channels), pixels = images.shape[:2], product(images.shape[2:])
+    members = channels // groups
+
+    def group_mean(rows: Term) -> Term:
+        if not channels_last:
+            return mean(rows)
+        # Each channel is summed first, since neighbouring channels are then read together.
+        by_channel = mean(Term(t, t.reshape(rows.tensor, (batch, channels, pixels))))
+        return mean(Term(t, t.reshape(by_channel.tensor, (batch, groups, members))))
+
+    rows = term(t, t.reshape(images, (batch, groups, members * pixels)))
+    centred = rows - group_mean(rows)
+    normal = centred * (1 / (group_mean(centred * centred) + epsilon).call("sqrt"))
+    result = Term(t, t.reshape(normal.tensor, images.shape), rows.rough)
+    result = result * _per_channel(result, scale) + _per_channel(result, bias)
+    images = (result * logistic(result) if activation else result).to(x.dtype)
+    return t.transpose(images, [0, *range(2, rank), 1]) if channels_last else images
+
+
+define("GroupNormalization", Kind.REDUCTION, 12, shapes=same_shape, translate=_group_norm_node)
 
 
 @step(
@@ -179,4 +278,5 @@ def _embed_norm_shapes(site: Site) -> list[Dims | None]:
 
 define("SkipLayerNormalization SkipSimplifiedLayerNormalization", shapes=_skip_norm_shapes)
 define("EmbedLayerNormalization", shapes=_embed_norm_shapes)
-define("GroupNormalization GroupNorm MeanVarianceNormalization LRN Hardmax BiasSoftmax", shapes=same_shape)
+define("SkipGroupNorm", shapes=lambda site: [site.dims()] * 2)
+define("MeanVarianceNormalization LRN Hardmax", shapes=same_shape)

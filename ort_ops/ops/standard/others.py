@@ -92,8 +92,8 @@ define("DFT", shapes=same_rank)
 define("STFT", shapes=_spectrogram_shapes)
 define("SequenceAt", shapes=_sequence_at_shapes, types=lambda site: [_sequence_split(site).inputs[0].dtype])
 define("Mean BitShift", shapes=broadcasting)
-define("Acos Acosh Asin Asinh Atan Atanh Cosh Sinh Celu Shrink BiasAdd", shapes=same_shape)
-define("Scatter ScatterElements ScatterND ReverseSequence", shapes=same_shape)
+define("Acos Acosh Asin Asinh Atan Atanh Cosh Sinh Celu Shrink", shapes=same_shape)
+define("ReverseSequence", shapes=same_shape)
 define("EyeLike", shapes=same_shape, types=_chosen_types)
 define(
     "RandomNormalLike RandomUniformLike Bernoulli", shapes=same_shape, types=_chosen_types, traits=Trait.NEVER_FOLDED

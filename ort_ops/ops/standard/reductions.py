@@ -233,10 +233,29 @@ def _global_pool_shapes(site: Site) -> list[Dims]:
     return [(batch, channels, *[1] * len(sizes))]
 
 
-define("GlobalMaxPool GlobalLpPool QLinearGlobalAveragePool", shapes=_global_pool_shapes)
+define("GlobalLpPool QLinearGlobalAveragePool", shapes=_global_pool_shapes)
 
 
 @step("GlobalAveragePool", Kind.REDUCTION, 3, REALS, shapes=_global_pool_shapes, translate=fold_spatial_axes)
 def global_average_pool(t: Algebra, x: Tensor) -> Tensor:
     axes = spatial_axes(x)
     return _without(t, mean(term(t, as_rows(t, x, axes))).to(x.dtype), x.shape, axes, True)
+
+
+def finite_below(largest: Term, dtype: DType) -> Tensor:
+    """The result of a pool. Stock's start from the lowest finite number, and so never give minus infinity."""
+    return (largest.call("maximum", -dtypes.largest(dtype)) if dtype in REALS else largest).to(dtype)
+
+
+@step(
+    "GlobalMaxPool",
+    Kind.REDUCTION,
+    3,
+    REALS,
+    shapes=_global_pool_shapes,
+    traits=Trait.NEVER_STORED,
+    translate=fold_spatial_axes,
+)
+def global_max_pool(t: Algebra, x: Tensor) -> Tensor:
+    axes = spatial_axes(x)
+    return _without(t, finite_below(_extreme(t, as_rows(t, x, axes), "maximum"), x.dtype), x.shape, axes, True)

@@ -1,4 +1,4 @@
-"""Operators that change the resolution of an image without arithmetic."""
+"""Operators that change the resolution of an image. `interpolation` has the steps that need arithmetic."""
 
 import math
 from typing import Literal
@@ -8,9 +8,10 @@ import numpy as np
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, checked_shape
 from ort_ops.ops.base import Ints
-from ort_ops.ops.table import Form, Kind, Trait, define, step
+from ort_ops.ops.standard.interpolation import TAPS, is_usual_scale
+from ort_ops.ops.table import REALS, Form, Kind, Trait, define, input_dtype, step
 from ort_ops.symbolic.dims import Dim, Dims, guess
-from ort_ops.symbolic.site import Site, Unknown, normal_axis, or_same_rank
+from ort_ops.symbolic.site import NO_ANSWER, Site, Unknown, normal_axis, or_same_rank
 
 _MAX_FACTOR = 1024
 # The coordinate and rounding modes under which a nearest Resize by a whole factor repeats each element.
@@ -106,13 +107,58 @@ def _repeat_factors(site: Site) -> list[float]:
 
 
 def _resize_node(site: Site, form: Form) -> None:
+    if site.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":  # Stock then skips a negative axis.
+        raise Unknown
+    try:
+        _as_repeat(site, form)
+    except NO_ANSWER:
+        _as_interpolation(site, form)
+
+
+def _as_interpolation(site: Site, form: Form) -> None:
+    dims, (result,), axes = site.dims(), _resize_shapes(site), _resized_axes(site)
+    assert result is not None
+    mode, scales = site.attribute("mode", "nearest"), 1 if site.opset < 11 else 2
+    if site.attribute("antialias") or mode not in TAPS or (mode != "nearest" and input_dtype(site) not in REALS):
+        raise Unknown
+    if site.has(3) and site.inputs[3].dims != (0,):
+        if site.inputs[3].dims != (len(axes),) or (site.has(scales) and site.inputs[scales].dims != (0,)):
+            raise Unknown
+        target, resized = 3, [axis for axis in axes if dims[axis] != result[axis]]
+    else:
+        given = site.constant(scales).ravel().tolist()
+        if not all(map(is_usual_scale, given)):
+            raise Unknown
+        if site.op == "Upsample" and not all(scale.is_integer() for scale in given):  # Stock's providers disagree.
+            raise Unknown
+        target, resized = scales, [axis for axis, scale in zip(axes, given, strict=True) if scale != 1]
+    unread = (each for each in range(1, len(site.inputs)) if each != target and site.has(each))
+    if any(site.inputs[each].constant is None for each in unread):
+        raise Unknown
+    if mode != "nearest":
+        ranks = (2, 4) if mode == "cubic" else (2, 3, 4, 5)
+        if len(dims) > 3 and target == 3:  # Stock fails if the batch changes, and so does the step.
+            resized = [axis for axis in resized if axis]
+        if len(dims) not in ranks or (len(dims) > 3 and min(resized, default=2) < 2):
+            raise Unknown
+    kept = ("mode", "coordinate_transformation_mode", "nearest_mode", "cubic_coeff_a", "exclude_outside")
+    attributes = {name: value for name, value in form.attributes.items() if name in kept}
+    if site.opset < 11:
+        attributes |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "simple"}
+    if mode == "nearest" and attributes.get("coordinate_transformation_mode") == "half_pixel_symmetric":
+        raise Unknown  # Stock's pixel depends on whether its compiler fused a multiplication.
+    form.op_type, form.operands = "Interpolate", [form.operands[0], form.operands[target]]
+    form.attributes = attributes | {"axes": tuple(axes), "resized": tuple(sorted(resized))}
+    form.kind, form.taps = Kind.WINDOW, TAPS[mode] ** len(resized)
+    form.cost = 16 * len(resized) + 4 * form.taps
+
+
+def _as_repeat(site: Site, form: Form) -> None:
     modes = (
         site.attribute("coordinate_transformation_mode", "half_pixel"),
         site.attribute("nearest_mode", "round_prefer_floor"),
     )
     if site.attribute("mode", "nearest") != "nearest" or (site.opset >= 11 and modes not in _REPEATING_MODES):
-        raise Unknown
-    if site.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":  # Stock then skips a negative axis.
         raise Unknown
     if any(site.has(each) and site.inputs[each].constant is None for each in range(1, len(site.inputs))):
         raise Unknown

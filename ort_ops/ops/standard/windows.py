@@ -1,4 +1,4 @@
-"""Convolutions, pools and other operators that slide a window or a grid over an image. None of them fuses."""
+"""The shapes of convolutions, pools and other operators that slide a window over an image."""
 
 from ort_ops.ops.table import define
 from ort_ops.symbolic.dims import Dim, Dims, guess
@@ -48,14 +48,9 @@ def _convolution(weight: int) -> ShapeRule:
     return shapes
 
 
-def _pool_shapes(site: Site) -> list[Dims]:
+def pool_shapes(site: Site) -> list[Dims]:
     kernel = tuple(site.attribute("kernel_shape"))
     return [(*site.dims(0, len(kernel) + 2)[:2], *_slid(site, kernel))] * 2  # MaxPool may give its indices too.
-
-
-def _grid_sample_shapes(site: Site) -> list[Dims]:
-    grid = site.dims(1)
-    return [(*site.dims(0, len(grid))[:2], *grid[1:-1])]
 
 
 def _roi_align_shapes(site: Site) -> list[Dims]:
@@ -65,6 +60,5 @@ def _roi_align_shapes(site: Site) -> list[Dims]:
 
 define("Conv FusedConv ConvInteger ConvTranspose", shapes=_convolution(weight=1))
 define("QLinearConv", shapes=_convolution(weight=3))
-define("MaxPool AveragePool LpPool QLinearAveragePool", shapes=_pool_shapes)
-define("GridSample", shapes=_grid_sample_shapes, types=lambda site: [site.inputs[0].dtype])
+define("LpPool QLinearAveragePool", shapes=pool_shapes)
 define("RoiAlign", shapes=_roi_align_shapes)

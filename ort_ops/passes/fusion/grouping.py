@@ -18,6 +18,8 @@ from ort_ops.shapes import Facts
 
 # The path of a value that is read at the position being written.
 _IN_PLACE = 0
+# These have kernels of their own.
+_WRITTEN_WHOLE = (Kind.SCAN, Kind.SCATTER)
 
 
 class _Read(NamedTuple):
@@ -101,14 +103,14 @@ class _Grouper:
                     row = row or (unit.row if unit.kind is Kind.REDUCTION else cone and cone.reduced_row)
                 if cone is None or value in self.stored or value in self.shared:
                     cone = _Cone(0, size)
-                weight = 1.0
+                weight = float(unit.form.taps if value is unit.form.operands[0] else 1)
                 if unit.kind is Kind.JOIN or (unit.kind is Kind.REDUCTION and ratio > 1):
                     weight = ratio
                 elif ratio < 1:  # Were it costly, it would be written at its own small size.
                     cone = _Cone(0, size * cost.CACHED_READ / (cost.LANES if self._last(value) == 1 else 1))
                 instructions += cone.instructions * weight
                 loaded += cone.loaded_bytes * weight
-            if unit.kind is Kind.SCAN:  # Its readers find it in memory.
+            if unit.kind in _WRITTEN_WHOLE:  # Its readers find it in memory.
                 instructions, loaded, row = 0, cost.item_bytes(self.facts, output), None
             self.cones[output] = _Cone(instructions, loaded, row or None)
 
@@ -148,7 +150,7 @@ class _Grouper:
             return False
         if not all(group.has_room([unit]) for group in paths):
             return False
-        if unit.kind is Kind.SCAN:  # Each region would run its kernels again.
+        if unit.kind in _WRITTEN_WHOLE:  # Each region would run its kernels again.
             return len(paths) <= 1
         if unit.form.moves_last_axis:  # A reduction would read its rows across memory.
             return all(group.row is None for group in paths)
@@ -168,7 +170,7 @@ class _Grouper:
         count, size, cone = self._count(value), cost.item_bytes(self.facts, value), self.cones[value]
         if self._holds_memory(unit, value, reads):
             return False
-        if unit.kind in (Kind.RESHAPE, Kind.SCAN) or unit.has(Trait.VIEW | Trait.BROADCAST):
+        if unit.kind in (Kind.RESHAPE, *_WRITTEN_WHOLE) or unit.has(Trait.VIEW | Trait.BROADCAST):
             return True
         computing = cone.instructions / cost.INSTRUCTIONS_PER_BYTE
         wasted = computing * sum(read.times * (read.repeats - 1) for read in reads)
@@ -224,7 +226,7 @@ class _Grouper:
         keeps_last_axis = self._last(value) == self._last(output)
         if unit.kind is Kind.COMPACTION:
             return _Read(group, path, count, False)
-        if unit.kind is Kind.SCAN:
+        if unit.kind in _WRITTEN_WHOLE:
             return _Read(group, self._path(output), count, False)
         if unit.kind is Kind.REDUCTION and position == 0:
             sweeps = cost.SWEEPS if (unit.across or unit.row > LONGEST_HELD_ROW) and count == total else 1
@@ -244,6 +246,8 @@ class _Grouper:
             times = times * count / total
         elif unit.kind is Kind.GATHER and position == 1:
             times = max(times / cost.LANES, times * count / total)
+        elif position == 0:
+            times *= unit.form.taps
         by_row = by_row and unit.form.moves_rows and keeps_last_axis
         return _Read(group, self._path(path, output, position), times, by_row)
 

@@ -75,6 +75,8 @@ def _unit(node: ir.Node, facts: Facts, opset: int, allow_contrib: bool) -> Unit 
     form = table.form_of(site)
     if form is None or not _is_known(node, operator, opset, allow_contrib) or placement.guards_feed(site):
         return None
+    if Trait.NEVER_STORED in table.OPERATORS[form.op_type].traits and not allow_contrib:
+        return None
     if lowering.is_candidate(node):
         lowered = lowering.lower(site)
         if isinstance(lowered, lowering.Declined) or lowered.invalid:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ort_ops import shapes
 from ort_ops.passes.simplification.cleanup import Sweeper
-from ort_ops.passes.stages import convolutions, products, user_kernels
+from ort_ops.passes.stages import convolutions, norms, pools, products, ranges, user_kernels
 from ort_ops.passes.stages.attention import bias_softmax, key_transposes, operators
 from ort_ops.passes.stages.attention.fusing import fuse_attention
 from ort_ops.passes.state import State
@@ -17,7 +17,14 @@ from ort_ops.passes.state import State
 Pass = Callable[[State, Container[ir.Node]], bool]
 """The second argument holds the nodes that must stay as they are."""
 
-EXPANSIONS: list[Pass] = [operators.expand, bias_softmax.separate, key_transposes.straighten]
+EXPANSIONS: list[Pass] = [
+    norms.expand,
+    operators.expand,
+    bias_softmax.separate,
+    key_transposes.straighten,
+    pools.separate,
+    ranges.count_in_integers,
+]
 """Before simplification, these write composite operators out in simpler ones."""
 
 STAGES: list[Pass] = [

@@ -1,0 +1,45 @@
+"""Takes a pool with a large window an axis at a time, which reads far fewer elements."""
+
+import math
+from collections.abc import Container
+
+import onnx_ir as ir
+
+from ort_ops.graph import editing
+from ort_ops.ops.standard.pools import MAX_TAPS
+from ort_ops.passes.state import State
+from ort_ops.symbolic.site import attributes_of
+
+_MOST_DIRECT_TAPS = 27
+_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
+
+def separate(state: State, leave: Container[ir.Node]) -> bool:
+    found = [node for node in editing.all_nodes(state.model.graph) if node not in leave and _is_large(node)]
+    for node in found:
+        write, attributes, (x,) = editing.NodeWriter(), attributes_of(node), node.inputs
+        rank, dtype = len(attributes["kernel_shape"]), state.facts[x].dtype
+        widens = node.op_type == "AveragePool" and dtype in _HALVES  # So that the mean is rounded once.
+        result = write("Cast", x, to=ir.DataType.FLOAT) if widens else x
+        for axis in range(rank):  # The last axis comes last, when there is least to read with its stride.
+            alone = {
+                name: [each if n % rank == axis else int(name != "pads") for n, each in enumerate(attributes[name])]
+                for name in ("kernel_shape", "strides", "dilations", "pads")
+                if attributes.get(name)
+            }
+            result = write(node.op_type, result, **attributes | alone)
+        result = write("Cast", result, to=dtype) if widens else result
+        assert result is not None
+        write.name_after(node, state.bodies.names)
+        editing.splice([node], write.nodes, node.outputs, [result])
+    return bool(found)
+
+
+def _is_large(node: ir.Node) -> bool:
+    if node.domain or node.op_type not in ("MaxPool", "AveragePool") or (len(node.inputs), len(node.outputs)) != (1, 1):
+        return False
+    attributes = attributes_of(node)
+    kernel = attributes.get("kernel_shape") or [1]
+    # With gaps, a window may hold no element at all.
+    is_dense = set(attributes.get("dilations", ())) <= {1}
+    return is_dense and math.prod(kernel) > max(_MOST_DIRECT_TAPS, *kernel) and max(kernel) <= MAX_TAPS
