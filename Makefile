@@ -9,7 +9,7 @@ DEMO := build/demo
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && (nvidia-smi | grep -q 'CUDA Version: 12' && echo cuda12 || echo cuda))
 SOURCES := pyproject.toml $(wildcard ort_ops/runtime/bridge/*)
 
-.PHONY: demo test gpu-test lint old-ort old-nvrtc wheel
+.PHONY: demo test gpu-test lint old-ort old-nvrtc ort-cpp wheel
 
 demo: $(VENV)/.has-base $(CUDA:%=$(VENV)/.has-%)
 	mkdir -p $(DEMO)
@@ -19,6 +19,7 @@ demo: $(VENV)/.has-base $(CUDA:%=$(VENV)/.has-%)
 
 test: $(VENV)/.has-dev $(CUDA:%=$(VENV)/.has-%)
 	@$(MAKE) --no-print-directory old-ort old-nvrtc || echo "The tests on old libraries will be skipped."
+	@$(MAKE) --no-print-directory ort-cpp || echo "The tests of the C++ example will be skipped."
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 gpu-test: $(VENV)/.has-dev $(CUDA:%=$(VENV)/.has-%)
@@ -41,6 +42,12 @@ old-nvrtc: $(VENV)/old-nvrtc/nvidia
 
 $(VENV)/old-nvrtc/nvidia: | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --target $(@D) 'nvidia-cuda-nvrtc-cu12==12.4.*'
+
+# ONNX Runtime's released headers and library, from conda-forge, for the C++ example. It needs micromamba.
+ort-cpp: $(VENV)/ort-cpp/include
+
+$(VENV)/ort-cpp/include: | $(BIN)/pip
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) --override-channels --channel conda-forge 'onnxruntime-cpp=*=*cpu'
 
 # One manylinux wheel in dist/ for every Python, since the bridge needs none. Zig links it against an old glibc.
 MACHINE := $(shell uname -m)

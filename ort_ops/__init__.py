@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ort_ops import pytorch as pytorch
     from ort_ops.arrays import cast, one_hot, split, tile, where_index
     from ort_ops.builder import GraphBuilder
+    from ort_ops.compiled.api import compile
     from ort_ops.custom.checking import check_op
     from ort_ops.custom.cuda_source import cuda_op
     from ort_ops.custom.definition import custom_op
@@ -32,6 +33,7 @@ __all__ = [
     "Rule",
     "cast",
     "check_op",
+    "compile",
     "cuda_op",
     "custom_op",
     "one_hot",
@@ -51,6 +53,7 @@ _HOMES = {
     "InferenceSession": "session",
     "Rule": "passes.users.rules",
     "check_op": "custom.checking",
+    "compile": "compiled.api",
     "cuda_op": "custom.cuda_source",
     "custom_op": "custom.definition",
     "patch": "session.patching",

@@ -9,6 +9,10 @@ class InvalidInput(OrtOpsError, ValueError):
     """An operator was given a value, shape, dtype or attribute that its definition refuses."""
 
 
+class NeedsPython(InvalidInput):
+    """An operator cannot be recorded once for all the sizes or values that it may be given."""
+
+
 class Unavailable(OrtOpsError, RuntimeError):
     """Something that the call needs is missing from this machine: the bridge, a driver, CuPy or NVRTC."""
 

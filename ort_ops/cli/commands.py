@@ -14,6 +14,7 @@ import typer
 
 from ort_ops.cli import bench, check, comparison, doctor, feeds, reports, running, seeding, terminal, user_code
 from ort_ops.cli.bench import charts, timing
+from ort_ops.compiled import api as compiled
 from ort_ops.cuda import driver
 from ort_ops.errors import InvalidInput, InvalidModel, OrtOpsError
 from ort_ops.passes import engines, state
@@ -128,6 +129,49 @@ def inspect(
         terminal.print_json(report.to_dict())
     else:
         reports.show_rewrite(report, verbose)
+
+
+@app.command("compile")
+def compile_folder(
+    model: Model,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")],
+    arch: Annotated[
+        str | None, typer.Option(metavar="sm_80,sm_90", help="By default this machine's GPU, or else common ones.")
+    ] = None,
+    repair: Repair = False,
+    keep: Keep = None,
+    fix: Fix = None,
+    inputs: Inputs = None,
+    dims: Dims = None,
+    shapes: Shapes = None,
+    specialise: Annotated[bool, typer.Option(help="Add kernels for the given sizes, and for likely ones.")] = True,
+    tf32: Annotated[bool, typer.Option(help="Let float32 products use TensorFloat-32, as CUDA sessions do.")] = True,
+    verbose: Verbose = False,
+    imports: Imports = None,
+    as_json: Json = False,
+) -> None:
+    """Write a folder whose library runs our kernels in any ONNX Runtime, with no Python."""
+    user_code.load(imports)
+    examples = _examples(model, inputs, feeds.Recipe.parse(dims or (), shapes or ()), fix)
+    with terminal.steps() as progress:
+        report = compiled.compile(
+            model,
+            output,
+            None if arch is None else [name.strip() for name in arch.split(",")],
+            example_inputs=examples,
+            repair=repair,
+            keep=keep or (),
+            sizes=feeds.fixed_sizes(fix),
+            specialise=specialise,
+            tf32=tf32,
+            progress=progress,
+        )
+    written = sorted(map(str, output.iterdir()))
+    if as_json:
+        terminal.print_json({**report.to_dict(), "written": written})
+    else:
+        reports.show_rewrite(report, verbose)
+        terminal.say(f"Wrote {terminal.listed(written)}.")
 
 
 @app.command()

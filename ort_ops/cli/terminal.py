@@ -3,7 +3,7 @@
 import contextlib
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 from rich.console import Console
@@ -51,10 +51,17 @@ class Advance(Protocol):
 @contextlib.contextmanager
 def progress(description: str) -> Iterator[Advance]:
     """A bar on standard error, if that is a terminal. It pulses until it is told how much is done."""
+    with steps(description) as step:
+        yield lambda done, total: step(description, done, total)
+
+
+@contextlib.contextmanager
+def steps(first: str = "") -> Iterator[Callable[[str, int, int], None]]:
+    """`progress`, for work that says what it is doing."""
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
     with Progress(*columns, console=_messages, transient=True, disable=not _messages.is_terminal) as bar:
-        task = bar.add_task(printable(description), total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        task = bar.add_task(printable(first), total=None)
+        yield lambda what, done, total: bar.update(task, description=printable(what), completed=done, total=total)
 
 
 class NoteHandler(logging.Handler):

@@ -12,7 +12,7 @@ from ort_ops.dtypes import DType
 from ort_ops.indexmap.sizes import Size
 
 _ELEMENTS = {"float16": "user::half", "bfloat16": "user::bfloat16", "bool": "bool"}
-_OUR_MACROS = ("DEVICE", "UNROLL", "EACH_ITEM", "EACH_LANE", "__global__", "__launch_bounds__")
+_OUR_MACROS = ("DEVICE", "UNROLL", "EACH_ITEM", "EACH_LANE", "__global__", "__launch_bounds__", "__restrict__")
 
 
 class Pointer(NamedTuple):
@@ -38,6 +38,9 @@ def wrapped(
             *(f"#undef {macro}" for macro in _OUR_MACROS),
             "#define __global__ __device__",
             "#define __launch_bounds__(...)",
+            # ptxas moves a load that is known to be read-only above the wait for the launch that writes it.
+            "#define __restrict__",
+            "#define __ldg(address) (*(address))",
             f'namespace user {{\n#line 1 "source"\n{source}\n}}',
             '#line 1 "launch"',
             "template <class... Given_> __device__ __forceinline__ void call_users_kernel(Given_... given_) {",

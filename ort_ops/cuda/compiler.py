@@ -44,14 +44,14 @@ def function(gpu: Gpu, kernel: KernelSource, image: bytes | None = None) -> Func
         return found
 
 
-def cubin(source: str, architecture: int) -> bytes:
+def cubin(source: str, architecture: int, as_ptx: bool = False) -> bytes:
     """The source holds its headers, so the key covers them."""
     global _compiles
-    key = hashlib.sha256(repr((source, _OPTIONS, nvrtc.version(), architecture)).encode()).hexdigest()
+    key = hashlib.sha256(repr((source, _OPTIONS, nvrtc.version(), architecture, as_ptx)).encode()).hexdigest()
     image = cache.read(f"{key}.cubin")
     if image is None:
         _log.debug("Compiling for sm_%d:\n%s", architecture, source)
-        image = nvrtc.build(source, architecture, _OPTIONS)
+        image = nvrtc.build(source, architecture, _OPTIONS, as_ptx)
         with _lock:
             _compiles += 1
         cache.write(f"{key}.cubin", image)

@@ -16,7 +16,7 @@ from ort_ops.schedule.card import Card
 
 _INSTALL = "Install the cuda extra, as in: pip install '.[cuda]', or '.[cuda12]' for CUDA 12."
 _OLDEST_DRIVER = 12040
-_OLDEST_ARCHITECTURE = 75
+OLDEST_ARCHITECTURE = 75
 _MAJOR, _MINOR, _MULTIPROCESSORS = 75, 76, 16  # Device attributes.
 _STATIC_SHARED, _MOST_DYNAMIC_SHARED = 1, 8  # Function attributes.
 _PORTABLE_AND_MAPPED = 0x1 | 0x2
@@ -96,7 +96,7 @@ class Gpu:
         self._call("cuDeviceTotalMem_v2", byref(memory_bytes), device)
         self.context, self.architecture = context.value, 10 * major.value + minor.value
         self.card = Card(self.architecture, multiprocessors.value, memory_bytes.value)
-        if self.architecture < _OLDEST_ARCHITECTURE:
+        if self.architecture < OLDEST_ARCHITECTURE:
             raise Unavailable(f"GPU {ordinal} is sm_{self.architecture}. Kernels need sm_75 or later; run on the CPU.")
         # Pinned host memory that kernels write to.
         mailboxes = c_void_p()

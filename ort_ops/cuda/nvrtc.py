@@ -35,12 +35,12 @@ def architectures() -> list[int]:
     return list(known)
 
 
-def build(source: str, architecture: int, options: Sequence[str]) -> bytes:
+def build(source: str, architecture: int, options: Sequence[str], as_ptx: bool = False) -> bytes:
     """A cubin. For a card that this NVRTC does not know it is PTX, which the driver finishes as it loads it."""
     library, program = _library(), c_void_p()
     known = max((each for each in architectures() if each <= architecture), default=architecture)
-    kind, prefix = ("CUBIN", "sm") if known == architecture else ("PTX", "compute")
-    own = "a" if architecture == 90 else ""  # With the instructions that only Hopper has.
+    kind, prefix = ("CUBIN", "sm") if known == architecture and not as_ptx else ("PTX", "compute")
+    own = "a" if architecture == 90 and not as_ptx else ""  # With the instructions that only Hopper has.
     flags = [flag.encode() for flag in (f"--gpu-architecture={prefix}_{known}{own}", *options)]
 
     def product(name: str) -> bytes:

@@ -15,9 +15,8 @@ from ort_ops.codegen.emit import STAGE_WRITERS, Operands, Write
 from ort_ops.codegen.kernel import Device
 from ort_ops.custom import sizes
 from ort_ops.custom.signature import Signature, Spec, failure
-from ort_ops.custom.sizes import NeedsPython
 from ort_ops.dtypes import DType
-from ort_ops.errors import InvalidInput
+from ort_ops.errors import InvalidInput, NeedsPython
 from ort_ops.indexmap.algebra import checked_shape
 from ort_ops.indexmap.lazy import Lazy
 from ort_ops.indexmap.scalar import Buffer
@@ -149,8 +148,7 @@ def _called(function: Callable[..., Any], subject: str, call: Callable[[], Any])
             sizes.fixed(size)
         return result
     except NeedsPython as error:
-        error.args = (f"in {subject}, {error}.",)
-        raise
+        raise NeedsPython(f"in {subject}, {error}") from None
     except Exception as error:
         raise InvalidInput(str(failure(error, function, subject))) from error
     finally:

@@ -7,21 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ort_ops.errors import InvalidInput
+from ort_ops.errors import NeedsPython
 from ort_ops.indexmap.sizes import Size, Traced, is_free, pinned
 
 shown: contextvars.ContextVar[list[Traced]] = contextvars.ContextVar("shown")
 """The sizes that were turned into text. That is harmless only in the message of an exception."""
-
-
-class NeedsPython(InvalidInput):
-    """A user's function needs the value of a size, so no one plan serves every size."""
-
-    def __init__(self) -> None:
-        super().__init__(
-            "a size that varies is used as a plain number. Compute with +, -, *, //, % and comparisons only, or pass "
-            "the size to the kernel"
-        )
 
 
 def plain(size: Any) -> Size:
@@ -36,7 +26,10 @@ def lent(size: Size) -> Any:
 def fixed(size: Size) -> int:
     """Its value, for which alone the plan then holds."""
     if is_free(size):
-        raise NeedsPython
+        raise NeedsPython(
+            "a size that varies is used as a plain number. Compute with +, -, *, //, % and comparisons only, or pass "
+            "the size to the kernel"
+        )
     return pinned(size)
 
 

@@ -123,6 +123,11 @@ def inline_rule_bodies(model: ir.Model, wanted: Callable[[ir.Node], bool] = lamb
     _inline_where(model, lambda n: n.domain not in DOMAINS and ORIGIN_KEY in n.metadata_props and wanted(n))
 
 
+def inline_all_bodies(model: ir.Model) -> None:
+    """Leaves only standard nodes, calls of the model's own functions, and custom nodes that have no body."""
+    _inline_where(model, lambda node: not is_users(model.functions[node.op_identifier()]))
+
+
 def _inline_where(model: ir.Model, wanted: Callable[[ir.Node], bool]) -> dict[ir.OperatorIdentifier, list[ir.Node]]:
     """Inlines every `wanted` call that the main graph reaches, and drops the functions that this leaves unused.
 

@@ -12,7 +12,7 @@ import numpy as np
 from ort_ops import dtypes
 from ort_ops.dtypes import DType
 from ort_ops.errors import InvalidInput
-from ort_ops.indexmap.sizes import Shape, Size, assume, indicator, maximum, prefer, product, typically, value_of
+from ort_ops.indexmap.sizes import Shape, Size, assume, indicator, maximum, prefer, product, typically
 
 # An array of the algebra at hand: anything with `shape` and `dtype`.
 Tensor = Any
@@ -184,7 +184,7 @@ def with_size(shape: Shape, axis: int, size: Size) -> Shape:
 
 
 def out_of_depth(index: Size, depth: Size) -> InvalidInput:
-    cause = "is negative" if value_of(index) < 0 else f"is not below depth {depth}"
+    cause = "is negative" if index < 0 else f"is not below depth {depth}"
     return InvalidInput(
         f"index {index} {cause}, so it is out of range. Keep indices in [0, {depth}), or set allow_out_of_range."
     )

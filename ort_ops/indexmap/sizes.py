@@ -11,7 +11,7 @@ guards. A general trace proves what it can, and leaves any other comparison `Ope
 """
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -46,6 +46,7 @@ class Code(IntEnum):
     WAIT = 20
     MAIL = 21
     CALL = 22
+    REFUSE = 23
 
 
 class Routine(IntEnum):
@@ -124,9 +125,16 @@ class Trace:
     def wish(self, size: "Traced", multiple: int) -> None:
         pass
 
-    def live_instructions(self) -> list[Instruction]:
-        """The guards, the effects and what they depend on, renumbered."""
-        live = [instruction.code >= Code.EXPECT_EQUAL for instruction in self.instructions]
+    def show(self, size: "Traced") -> str:
+        """How a message gives a size."""
+        return repr(size.value)
+
+    def live_instructions(self, roots: Set[int] = frozenset()) -> list[Instruction]:
+        """The guards, the effects and what they depend on, renumbered. Or else `roots` and what they depend on."""
+        wanted = roots or {
+            n for n, instruction in enumerate(self.instructions) if instruction.code >= Code.EXPECT_EQUAL
+        }
+        live = [position in wanted for position in range(len(self.instructions))]
         for position in reversed(range(len(live))):
             if live[position]:
                 for register in self.instructions[position].registers:
@@ -217,7 +225,7 @@ class Traced:
         return hash(self.value)
 
     def __repr__(self) -> str:
-        return repr(self.value)
+        return self.trace.show(self)
 
 
 @dataclass(frozen=True, eq=False)

@@ -84,6 +84,11 @@ class Op:
         return type(self).__name__
 
     @property
+    def title(self) -> str:
+        """What a message calls it."""
+        return self.op_type
+
+    @property
     def output_count(self) -> int:
         return 1
 

@@ -65,7 +65,7 @@ def normalised(inputs: Sequence[Description | None]) -> Descriptions:
         result = _mapped(result, lambda dim: own if dim == open_dim else dim)  # noqa: B023  # It is called at once.
     symbols = dict.fromkeys(symbol for dim in dims_of(result) for symbol in symbols_in(dim))
     renamed = {each: variable(number, each.guess, not each.non_negative) for number, each in enumerate(symbols)}
-    return _mapped(result, lambda dim: _substituted(dim, renamed))
+    return _mapped(result, lambda dim: substituted(dim, renamed))
 
 
 def dims_of(inputs: Descriptions) -> Iterator[Dim]:
@@ -91,7 +91,7 @@ def with_zeros(inputs: Descriptions, zeros: Iterable[Dim]) -> Descriptions:
     given = {symbol for dim in dims_of(inputs) for symbol in symbols_in(dim)}
     steps: list[dict[Symbol, Dim]] = []
     for zero in zeros:
-        dim = functools.reduce(_substituted, steps, zero)
+        dim = functools.reduce(substituted, steps, zero)
         if not given.issuperset(symbols_in(dim)):
             continue
         for each in sorted(_solved(dim), key=lambda each: (each.symbol.non_negative, -each.symbol.number)):
@@ -100,7 +100,7 @@ def with_zeros(inputs: Descriptions, zeros: Iterable[Dim]) -> Descriptions:
                 if non_negative(value) or not each.symbol.non_negative:
                     steps.append({each.symbol: value})
                     break
-    return normalised(_mapped(inputs, lambda dim: functools.reduce(_substituted, steps, dim))) if steps else inputs
+    return normalised(_mapped(inputs, lambda dim: functools.reduce(substituted, steps, dim))) if steps else inputs
 
 
 def with_multiples(inputs: Descriptions, wishes: Iterable[tuple[Polynomial, int]]) -> Descriptions:
@@ -116,7 +116,7 @@ def with_multiples(inputs: Descriptions, wishes: Iterable[tuple[Polynomial, int]
         each: dim_of(Symbol(each.number, -(-each.guess // factor), each.non_negative, False)) * factor
         for each, factor in factors.items()
     }
-    return normalised(_mapped(inputs, lambda dim: _substituted(dim, scaled)))
+    return normalised(_mapped(inputs, lambda dim: substituted(dim, scaled)))
 
 
 def _solved(dim: Dim) -> Iterator[Solution]:
@@ -125,7 +125,7 @@ def _solved(dim: Dim) -> Iterator[Solution]:
             yield Solution(dim, symbols[0], factor, dim - dim_of(symbols[0]) * factor)
 
 
-def _substituted(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
+def substituted(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
     return sum(product(values.get(each, dim_of(each)) for each in symbols) * n for symbols, n in terms_of(dim))
 
 

@@ -1,6 +1,6 @@
 """General plans: a few that together fit every call which a node's description admits."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ort_ops import dtypes
@@ -18,7 +18,7 @@ from ort_ops.plan.program import Plan
 from ort_ops.plan.recording import Recorder, record
 from ort_ops.schedule.card import VECTOR_BYTES, Card
 from ort_ops.schedule.choices import Chooser
-from ort_ops.symbolic.dims import Dim, guess
+from ort_ops.symbolic.dims import Dim, Symbol, guess
 
 # Typical sizes need not be valid together. So many other outcomes are tried of the comparisons that refused them.
 _MOST_ATTEMPTS = 64
@@ -44,7 +44,7 @@ def general_plans(op: Op, inputs: Sequence[Description | None], card: Card) -> l
     inputs = description.normalised(inputs)
     if all(isinstance(dim, int) for dim in description.dims_of(inputs)):
         try:
-            return [record(op, [_typical(word) for word in _words(inputs)], card)]
+            return [record(op, call_at(inputs, {}), card)]
         except InvalidInput:
             return []
     plans = []
@@ -63,6 +63,20 @@ def general_plans(op: Op, inputs: Sequence[Description | None], card: Card) -> l
     return [*plans, last.plan] if last else plans
 
 
+def usual_inputs(op: Op, inputs: Descriptions, card: Card) -> Descriptions | None:
+    """The inputs of the usual calls, in which the sizes that the operator matches with each other are one symbol."""
+    usual = _recorded(op, description.normalised(inputs), card, assumes=True)
+    return usual and usual.inputs
+
+
+def call_at(inputs: Descriptions, values: Mapping[Symbol, int]) -> list[int]:
+    """The signature of one of the calls that are described. A symbol with no value has its typical one."""
+    return [
+        _typical(word if isinstance(word, _Address) else description.substituted(word, values))
+        for word in _words(inputs)
+    ]
+
+
 def _recorded(op: Op, inputs: Descriptions, card: Card, assumes: bool) -> _Recording | None:
     answers: list[bool] = []
     flipped: set[int] = set()
@@ -72,7 +86,7 @@ def _recorded(op: Op, inputs: Descriptions, card: Card, assumes: bool) -> _Recor
         trace.has_assumed = has_assumed
         try:
             with expression_pool():
-                write = prepared(op, _operands(trace, inputs))
+                write = prepared(op, described_operands(trace, inputs))
                 # Sizes that must be equal become one symbol, so that what is computed from them is equal too.
                 if (narrowed := description.with_zeros(inputs, trace.zeros)) != inputs:
                     inputs, answers, flipped, has_assumed = narrowed, [], set(), trace.has_assumed
@@ -106,7 +120,7 @@ def _typical(word: Dim | _Address) -> int:
     return signature.ALIGNED_ADDRESS if isinstance(word, _Address) else guess(word)
 
 
-def _operands(trace: GeneralTrace, inputs: Descriptions) -> list[Lazy | HostValue | None]:
+def described_operands(trace: GeneralTrace, inputs: Descriptions) -> list[Lazy | HostValue | None]:
     """The inputs over sizes of `trace`, with guards that a call is as described."""
     words = _words(inputs)
     given: dict[Dim | _Address, Traced] = {}

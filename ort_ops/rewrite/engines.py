@@ -4,9 +4,10 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 
 from ort_ops import ops
-from ort_ops.passes import pipeline
+from ort_ops.passes import extensions, pipeline
 from ort_ops.passes.descriptions import described_nodes
 from ort_ops.passes.state import Goal, Settings, State, Target
 from ort_ops.passes.wishes import Wishes
@@ -30,6 +31,13 @@ def for_engine(
     settings = Settings(
         Goal.SPEED, repair=repair, example_inputs=example_inputs, engine=target, wishes=Wishes.of(keep, sizes)
     )
+
+    def load() -> ir.Model:
+        model = files.to_ir(proto, Path(path).absolute())
+        if files.our_domains(proto):
+            extensions.to_native(model)
+        return model
+
     with damage.refusing(proto):
-        outcome = pipeline.run(lambda: files.to_ir(proto, Path(path).absolute()), settings)
+        outcome = pipeline.run(load, settings)
         return outcome, described_nodes(outcome.model, outcome.facts)

@@ -24,7 +24,7 @@ class EngineNode:
         ]
         if self.gpu:
             stages = [
-                Stage(kernel, f"{each.op.op_type} node {each.name!r}", each.output_types)
+                Stage(kernel, f"{each.op.title} node {each.name!r}", each.output_types)
                 for kernel, each in zip(self._nodes, program.stages, strict=True)
             ]
             node.stages = Stages(program.table(), stages, session_plans.wants_graphs())

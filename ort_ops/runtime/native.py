@@ -34,7 +34,7 @@ def _create(kind: type[ops.Op], node: NodeInfo) -> nodes.Node:
     return nodes.Node(node.name, op, node.output_types, nodes.gpu_for(node))
 
 
-def _inputs(kind: type[ops.Op]) -> tuple[Input, ...]:
+def inputs_of(kind: type[ops.Op]) -> tuple[Input, ...]:
     if kind is ops.Fused:
         return (*[Input.OPTIONAL | Input.ON_HOST] * HOST_SLOTS, Input.VARIADIC)
     optional = [Input.OPTIONAL | Input.ON_HOST * (n in kind.host_inputs) for n in range(1, kind.max_inputs)]
@@ -43,5 +43,5 @@ def _inputs(kind: type[ops.Op]) -> tuple[Input, ...]:
 
 for _name, _kind in ops.OPS.items():
     _maker = functools.partial(_create, _kind)
-    operators.define(Definition(ops.DOMAIN, _name, _inputs(_kind), _maker, aliases=names.aliases(_name)))
+    operators.define(Definition(ops.DOMAIN, _name, inputs_of(_kind), _maker, aliases=names.aliases(_name)))
 operators.define(Definition(ops.DOMAIN, names.ENGINE, engines.INPUTS, engines.EngineNode))

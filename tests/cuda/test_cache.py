@@ -16,7 +16,7 @@ from tests.support.kernels import random_bits, sources
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 
 
-def image_of(source, architecture=90, options=()):
+def image_of(source, architecture=90, options=(), as_ptx=False):
     return f"{source} for {architecture}".encode() * 5000
 
 

@@ -6,7 +6,7 @@ import time
 import traceback
 
 from ort_ops.cuda.cupy_arrays import why_unusable
-from tests.soak import architectures, engines, general, large, malformed, memory, plans, threads
+from tests.soak import architectures, archives, engines, general, large, malformed, memory, plans, threads
 from tools.soak import sanitizers
 
 # Each check's default size, what that counts, and how it is called.
@@ -20,6 +20,7 @@ CHECKS = {
     "plans": (300, "random regions, on the emulator", lambda size, device: plans.check(size)),
     "general": (300, "random regions, by their general plans", lambda size, device: general.check(size)),
     "malformed": (50_000, "random nodes, on the CPU", lambda size, device: malformed.check(size)),
+    "archives": (2_000_000, "damaged compiled libraries, under ASan", lambda size, device: archives.check(size)),
     "architectures": (None, "NVRTC only", lambda size, device: architectures.check()),
     "memcheck": (None, "the GPU tests", lambda size, device: sanitizers.check_kernels("memcheck")),
     "racecheck": (None, "the kernel tests", lambda size, device: sanitizers.check_kernels("racecheck")),

@@ -309,7 +309,7 @@ EXPORT OrtStatus* RegisterCustomOps(void* options, const OrtApiBase* base) {
     ort_base = base;
     ORT_ENTRIES(ORT_LOAD)
   }
-  if (!python.attach) return ort.CreateStatus(ORT_FAIL, "This library works from Python only: call ort_ops.register.");
+  if (!python.attach) start_without_python();
   Call call = {0};
   python.attach(&call, options);
   return outcome(&call);

@@ -10,14 +10,14 @@
 #include "gpu.h"
 #include "ort_api.h"
 
-enum { MAX_HOST_ELEMENTS = 4096, RECENT_SIZES = 64, ALIGNMENT = 16, STACK_WORDS = 256 };
+enum { MAX_HOST_ELEMENTS = 4096, RECENT_SIZES = 64, ALIGNMENT = 16, MAX_OPERANDS = 4096, STACK_WORDS = 256 };
 enum { ABSENT, CONTIGUOUS, HOST };  // Layouts, as in plan/signature.py.
 enum { ENGINE_HOST_SLOTS = 16 };    // As in ops/engine.py.
 
 // indexmap/sizes.py has the same list.
 enum Code {
   CONSTANT, WORD, ADD, SUBTRACT, MULTIPLY, DIVIDE, MODULO, MINIMUM, MAXIMUM, LOG2_CEILING, POWER_OF_TWO, RECIPROCAL,
-  EXPECT_EQUAL, EXPECT_UNEQUAL, EXPECT_LESS, EXPECT_NOT_LESS, OUTPUT, SCRATCH, MAILBOX, LAUNCH, WAIT, MAIL, CALL,
+  EXPECT_EQUAL, EXPECT_UNEQUAL, EXPECT_LESS, EXPECT_NOT_LESS, OUTPUT, SCRATCH, MAILBOX, LAUNCH, WAIT, MAIL, CALL, REFUSE,
 };
 
 typedef struct {
@@ -90,6 +90,18 @@ static inline int element_size(int type) {
 }
 
 static inline uint64_t mixed(uint64_t hash, int64_t word) { return (hash ^ hash >> 32 ^ word) * 0x9e3779b97f4a7c15; }
+
+// What Python calls, and a compiled library in its place.
+EXPORT void bridge_start(void* attach, void* create, void* compute);
+EXPORT void* bridge_domain(const char* name);
+EXPORT Operator* bridge_define(void* domain, int64_t handle, const char* name, const char* provider, const uint8_t* kinds, size_t inputs,
+                               const char* types);
+EXPORT bool bridge_attach(void* options, void* domain);
+EXPORT void bridge_adopt(Call* call, int64_t handle, Gpu* gpu, Shelf* shelf);
+EXPORT int64_t bridge_collect(void);
+EXPORT Shelf* bridge_shelf(int bell, int64_t number);
+EXPORT bool bridge_stock(Shelf* shelf, const int64_t* words, size_t size_bytes, size_t count, size_t specialised);
+void start_without_python(void);
 
 EXPORT void bridge_finish(Call* call, const char* error, bool bad_input);
 void compute_in_python(Call* call);

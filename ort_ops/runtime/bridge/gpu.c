@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 enum { MULTIPROCESSORS = 16, MAJOR = 75, MINOR = 76 };  // Device attributes.
-enum { PORTABLE_AND_MAPPED = 3, PROGRAMMATIC_SERIALISATION = 6, FIRST_TO_OVERLAP = 90, INVALID_VALUE = 1 };
+enum { PORTABLE_AND_MAPPED = 3, PROGRAMMATIC_SERIALISATION = 6, INVALID_VALUE = 1 };
 
 atomic_uint plan_edition, routine_edition;
 

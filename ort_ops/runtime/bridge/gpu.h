@@ -7,9 +7,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define EXPORT __attribute__((visibility("default")))
+// Protected, so that each compiled library in a process calls its own copy of the runtime.
+#define EXPORT __attribute__((visibility("protected")))
 
-enum { MAILBOXES = 1024, MAILBOX_BYTES = 64 };
+enum { MAILBOXES = 1024, MAILBOX_BYTES = 64, FIRST_TO_OVERLAP = 90 };
 
 // CUlaunchAttribute, CUlaunchConfig and CUDA_KERNEL_NODE_PARAMS_v2.
 typedef struct {

@@ -1,11 +1,12 @@
 // Replays a plan, without the GIL.
 
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
 #include "bridge.h"
 
-enum { STACK_REGISTERS = 2048, MAX_OPERANDS = 4096 };
+enum { STACK_REGISTERS = 2048 };
 
 static int64_t log2_ceiling(int64_t count) { return count > 1 ? 64 - __builtin_clzll(count - 1) : 0; }
 
@@ -75,6 +76,10 @@ static bool act(Call* call, const int64_t* instruction, const int64_t* registers
     case MAILBOX: return !is_taped(call) && (*result = open_mailbox(call, slot)) != -1;
     case WAIT: return !is_taped(call) && ((literal && mail_comes(mailbox_at(gpu, *slot))) || !gpu->cuStreamSynchronize(call->stream));
     case MAIL: *result = mailbox_at(gpu, *slot)[literal]; return true;
+    case REFUSE: {
+      int64_t* shown = more_words(call, count);
+      return shown && memcpy(shown, operands, count * sizeof(int64_t));
+    }
     case CALL:
       if (literal == COPY && is_needless_copy(operands)) return true;
       return is_taped(call) ? tape_launch(call, instruction, operands) : !bridge_call(gpu, literal, operands, count, call->stream);

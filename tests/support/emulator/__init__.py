@@ -28,7 +28,7 @@ CHECKED = [
 _building = threading.Lock()
 
 
-def _built(source, flags):
+def built(source, flags):
     own = "".join(path.read_text() for path in sorted([*HERE.glob("*.h"), *HERE.glob("*.cpp")]))
     path = cache.folder() / "host" / (hashlib.sha256(repr((source, flags, own)).encode()).hexdigest() + ".so")
     if not path.exists():
@@ -40,13 +40,13 @@ def _built(source, flags):
 
 
 @functools.cache
-def _driver_path():
-    return _built((HERE / "driver.cpp").read_text(), ["-O1"])
+def driver_path():
+    return built((HERE / "driver.cpp").read_text(), ["-O1"])
 
 
 @functools.cache
 def gpu():
-    library = ctypes.CDLL(_driver_path())
+    library = ctypes.CDLL(driver_path())
     library.emulator_allocate.restype = ctypes.c_void_p
     library.emulator_allocate.argtypes = [ctypes.c_size_t, ctypes.c_size_t]
     return Gpu(library, 0)
@@ -61,13 +61,17 @@ def function(_gpu, kernel, image=None):
 @functools.cache
 def _function(name, source):
     compiler.cubin(source, 90)
+    return gpu().load(host_build(source).encode(), name)
+
+
+def host_build(source):
     cluster = re.search(r"__cluster_dims__\((\d+)\)", source)
     facts = f"size_t argument_bytes = sizeof(Arguments), blocks_together = {cluster[1] if cluster else 1};"
     text = f'#include "shim.h"\n{source}\nextern "C" {{ {facts} }}\n'
     # The driver passes the arguments in memory, but a host takes up to two words in registers.
     if few := re.search(r"i64 words\[[12]\]", source):
         text = text.replace(few[0], f"{few[0]}, spare[2]").replace("sizeof(Arguments)", "sizeof(Arguments::words)")
-    return gpu().load(_built(text, ["-O0", *CHECKED, _driver_path()]).encode(), name)
+    return built(text, ["-O0", *CHECKED, driver_path()])
 
 
 class Run(BridgeRun):
