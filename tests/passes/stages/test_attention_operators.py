@@ -72,13 +72,21 @@ def test_a_session_zeroes_a_row_that_is_masked_but_keeps_a_nan():
     assert np.isnan(result).sum() == result.shape[-1]
 
 
+def on_cuda(model, feeds, kind=onnxruntime.InferenceSession):
+    return kind(model.SerializeToString(), providers=["CUDAExecutionProvider"]).run(None, feeds)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", sorted(HALVES.keys() - CPU_ONLY))
-def test_a_session_gives_what_stock_gives_on_cuda(name):
+def test_what_is_written_out_is_what_stock_computes_on_cuda(name):
     model, feeds = HALVES[name]
-    source, providers = model.SerializeToString(), ["CUDAExecutionProvider"]
-    session = ort_ops.InferenceSession(source, providers=providers)
 
-    assert_close(
-        session.run(None, feeds), onnxruntime.InferenceSession(source, providers=providers).run(None, feeds), 2e-2
-    )
+    assert_close(run_staged(staged(model), feeds, 2e-2), on_cuda(model, feeds), 2e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "name", ["standard: lengths, causal", "packed: past", "grouped: padded prompt, rotary", "grouped: window, token"]
+)
+def test_a_session_gives_what_stock_gives_on_cuda(name):
+    assert_close(on_cuda(*HALVES[name], ort_ops.InferenceSession), on_cuda(*HALVES[name]), 2e-2)

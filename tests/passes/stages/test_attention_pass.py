@@ -1,6 +1,8 @@
 import numpy as np
+import onnxruntime
 import pytest
 
+import ort_ops
 from ort_ops.graph.bodies import op_of
 from ort_ops.ops.attention import FIRST_KEPT, HOST_SLOTS
 from ort_ops.ops.fused import Program
@@ -222,16 +224,51 @@ def test_a_classifier_s_softmax_is_not_reported():
     assert staged(parse(f"{PRODUCT} y = Softmax(s)")).report.notes == []
 
 
-@pytest.mark.parametrize("guarded", [False, True])
-@pytest.mark.parametrize("corner", ["-inf", "lowest", "NaN", "no keys"])
-def test_the_twin_has_stock_s_corners(corner, guarded):
+def corners(dtype, guarded):
+    """A model, and feeds with rows that are wholly masked or hold a NaN, and with no keys."""
     guard = "n = IsNaN(p) w = Where(n, zero, p)" if guarded else "w = Identity(p)"
     body = f"{PRODUCT} z = Add(s, mask) p = Softmax(z) {guard} y = MatMul(w, v)"
-    model = parse(body, f"{HEADS}, float[B,1,Q,K] mask", constants="float zero = {0}")
-    feeds = random_feeds(model, **SIZES | {"K": 0 if corner == "no keys" else 5})
-    feeds["mask"][0, 0, 1] = {"-inf": -np.inf, "lowest": np.finfo(np.float32).min}.get(corner, np.nan)
+    inputs = f"{HEADS}, float[B,1,Q,K] mask".replace("float", dtype)
+    model = parse(body, inputs, f"{dtype}[?,?,?,?] y", f"{dtype} zero = {{0}}")
+    feeds = random_feeds(model, B=2, Q=40, K=70)
+    feeds["q"] /= 4  # A sum with the lowest float16 then rounds to that, however the product was rounded.
+    mask = feeds["mask"]
+    mask[0, 0, 1], mask[0, 0, 2], mask[0, 0, 3, 4] = -np.inf, np.finfo(mask.dtype).min, np.nan
+    mask[1, 0, :, :66], feeds["q"][1, 1, 5, 6] = -np.inf, np.nan
+    return model, [feeds, random_feeds(model, B=2, Q=3, K=0)]
 
-    assert_close(run_staged(staged(model), feeds), models.plain_session(model).run(None, feeds))
+
+@pytest.mark.parametrize("guarded", [False, True])
+def test_the_twin_has_stock_s_corners(guarded):
+    model, calls = corners("float", guarded)
+    state = staged(model)
+
+    assert stages_of(state)
+    for feeds in calls:
+        assert_close(run_staged(state, feeds), models.plain_session(model).run(None, feeds))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "guarded"), [("float16", False), ("float16", True), ("float", True)])
+def test_a_session_has_stock_s_corners(dtype, guarded):
+    model, calls = corners(dtype, guarded)
+    ours, stock = (
+        kind(model.SerializeToString(), providers=["CUDAExecutionProvider"])
+        for kind in (ort_ops.InferenceSession, onnxruntime.InferenceSession)
+    )
+
+    assert any("MatMul" in region.op_types and "Softmax" in region.op_types for region in ours.report.regions)
+    for feeds in calls:
+        assert_close(ours.run(None, feeds), stock.run(None, feeds), 1e-2)
+
+
+def test_the_einsums_of_keras_fuse_with_a_mask():
+    body = """s = Einsum<equation="aecd,abcd->acbe">(k, q) z = Add(s, mask) p = Softmax<axis=3>(z)
+        y = Einsum<equation="acbe,aecd->abcd">(p, v)"""
+    inputs = "float[B,Q,2,16] q, float[B,K,2,16] k, float[B,K,2,16] v, float[B,1,1,K] mask"
+    state = checked(parse(body, inputs, opset=12))
+
+    assert (len(stages_of(state)), others(state)) == (1, [])
 
 
 @pytest.mark.parametrize(("keys", "values"), [(5, 1), (1, 5)])
