@@ -134,7 +134,12 @@ def rms_norm(
     return _scaled(_last_axis_rows(t, x, axis), epsilon, scale).to(scale.dtype)
 
 
-@step("GatedRMSNorm", Kind.REDUCTION, 27, REALS, shapes=same_shape, traits=ORT_ONLY)
+def _gated_norm_node(site: Site, form: Form) -> None:
+    if not all(isinstance(site.dims(position)[-1], int) for position in (0, 1)):
+        raise Unknown
+
+
+@step("GatedRMSNorm", Kind.REDUCTION, 27, REALS, shapes=same_shape, traits=ORT_ONLY, translate=_gated_norm_node)
 def gated_rms_norm(
     t: Algebra,
     x: Tensor,

@@ -20,7 +20,7 @@ from ort_ops.symbolic.site import NO_ANSWER, Site, Unknown, attribute, normal_ax
 _FLOAT = ir.DataType.FLOAT
 _RANKS = (3, 4, 5)
 # These count as pointwise, but have an operand that belongs to one axis.
-_ALONG_AN_AXIS = ("Expand", "BiasGelu", "FastGelu", "SwiGLU")
+_ALONG_AN_AXIS = ("Expand", "BiasAdd", "BiasGelu", "FastGelu", "SwiGLU")
 # The first input and the output are images, and no attribute can say otherwise.
 _ON_IMAGES = ("MaxPool", "AveragePool", "Resize", "Upsample", "GridSample", "DepthToSpace", "SpaceToDepth")
 
