@@ -1,7 +1,8 @@
 """Readies the general plans of a model's nodes while its session loads, and keeps them for another process."""
 
 import contextlib
-from collections.abc import Hashable, Iterable
+import functools
+from collections.abc import Callable, Iterable
 from concurrent import futures
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from ort_ops import ops
 from ort_ops.cuda import bundle, compiler, driver, store
 from ort_ops.cuda.bundle import Bundle
-from ort_ops.cuda.driver import Function
+from ort_ops.cuda.driver import Function, Gpu
 from ort_ops.cuda.store import Plans
 from ort_ops.errors import CompileError
 from ort_ops.plan.description import Descriptions
@@ -29,11 +30,30 @@ class Prepared:
 
     plans: dict[str, Plans] = field(default_factory=dict)
     failures: dict[str, CompileError] = field(default_factory=dict)
+    # Those whose kernels may still be compiling, each with what gives their plans.
+    pending: list[tuple[list[str], ops.Op, Gpu, Callable[[], list[Plan]]]] = field(default_factory=list)
+
+    def wait(self) -> "Prepared":
+        """Only then are `plans` and `failures` whole."""
+        while self.pending:
+            names, op, gpu, recorded = self.pending[-1]
+            try:
+                self.plans |= dict.fromkeys(names, Plans(op, gpu, [store.load(plan, gpu) for plan in recorded()]))
+            except CompileError as error:
+                self.failures |= dict.fromkeys(names, error)
+            self.pending.pop()
+        return self
+
+    def operators(self) -> set[tuple[type[ops.Op], Gpu]]:
+        """It does not wait."""
+        return {(type(each.op), each.gpu) for each in self.plans.values()} | {
+            (type(op), gpu) for _, op, gpu, _ in self.pending
+        }
 
     def export(self) -> bytes:
         """The general plans with their kernels, for `restore` on the same kind of card."""
         names: dict[Plans, list[str]] = {}
-        for name, plans in self.plans.items():
+        for name, plans in self.wait().plans.items():
             names.setdefault(plans, []).append(name)
         loaded = [each for plans in names for each in plans.general]
         images = {k: f.image for each in loaded for k, f in zip(each.plan.kernels, each.functions, strict=True)}
@@ -52,27 +72,30 @@ def restore(exported: bytes, device_id: int = 0) -> Prepared:
 
 
 def prepare(nodes: Iterable[Node], device_id: int = 0) -> Prepared:
-    """Records on this thread, while others compile."""
+    """Records on this thread, while others compile. They go on after it has returned: see `Prepared.wait`."""
     alike: dict[tuple[ops.Op, Descriptions], list[str]] = {}
     for node in nodes:
         alike.setdefault((node.op, node.inputs), []).append(node.name)
     prepared = Prepared()
     if not alike:
         return prepared
-    gpu = driver.gpu(device_id)
-    recorded: dict[Hashable, list[Plan]] = {}
-    started: dict[KernelSource, futures.Future[Function]] = {}  # Holds each kernel until its plans do.
-    # A pool takes no work once the main thread has ended. The second loop then does it all, as it repeats a failure.
-    with contextlib.suppress(RuntimeError), futures.ThreadPoolExecutor(compiler.parallel_compiles()) as pool:
-        for op, inputs in alike:
-            with contextlib.suppress(CompileError):
-                recorded[op, inputs] = general_plans(op, inputs, gpu.card)
-                for kernel in {kernel for plan in recorded[op, inputs] for kernel in plan.kernels} - started.keys():
-                    started[kernel] = pool.submit(compiler.function, gpu, kernel)
+    gpu, pool = driver.gpu(device_id), futures.ThreadPoolExecutor(compiler.parallel_compiles())
+    started: dict[KernelSource, futures.Future[Function]] = {}
+
+    def once_compiled(plans: list[Plan]) -> list[Plan]:
+        futures.wait(started.values())  # These hold each kernel until its plans do.
+        return plans
+
     for (op, inputs), names in alike.items():
         try:
-            plans = recorded[op, inputs] if (op, inputs) in recorded else general_plans(op, inputs, gpu.card)
-            prepared.plans.update(dict.fromkeys(names, Plans(op, gpu, [store.load(plan, gpu) for plan in plans])))
+            plans = general_plans(op, inputs, gpu.card)
         except CompileError as error:
-            prepared.failures.update(dict.fromkeys(names, error))
+            prepared.failures |= dict.fromkeys(names, error)
+            continue
+        prepared.pending.append((names, op, gpu, functools.partial(once_compiled, plans)))
+        # A pool takes no work once the main thread has ended. `wait` then does it all, as it repeats a failure.
+        with contextlib.suppress(RuntimeError):
+            for kernel in {kernel for plan in plans for kernel in plan.kernels} - started.keys():
+                started[kernel] = pool.submit(compiler.function, gpu, kernel)
+    pool.shutdown(wait=False)
     return prepared

@@ -14,7 +14,7 @@ from ort_ops.indexmap.sizes import Shape, Size, ceiling_divide, maximum, pinned
 from ort_ops.ops.base import HostValue, Ints, Op
 from ort_ops.ops.fused import HOST_SLOTS, MAX_DEVICE_INPUTS, Fused
 
-IMAGE_TYPES = dtypes.Types({dtypes.FLOAT32, *dtypes.HALVES})
+IMAGE_TYPES = dtypes.HALVES | {dtypes.FLOAT32}
 MAX_AXES = 3
 AUTO_PADS = ("NOTSET", "SAME_UPPER", "SAME_LOWER")
 

@@ -48,7 +48,7 @@ class SessionPlans:
     @contextlib.contextmanager
     def offered(self) -> Iterator[None]:
         """The nodes of a session that this thread creates meanwhile take these plans."""
-        for gpu in {plans.gpu for plans in self._prepared.plans.values() if isinstance(plans.op, Product)}:
+        for gpu in [gpu for kind, gpu in self._prepared.operators() if kind is Product]:
             with contextlib.suppress(RuntimeError):  # No thread starts once the main one has ended.
                 threading.Thread(target=library().bridge_prepare_products, args=(gpu_table(gpu),)).start()
         token = _loading.set(self)
@@ -58,7 +58,7 @@ class SessionPlans:
             _loading.reset(token)
 
     def shelf_for(self, name: str, op: Op, gpu: Gpu) -> Shelf:
-        plans = self._prepared.plans.get(name)
+        plans = self._prepared.wait().plans.get(name)
         if plans is not None and (plans.op, plans.gpu) != (op, gpu):
             plans = None
         if (key := plans or op) not in self._shelves:

@@ -130,8 +130,10 @@ class InferenceSession(stock_ort.StockSession):
                 return Path(stack.enter_context(made))
 
             before = _version(request.source)
-            loadable = loading.prepare(request, route, folder)
-            self._start(request, loadable)
+            # The kernels compile while ONNX Runtime loads the weights, and hardly ever fail.
+            self._start(request, loadable := loading.prepare(request, route, folder, {}))
+            if failed := loadable.failed_regions():
+                self._start(request, loadable := loading.prepare(request, route, folder, failed))
             if loadable.model is not request.source and _version(request.source) != before:
                 raise FileError(f"{request.source!r} changed while it was loaded. Load it again.")
             if slot:
@@ -148,6 +150,8 @@ class InferenceSession(stock_ort.StockSession):
             with self._plans.offered():
                 super().__init__(loadable.model, loadable.options, request.providers or None, **kwargs)
         except stock_ort.ERRORS as error:
+            if loadable.plans:
+                loadable.plans.wait()  # If the compiler is at fault, this raises its own error.
             if loadable.refusal:
                 raise loadable.refusal from error
             if loadable.hint:

@@ -1,10 +1,11 @@
 """Decides which model and options a session starts on. It imports the rewriter only when there is work for it."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from ort_ops.cuda import driver, libraries
+from ort_ops.errors import CompileError
 from ort_ops.runtime import native
 from ort_ops.session import ort_options, preloading
 from ort_ops.session.request import Loadable, Request, Route
@@ -57,8 +58,11 @@ def shortfalls(request: Request, used: Sequence[str]) -> list[str]:
     return []
 
 
-def prepare(request: Request, route: Route, folder: Callable[[], Path]) -> Loadable:
-    """`folder` makes one for temporary files when it is first called. It lasts until the session has started."""
+def prepare(request: Request, route: Route, folder: Callable[[], Path], failed: Mapping[str, CompileError]) -> Loadable:
+    """`folder` makes one for temporary files when it is first called. It lasts until the session has started.
+
+    `failed` has the regions that an earlier attempt could not compile.
+    """
     with preloading.rewriter():
         failure = (
             route.on_cuda
@@ -68,11 +72,17 @@ def prepare(request: Request, route: Route, folder: Callable[[], Path]) -> Loada
 
     from ort_ops.session import rewriting
 
-    rewriter = rewriting.Rewriter(request, dataclasses.replace(route, on_cuda=False) if failure else route, folder)
+    rewriter = rewriting.Rewriter(
+        request, dataclasses.replace(route, on_cuda=False) if failure else route, folder, failed
+    )
     try:
         loadable = rewriter.in_ort_format() if request.is_ort_format else rewriter.rewritten()
     except rewriting.Refused as refused:
         loadable = rewriter.as_it_is(refused.error)
+    for name, error in failed.items():
+        loadable.warnings.append(
+            f"Region {name!r} runs as its original nodes, because its kernel did not compile: {error}"
+        )
     if failure:
         message = f"Nothing is fused, because ONNX Runtime did not start on CUDA: {failure!r}"
         loadable.report.notes.append(message)

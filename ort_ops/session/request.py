@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnxruntime
 
-from ort_ops.errors import OrtOpsError
+from ort_ops.errors import CompileError, OrtOpsError
 from ort_ops.passes.report import Report
 from ort_ops.passes.wishes import Wishes
 from ort_ops.session import ort_options
@@ -103,3 +103,8 @@ class Loadable:
     """To add to ONNX Runtime's error, if it refuses the model."""
     graph: "Graph | None" = None
     """What `model` was made of, if the same request can always make it so."""
+
+    def failed_regions(self) -> dict[str, CompileError]:
+        """It waits for the compiler. Any other node that has failed says so when it runs."""
+        failures = self.plans.wait().failures if self.plans else {}
+        return {region.name: failures[region.name] for region in self.report.regions if region.name in failures}

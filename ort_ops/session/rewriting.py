@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from pathlib import Path
 
 import onnx
@@ -13,7 +13,7 @@ import onnxruntime
 from ort_ops import ops, shapes, stock_ort
 from ort_ops.cuda import driver, preparation
 from ort_ops.custom import definition
-from ort_ops.errors import FileError, InvalidModel, NewerFormat, OrtOpsError
+from ort_ops.errors import CompileError, FileError, InvalidModel, NewerFormat, OrtOpsError
 from ort_ops.extensions import python_ops as extensions_route
 from ort_ops.graph import editing, inlining
 from ort_ops.graph.bodies import DOMAINS
@@ -53,8 +53,10 @@ class _Rewritten:
 
 
 class Rewriter:
-    def __init__(self, request: Request, route: Route, folder: Callable[[], Path]) -> None:
-        self.request, self.route, self.folder = request, route, folder
+    def __init__(
+        self, request: Request, route: Route, folder: Callable[[], Path], failed: Mapping[str, CompileError]
+    ) -> None:
+        self.request, self.route, self.folder, self.failed = request, route, folder, failed
         goal = api.goal_of(request.select)
         self.settings = pipeline.Settings(
             Goal.NEED if route.target == "standard" or (goal is Goal.SPEED and not route.on_cuda) else goal,
@@ -176,7 +178,7 @@ class Rewriter:
         with _refusing(), damage.refusing(proto):
             outcome = pipeline.run(load, settings)
         plans = prepare(outcome)
-        changed = was_rewritten or outcome.report.changed or bool(plans.plans)
+        changed = was_rewritten or outcome.report.changed or bool(plans.operators())
         transient = _transient_weights(outcome) if settings.engine else set()
         with _refusing(), damage.refusing(proto):
             if self.route.target == "standard" and changed:
@@ -207,19 +209,16 @@ class Rewriter:
         return shared
 
     def _prepare_plans(self, outcome: pipeline.State) -> preparation.Prepared:
-        """Gives each of our nodes its general plans, and puts back the nodes of a region that does not compile."""
+        """Starts on the general plans of our nodes, and puts back the nodes of the regions that have `failed`."""
         if not self.route.on_cuda:
             return preparation.Prepared()
-        nodes = [preparation.Node(*each) for each in described_nodes(outcome.model, outcome.facts)]
+        described = described_nodes(outcome.model, outcome.facts)
+        nodes = [preparation.Node(*each) for each in described if each[0] not in self.failed]
         plans = preparation.prepare(nodes, self.request.device_id)
-        # Any other node says so when it runs.
-        regions = {region.name for region in outcome.report.regions}
-        plans.failures = {name: error for name, error in plans.failures.items() if name in regions}
-        failed = plans.failures
-        for name in failed:
+        for name in self.failed:
             outcome.report.undo_region(name, "its region's kernel did not compile")
-        if failed:
-            inlining.inline_bodies(outcome.model, lambda node: node.name in failed)
+        if self.failed:
+            inlining.inline_bodies(outcome.model, lambda node: node.name in self.failed)
             shapes.refresh(outcome.model, outcome.facts)
         if outcome.settings.engine:
             engines.form(outcome, apart=bool(self.request.options and self.request.options.enable_profiling))
@@ -286,11 +285,7 @@ def _loadable(
     model: str | bytes, options: onnxruntime.SessionOptions | None, rewritten: _Rewritten, tied: bool = False
 ) -> Loadable:
     hint = next((note for note in rewritten.report.notes if lowering.REPAIR_HINT in note), None)
-    warnings = [
-        f"Region {name!r} runs as its original nodes, because its kernel did not compile: {error}"
-        for name, error in rewritten.plans.failures.items()
-    ]
-    return Loadable(model, options, rewritten.report, rewritten.plans, tied, warnings, hint=hint)
+    return Loadable(model, options, rewritten.report, rewritten.plans, tied, hint=hint)
 
 
 def _make_inputs(graph: onnx.GraphProto, names: Set[str]) -> Callable[[onnx.ModelProto], onnx.ModelProto]:

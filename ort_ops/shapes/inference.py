@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -70,6 +70,12 @@ def _form(fact: Fact) -> Fact:
     return Fact(fact.dtype, fact.dims, guessed_dims=fact.guessed_dims)
 
 
+def _identity(fact: Fact) -> Hashable:
+    arrays = (fact.contents, fact.guessed_contents)
+    contents = (x if x is None else tuple(x.ravel()) if x.dtype == object else x.tobytes() for x in arrays)
+    return fact.dtype, fact.dims, fact.guessed_dims, fact.host, fact.fixed, *contents
+
+
 class _Inference:
     def __init__(self, model: ir.Model, facts: Facts) -> None:
         self.model = model
@@ -79,6 +85,7 @@ class _Inference:
         # Typical sizes by the name that the model gives them. Equal names promise nothing: ORT does not check them.
         self.typical: dict[str, int] = {}
         self.call_depth = self.called_nodes = 0
+        self.results: dict[Hashable, list[Fact]] = {}
         # Kept while an outer loop is inferred again, so that nested loops cost no more than their depth.
         self.refutations: Counter[ir.Node] = Counter()
         self.changes_rank: set[ir.Value] = set()
@@ -126,6 +133,12 @@ class _Inference:
         """ORT puts a function's nodes in the place of its call, so a copy of them is inferred there."""
         if self.call_depth == _MAX_CALL_DEPTH or self.called_nodes > _MAX_CALLED_NODES:
             return []
+        # Like layers call one body of ours on like inputs. These bodies refer to no attribute.
+        key = function, *map(_identity, site.inputs)
+        is_shared = site.node.domain == ops.DOMAIN and site.node.op_type in ("Fused", *ops.STAGES)
+        if is_shared and key in self.results:
+            return self.results[key]
+        symbol_count = self.symbols.count
         stand_ins = [value and ir.Value() for value in site.node.inputs]
         for stand_in, fact in zip(stand_ins, site.inputs, strict=True):
             if stand_in:
@@ -136,7 +149,10 @@ class _Inference:
         self.call_depth += 1
         self._nodes(nodes)
         self.call_depth -= 1
-        return [_form(self.facts[value]) for value in results]
+        found = [_form(self.facts[value]) for value in results]
+        if is_shared and self.symbols.count == symbol_count:  # A new symbol may stand for a size of this call alone.
+            self.results[key] = found
+        return found
 
     def _control_flow(self, site: Site) -> list[Fact]:
         body, is_scan = site.attribute("body"), site.op == "Scan" and self.opset >= 9

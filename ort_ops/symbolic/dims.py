@@ -173,7 +173,7 @@ class Symbols:
     """Makes the symbols of one model. The same function of the same operands gives the same symbol."""
 
     def __init__(self) -> None:
-        self._count = 0
+        self.count = 0
         self._known: dict[Hashable, Polynomial] = {}
         self._axis_sizes: set[Dim] = set()
 
@@ -192,10 +192,10 @@ class Symbols:
         return self._known[key]
 
     def _make(self, typical: int, signed: bool, function: str | None = None, operands: Dims = ()) -> Polynomial:
-        self._count += 1
+        self.count += 1
         typical = max(-MAX_GUESS if signed else 0, min(typical, MAX_GUESS))
         is_data = any(map(_holds_data, operands)) if function else signed
-        return dim_of(Symbol(self._count, typical, not signed, is_data, function, operands))
+        return dim_of(Symbol(self.count, typical, not signed, is_data, function, operands))
 
     def bounded(self, dim: Dim) -> Dim:
         """`dim`, or one symbol for it if it has grown too long."""

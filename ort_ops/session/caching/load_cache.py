@@ -103,7 +103,7 @@ class Slot:
                 return
             header = {"report": loadable.report.to_dict(), "tied": loadable.tied, "constants": names}
             header["transient"] = sorted(graph.transient)
-            plans = loadable.plans.export() if loadable.plans and loadable.plans.plans else b""
+            plans = loadable.plans.export() if loadable.plans and loadable.plans.operators() else b""
             job = threading.Thread(target=self._write, args=(header, plans, graph.content), daemon=False)
             if sum(each.size for each in self._inputs) > fingerprints.SMALL_BYTES:
                 with contextlib.suppress(RuntimeError):  # No thread starts once the main one has ended.
