@@ -22,6 +22,12 @@ def test_the_session_class_and_patch_need_little_but_onnx_runtime():
     assert len([name for name in loaded if name.startswith("ort_ops")]) < 15
 
 
+def test_what_a_cached_load_imports_is_light_too():
+    """To go through a `dtypes.Types` imports ml_dtypes, so a module's constants use its `|` and `-`."""
+    loaded = output_of("import sys, ort_ops.session.loading, ort_ops.session.caching.load_cache; print(*sys.modules)")
+    assert not HEAVY & {name.partition(".")[0] for name in loaded}
+
+
 def test_rewrite_stays_the_function_when_its_subpackage_comes_first():
     script = """
 from ort_ops.rewrite.files import save

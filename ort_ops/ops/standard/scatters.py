@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+import numpy as np
+
 from ort_ops import dtypes
 from ort_ops.errors import InvalidInput
 from ort_ops.indexmap.algebra import Algebra, Tensor, checked_axis, common_dtype
@@ -14,7 +16,7 @@ from ort_ops.symbolic.site import Site, Unknown, same_shape
 _Reduction = Literal["none", "add", "mul", "min", "max"]
 _FUNCTIONS = {"none": None, "add": "add", "mul": "multiply", "min": "minimum", "max": "maximum"}
 # The GPU has no atomic operation on one byte.
-_COMBINED = dtypes.Types(dtype for dtype in NUMBERS if dtype.itemsize > 1)
+_COMBINED = NUMBERS - {np.dtype(np.int8), np.dtype(np.uint8)}
 _TRAITS = Trait.NEVER_STORED | Trait.SLOW_STOCK
 
 
