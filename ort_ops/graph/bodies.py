@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from ort_ops import ops
@@ -77,6 +78,7 @@ class Bodies:
         copies = copying.copy_nodes(body, values, {})
         for member, copy in zip(body, copies, strict=True):
             copy.attributes.update((name, each) for name, each in member.attributes.items() if each.is_ref())
+            _state_defaults(copy, self.model.opset_imports.get("", 0))
         nodes = [*constants.values(), *copies]
         _make_anonymous(nodes)
 
@@ -92,6 +94,13 @@ class Bodies:
         content = ir.serde.serialize_function(function).SerializeToString(deterministic=True)
         function.overload = hashlib.sha256(content).hexdigest()[:16]
         return function
+
+
+def _state_defaults(node: ir.Node, opset: int) -> None:
+    """ONNX Runtime crashes as it expands a body in which one of its own norms leaves out an attribute."""
+    if not node.domain and node.op_type.endswith("LayerNormalization") and not onnx.defs.has(node.op_type, opset):
+        for default in make_attributes({"axis": -1, "epsilon": 1e-5, "stash_type": 1}):
+            node.attributes.setdefault(default.name, default)
 
 
 def _outline(

@@ -70,6 +70,7 @@ def test_only_a_true_norm_or_gelu_becomes_one_node(body, expected):
     feeds = {"x": X.astype(np.float32)}
     stock = models.plain_session(model, optimise=False).run(None, feeds)
     np.testing.assert_allclose(models.Library("cpu").run(result, feeds), stock, rtol=1e-5, atol=1e-5)
+    np.testing.assert_allclose(models.plain_session(result).run(None, feeds), stock, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("axes", [[-1], [1, 2]])
