@@ -15,7 +15,7 @@ import pytest
 
 import ort_ops
 from ort_ops import ops, stock_ort
-from ort_ops.cuda import compiler, cupy_arrays, driver, nvrtc
+from ort_ops.cuda import compiler, cupy_arrays, driver, nvrtc, nvrtc_program
 from ort_ops.errors import CompileError, Unavailable
 from ort_ops.runtime.execute import run_through_gpu
 from tests.soak import architectures, schedules
@@ -69,6 +69,20 @@ def test_the_driver_finishes_ptx(monkeypatch):
 def test_a_compile_error_has_nvrtcs_words():
     with pytest.raises(CompileError, match='identifier "planted" is undefined'):
         compiler.cubin("__global__ void f() { planted(); }", 90)
+
+
+@pytest.mark.parametrize("interpreter", [sys.executable, "/absent", "/bin/true"])
+def test_a_compile_beside_another_gets_its_own_process_if_it_can(interpreter, monkeypatch):
+    source, here, run = 'extern "C" __global__ void f(int* x) { *x = 1; }', [], nvrtc_program.run
+    expected = nvrtc.build(source, 80, [])
+    monkeypatch.setattr(nvrtc, "_FEW_CORES", 0)
+    monkeypatch.setattr(sys, "executable", interpreter)
+    monkeypatch.setattr(nvrtc_program, "run", lambda *given: here.append(1) or run(*given))
+    with nvrtc._in_use:
+        assert nvrtc.build(source, 80, []) == expected
+        with pytest.raises(CompileError, match='"planted" is undefined'):
+            nvrtc.build(source.replace("1", "planted"), 80, [])
+    assert len(here) == (0 if "python" in interpreter else 2)
 
 
 def a_driver(status=0, gpus=1, version=13000):
