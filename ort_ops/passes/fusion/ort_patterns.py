@@ -113,8 +113,10 @@ def _fits_bias_softmax(shapes: Sequence[tuple[object, ...]]) -> bool:
     if len(shapes) != 2:
         return False
     first, second = ((1,) * (max(map(len, shapes)) - len(dims)) + dims for dims in shapes)
-    same = [a == b for a, b in zip(first, second, strict=True) if (a, b) != (1, 1)]
-    return same[-1:] == [True] and same[:-1] in (sorted(same[:-1]), sorted(same[:-1], reverse=True))
+    pairs = [pair for pair in zip(first, second, strict=True) if pair != (1, 1)]
+    # ORT may know two leading sizes to be equal that we do not, so only a 1 tells that an axis is broadcast.
+    shared = [1 not in pair for pair in pairs[:-1]]
+    return bool(pairs) and pairs[-1][0] == pairs[-1][1] and shared in (sorted(shared), sorted(shared, reverse=True))
 
 
 def _has_bias_last(value: ir.Value, match: Match) -> bool:

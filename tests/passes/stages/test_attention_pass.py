@@ -1,4 +1,5 @@
 import numpy as np
+import onnx_ir as ir
 import onnxruntime
 import pytest
 
@@ -6,7 +7,8 @@ import ort_ops
 from ort_ops.graph.bodies import op_of
 from ort_ops.ops.attention import FIRST_KEPT, HOST_SLOTS
 from ort_ops.ops.fused import Program
-from ort_ops.passes.state import Target
+from ort_ops.passes import pipeline
+from ort_ops.passes.state import Goal, Settings, Target
 from tests.support import models
 from tests.support.attention_stages import assert_close, run_staged, staged, stages_of
 from tests.support.fusing import random_feeds
@@ -246,6 +248,13 @@ def test_the_twin_has_stock_s_corners(guarded):
     assert stages_of(state)
     for feeds in calls:
         assert_close(run_staged(state, feeds), models.plain_session(model).run(None, feeds))
+
+
+def test_a_mask_for_each_query_and_row_of_the_batch_is_added_in_float16():
+    model, _ = corners("float16", guarded=False)
+    state = pipeline.run(lambda: ir.from_proto(model), Settings(Goal.SPEED, engine=Target(90)))
+
+    assert "Cast" not in only_stage(state)[1]
 
 
 @pytest.mark.gpu
