@@ -2,7 +2,7 @@
 // An item past the end of its row repeats the row's last vector, and a row past the last repeats that one. So no load
 // needs a condition, and only sums and stores have to tell the copies apart. The first WITHIN items are never past it.
 
-template <u32 ITEMS, u32 WITHIN> struct Rows {
+template <u32 ITEMS, u32 WITHIN = 0> struct Rows {
   u32 shift, threads, member;
   index_t row, vectors, first, end;
 
