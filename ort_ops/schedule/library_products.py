@@ -1,18 +1,21 @@
 """What cuBLASLt can do of a product: the factors that it reads in place, and the epilogues that it has."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ort_ops import dtypes
 from ort_ops.dtypes import DType
-from ort_ops.indexmap.index import constant_index
+from ort_ops.indexmap.index import Index, constant_index
 from ort_ops.indexmap.lazy import Lazy, Reader
 from ort_ops.indexmap.maps import IndexMaps
+from ort_ops.indexmap.nodes import make
 from ort_ops.indexmap.scalar import Buffer, Call, Load, Scalar, Word
 from ort_ops.indexmap.sizes import Shape, Size, assume, is_empty, maximum, prefer, product
 from ort_ops.indexmap.views import Grid, View, view_of
+from ort_ops.ops.product import Product
 from ort_ops.ops.standard.activations import tanh_gelu
 from ort_ops.ops.standard.formula import Term
 from ort_ops.schedule.card import VECTOR_BYTES, aligned
@@ -51,9 +54,10 @@ class Epilogue(NamedTuple):
 
 
 def in_place(factor: Lazy) -> Matrices | None:
-    """For a tensor `[batch, rows, columns]`. None if it has to be written out first."""
-    view = view_of(factor)
-    return view and _matrices(view, factor.shape)
+    """None if it has to be written out first."""
+    shape = product(factor.shape[:-2]), *factor.shape[-2:]
+    view = view_of(IndexMaps().reshape(factor, shape))
+    return view and _matrices(view, shape)
 
 
 def _matrices(view: View, shape: Shape) -> Matrices | None:
@@ -74,7 +78,35 @@ def _at_least(size: Size, least: Size) -> bool:
     return prefer(size >= least) or (not prefer(size <= 0) and assume(size >= least))
 
 
-def epilogue_of(output: Lazy, sums: Buffer, shape: Shape) -> Epilogue | None:
+class Sums:
+    """The rule of a product `[batch, rows, columns]`, which reads it from wherever it comes to be `stored`."""
+
+    def __init__(self, left: Lazy, right: Lazy) -> None:
+        self.shape = product(left.shape[:-2]), left.shape[-2], right.shape[-1]
+        self.stored = Buffer(left.dtype, 0, product(self.shape))
+        self.tensor = Lazy(left.dtype, self.shape, self)
+
+    def __call__(self, index: Index, when: Scalar | None) -> Scalar:
+        return make(Load, self.stored.dtype, self.stored, index, when)
+
+
+def finishes(
+    op: Product, sums: Sequence[Sums], outputs: Sequence[Lazy], inner: Size
+) -> dict[int, tuple[int, Epilogue]]:
+    """By product, the output that the library makes of it, if that needs no other and no other needs it."""
+    found, read = {}, op.products_read
+    for number, each in enumerate(sums):
+        place, *others = [place for place, products in enumerate(read) if number in products] or [None]
+        if place is None or others or read[place] != {number}:
+            continue
+        epilogue = _epilogue_of(outputs[place], each.stored, each.shape)
+        # A sum of no terms is filled with zeros, and nothing more is done to it.
+        if epilogue and (not epilogue.adds or assume(inner != 0)):
+            found[number] = place, epilogue
+    return found
+
+
+def _epilogue_of(output: Lazy, sums: Buffer, shape: Shape) -> Epilogue | None:
     """How the library makes `output` of the product `[batch, rows, columns]` that it reads from `sums`, if it can.
 
     It rounds only once, at the end.

@@ -82,3 +82,13 @@ SECTION_BYTES = 16 << 20  # Keys and values that stay in the L2 cache together.
 ROWS_BEFORE_TENSOR_CORES = 2
 MOST_PLAIN_ROWS = 8
 MOST_TENSOR_ROWS = 128
+
+# Matrix products of many rows, fitted on an H100. A block's time for a stage, by its panels of columns; for handing a
+# panel to the epilogue; and for its start and its last epilogue.
+STAGE_NANOSECONDS = {4: 700, 3: 525, 2: 420}
+PANEL_NANOSECONDS = 300
+MANY_ROWS_START_NANOSECONDS = 4000
+# The same in cuBLASLt: the terms that a multiprocessor sums, what storing a sum costs in terms, and a pass after it.
+LIBRARY_TERMS_A_NANOSECOND, LIBRARY_STORE_TERMS = 2700, 100
+LAUNCH_NANOSECONDS = 2500
+HALVES_A_NANOSECOND = 1500

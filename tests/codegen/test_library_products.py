@@ -22,7 +22,10 @@ F16, BF16, F32 = np.float16, ml_dtypes.bfloat16, np.float32
 
 @pytest.fixture(autouse=True)
 def only_the_library():
-    with mock.patch.object(products, "_GENERATED", []):
+    with (
+        mock.patch.object(products, "write_few_rows", return_value=False),
+        mock.patch.object(products, "many_rows", return_value=None),
+    ):
         yield
 
 

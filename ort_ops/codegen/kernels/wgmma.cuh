@@ -6,7 +6,8 @@
 // `next_panel` is how many bytes further the columns from 64 on lie, in a transposed B.
 DEVICE u64 describe_panel(const void* start, u32 next_panel = 16) {
   constexpr u64 SWIZZLED = 1ull << 62, EIGHT_ROWS = 1024ull / 16 << 32;
-  return SWIZZLED | EIGHT_ROWS | (next_panel / 16 << 16) + shared_address(start) / 16;
+  constexpr u32 WINDOW = 1 << 18;  // The higher bits of an address are the block's rank in its cluster.
+  return SWIZZLED | EIGHT_ROWS | (next_panel / 16 << 16) + shared_address(start) % WINDOW / 16;
 }
 
 // The same panel from `bytes` further on.
@@ -29,12 +30,20 @@ template <u32 COUNT, u32 PENDING = 0> void await_group_mma(f32*) { emulated_awai
 #define SUMS16(n) SUMS8(n), SUMS8(n + 8)
 #define SUMS32(n) SUMS16(n), SUMS16(n + 16)
 #define SUMS64(n) SUMS32(n), SUMS32(n + 32)
+#define SUMS96(n) SUMS64(n), SUMS32(n + 64)
+#define SUMS128(n) SUMS64(n), SUMS64(n + 64)
 #define NAMES8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define NAMES16 NAMES8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES32 NAMES16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define NAMES64                                                                              \
   NAMES32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
           ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES96                                                                              \
+  NAMES64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+          ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define NAMES128                                                                                             \
+  NAMES96 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"     \
+          ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
 // The numbers from `flag` on are those of the operands after the sums.
 #define TYPED(type, columns, count, flag, swap, panel, a0, a1, a2, a3)                                              \
@@ -60,6 +69,8 @@ template <class T, u32 COLUMNS, bool TRANSPOSED, class A> DEVICE void group_mma(
   SHAPE(32, 16, 16, 17, 18, 19, 20, 21, 22)
   SHAPE(64, 32, 32, 33, 34, 35, 36, 37, 38)
   SHAPE(128, 64, 64, 65, 66, 67, 68, 69, 70)
+  SHAPE(192, 96, 96, 97, 98, 99, 100, 101, 102)
+  SHAPE(256, 128, 128, 129, 130, 131, 132, 133, 134)
 }
 
 // Comes between a thread's writes to shared memory and the barrier after which products read them.

@@ -116,6 +116,9 @@ void check(char* address, size_t size) {
 
 void __syncthreads() { wait(block_barrier, thread_count); }
 
+void emulated_yield() { yield(); }
+void emulated_progress() { ++progress; }
+
 void sync_cluster() {
   own_thread().state = AWAITS_CLUSTER;
   ++progress;

@@ -21,6 +21,9 @@ struct Coordinate { unsigned x; };
 extern Coordinate threadIdx, blockIdx, blockDim, gridDim;
 extern uint4* shared_memory;
 void __syncthreads();
+// For a thread that polls: it lets the others run, and says when it has got on.
+void emulated_yield();
+void emulated_progress();
 void sync_cluster();
 void* emulated_in_block(void* own, unsigned rank);
 // Gives each thread of the warp the values of all 32.
