@@ -138,3 +138,18 @@ def test_a_model_that_the_library_was_not_compiled_with_is_refused(folder, other
     shutil.copy(other_folder / "model.onnx", folder)
     with pytest.raises(Exception, match="is not the one that it was compiled with"):
         compiled.session_of(folder)
+
+
+def test_a_norm_that_was_spelled_out_runs_from_its_body(stock, tmp_path):
+    text = """g (float[2, 4] x, float[4] gain) => (float[2, 4] y) <float two = {2}, float tiny = {1e-6}> {
+      squares = Pow(x, two)
+      mean = ReduceMean<axes = [-1]>(squares)
+      spread = Add(mean, tiny)
+      root = Sqrt(spread)
+      unit = Div(x, root)
+      scaled = Mul(unit, gain)
+      y = Neg(scaled) }"""
+    model, feeds = models.parse(text, opset=14), {"x": engines.noise(2, 4), "gain": engines.noise(4)}
+    compiled.compiled(model, tmp_path / "out")
+    assert b"SimplifiedLayerNormalization" in (tmp_path / "out/model.onnx").read_bytes()
+    engines.assert_close(stock(tmp_path / "out/model.onnx", feeds), stock(model, feeds))
