@@ -20,7 +20,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 _BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 _OPTIONAL = re.compile(r"^(?:import|from) (cupy|paddle|ray|torch|triton)\b", re.MULTILINE)
-_NEED_A_GPU = ("bench", "doctor")
+_ONLY_WITH_A_GPU = ("bench", "doctor", "compile")  # Without one, the last compiles for three cards.
 
 
 def examples():
@@ -64,7 +64,7 @@ def test_the_examples_run(blocks, packages, device, providers, readers_names):
             exec(compile(script.read_text(), script, "exec"), readers_names)
             continue
         for words in (shlex.split(line, comments=True) for line in code.splitlines() if line.startswith("ort-ops ")):
-            if device == "cuda" or words[1] not in _NEED_A_GPU:
+            if device == "cuda" or words[1] not in _ONLY_WITH_A_GPU:
                 run = ort_ops_command(*words[1:])
                 assert run.status == 0, run
 

@@ -13,6 +13,7 @@ from ort_ops.custom import cuda_source
 from ort_ops.errors import CompileError, InvalidInput
 from ort_ops.plan.description import Description, variable
 from ort_ops.plan.general import general_plans
+from ort_ops.runtime import nodes
 from ort_ops.schedule.card import H100
 from tests.support import emulated, models
 from tests.support.cuda_ops import SOURCE, affine, less_sums, like_x, scaled, whole_numbers
@@ -151,3 +152,28 @@ def test_check_op_runs_the_kernels_on_cupy_arrays():
     short = defined(lambda gpu, x, bias, out: gpu.launch("affine", x, bias, out, 5, 1, 1.0, blocks=1, threads=64))
     with pytest.raises(AssertionError, match="unwritten"):
         ort_ops.check_op(short, [x], devices=["cuda"])
+
+
+@on_kernels
+def test_in_our_session_it_is_a_stage_that_never_asks_python(machine):
+    text = """g (float[n, 6] x, float[6] bias) => (float[n, 6] y) {
+        a = Abs(x)
+        b = test.Affine <gain = 3.0> (a, bias)
+        c = Neg(b)
+        y = test.Affine(c) }"""
+    with emulated.providers_of(machine) as providers:
+        session = ort_ops.InferenceSession(model_of(text).SerializeToString(), providers=providers, specialise=False)
+        assert [[kind for _, kind in each.stages] for each in session.report.engines] == [["Fused", "UserKernels"] * 2]
+        with mock.patch.object(nodes.Node, "compute", side_effect=AssertionError):
+            for x in (whole_numbers(rows, 6) for rows in (1, 50, 3, 3, 3)):
+                np.testing.assert_array_equal(session.run(None, {"x": x, "bias": x[0]})[0], -2 * (3 * abs(x) + x[0]))
+
+
+@on_kernels
+def test_warming_a_session_leaves_it_on_its_own_kernels(machine, caplog):
+    model, x = model_of("g (float[n] x) => (float[n] y) { y = test.Affine(x) }"), whole_numbers(70)
+    with emulated.providers_of(machine) as providers:
+        session = ort_ops.InferenceSession(model.SerializeToString(), providers=providers)
+        session.warm({"x": x})
+        np.testing.assert_array_equal(session.run(None, {"x": x})[0], 2 * x)
+    assert not caplog.records
