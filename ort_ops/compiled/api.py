@@ -56,7 +56,7 @@ def compile(
         model: The path of an ONNX model.
         architectures: Such as ["sm_80", "sm_90"]. By default this machine's GPU, or else sm_80, sm_86 and sm_90.
         example_inputs: Arrays by input name. Their shapes get specialised kernels, beside those that are guessed.
-        specialise: False leaves only the general kernels, which are quicker to compile.
+        specialise: False leaves only the general kernels, and lets no algorithm change once sizes recur.
         tf32: The CUDA provider's `use_tf32`, which a compiled model cannot ask for.
         progress: Hears what is being done, how much of it is, and how much there is.
     """
@@ -66,7 +66,7 @@ def compile(
     codes, progress = cards.codes_for(architectures), progress or (lambda *_: None)
     with folder.replacing(Path(output), Path(model)) as partial:
         progress("Rewriting", 0, 1)
-        target = Target(codes[-1].architecture, tf32)
+        target = Target(codes[-1].architecture, tf32, timed=specialise)
         state, described = for_engine(
             model, target, example_inputs=example_inputs, repair=repair, keep=keep, sizes=sizes
         )

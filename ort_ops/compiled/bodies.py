@@ -40,9 +40,4 @@ def _flattened(model: ir.Model, node: ir.Node) -> tuple[ir.Graph, list[ir.Value 
     call = ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), overload=node.overload, outputs=outputs)
     graph = ir.Graph([each for each in inputs if each], outputs, nodes=[call], opset_imports=dict(model.opset_imports))
     inlining.inline_all_bodies(ir.Model(graph, ir_version=model.ir_version, functions=list(model.functions.values())))
-    for member in graph:
-        # In a function ONNX Runtime fills in no defaults, and its own inference of these then crashes the process.
-        if member.op_type.endswith("LayerNormalization") and not member.domain:
-            member.attributes.setdefault("axis", ir.AttrInt64("axis", -1))
-            member.attributes.setdefault("stash_type", ir.AttrInt64("stash_type", int(ir.DataType.FLOAT)))
     return graph, inputs
