@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from operator import eq
 from typing import Any
 
@@ -19,7 +20,7 @@ from ort_ops.indexmap.sizes import Routine, Size, as_extent, assume, ceiling_div
 from ort_ops.ops.convolution import MAX_AXES, Convolution, Geometry, Window
 from ort_ops.ops.fused import Program
 from ort_ops.schedule import convolutions as schedule
-from ort_ops.schedule.card import THREADS, VECTOR_BYTES, aligned
+from ort_ops.schedule.card import VECTOR_BYTES, aligned
 from ort_ops.schedule.choices import Chooser
 from ort_ops.schedule.parts import Target, lane_index
 
@@ -34,28 +35,28 @@ def prepare_convolution(op: Convolution, operands: Operands) -> Write:
         raise InvalidInput("the inputs of a convolution must be contiguous, and aligned to 16 bytes.")
     image, weight = (each.form for each in tensors[:2])
     own = make(Given, image.dtype, "at.sum(i, l)", BY_ITEM | BY_LANE)
-    result = op.finish(maps, Lazy(image.dtype, geometry.shape, lambda index, when: own), operands)
+    held = Lazy(image.dtype, geometry.shape, lambda index, when: own)
+    result = op.finish(maps, held, operands)
     # An addend of free sizes may turn out to spread the sums, which then have to be stored first.
     is_in_place = len(result.shape) == len(geometry.shape) and all(map(assume, map(eq, result.shape, geometry.shape)))
 
     def write(device: Device, chooser: Chooser) -> None:
         output = Buffer(result.dtype, device.output(0, result.dtype, result.shape), result.count)
-        how = schedule.choose(chooser, op, geometry, image.dtype)
-        if how is not None and is_in_place:
-            return _generate(how, geometry, image, weight, Target(result, output)).launch(device)
-        program = Program.decode(op.epilogue)
-        shapes = [geometry.shape, *(each.shape for each in tensors[2:])]
-        taken = schedule.LibraryEpilogue() if how else schedule.library_epilogue(op, program, shapes)
-        is_all, count = taken.steps == len(program.steps), product(geometry.shape)
-        sums = (
-            output if is_all else Buffer(image.dtype, device.scratch(maximum(count * image.dtype.itemsize, 1)), count)
-        )
-        if how is None:
-            _call(device, op, geometry, taken, [each.form for each in tensors], sums)
+        kernels = schedule.choose(chooser, op, geometry, image.dtype)
+        if kernels and is_in_place:
+            return _generate(device, kernels, geometry, image, weight, Target(result, output))
+        program, taken = Program.decode(op.epilogue), schedule.LibraryEpilogue()
+        if not kernels:
+            shapes = [geometry.shape, *(each.shape for each in tensors[2:])]
+            taken = schedule.library_epilogue(op, program, shapes, geometry.kernel)
+        sums, count = output, product(geometry.shape)
+        if taken.steps < len(program.steps):
+            sums = Buffer(image.dtype, device.scratch(maximum(count * image.dtype.itemsize, 1)), count)
+        if kernels:
+            _generate(device, kernels, geometry, image, weight, Target(held, sums))
         else:
-            plain = Lazy(image.dtype, geometry.shape, lambda index, when: own)
-            _generate(how, geometry, image, weight, Target(plain, sums)).launch(device)
-        if not is_all:
+            _call(device, op, geometry, taken, [each.form for each in tensors], sums)
+        if sums is not output:
             rest = dataclasses.replace(op, epilogue=_after(program, taken.steps).encode())
             write_targets(device, chooser, [Target(rest.finish(maps, stored(sums, geometry.shape), operands), output)])
 
@@ -98,67 +99,72 @@ def _call(
     device.call(Routine.CONVOLUTION, [*words, workspace])
 
 
-def _generate(how: schedule.Depthwise | schedule.Tile, *problem: Any) -> Kernel:
-    return _depthwise(how, *problem) if isinstance(how, schedule.Depthwise) else _implicit(how, *problem)
+def _generate(device: Device, kernels: schedule.Kernels, *problem: Any) -> None:
+    for how, is_taken in kernels:
+        kernel = _depthwise(how, *problem) if isinstance(how, schedule.Depthwise) else _implicit(how, *problem)
+        launch = kernel.assemble()
+        device.launch(dataclasses.replace(launch, blocks=launch.blocks * is_taken))
 
 
 def _depthwise(how: schedule.Depthwise, geometry: Geometry, image: Buffer, weight: Buffer, target: Target) -> Kernel:
-    kernel, (*outer, last) = Kernel(), geometry.windows
-    vectors, runs = geometry.filters // how.lanes, ceiling_divide(last.count, how.items)
-    rows, slices = geometry.batch * product(window.count for window in outer), -(-vectors >> how.slice_bits)
-    deep = THREADS >> how.slice_bits
-    blocks = slices * (ceiling_divide(rows, deep) * runs if outer else ceiling_divide(rows * runs, deep))
-    kernel.covers(blocks * THREADS)
-    tap_rows = math.prod(window.taps for window in outer)
-    grid: list[Size | Divisor] = [
-        Divisor(slices),
-        Divisor(runs),
-        how.slice_bits,
-        vectors,
-        rows * runs,
-        last.count,
-        tap_rows,
-    ]
-    parameters = [C_TYPES[image.dtype], len(geometry.windows), how.items, how.lanes, last.taps, last.stride]
-    arguments = f"{kernel.structure('DepthwiseGrid', grid)}, {_sliding(kernel, geometry, image, weight, runs)}"
-    head = f"const Depthwise<{', '.join(map(str, parameters))}> at(block, {arguments});"
-    lines = [head, *_epilogue(kernel, geometry, target, how.items, how.lanes)]
-    kernel.add("depthwise", blocks, lines)
+    kernel, looped = Kernel(how.threads), geometry.windows[: -how.unrolled]
+    *_, down, across = _ONE_PIXEL, *geometry.windows[-how.unrolled :]
+    patches = [ceiling_divide(down.count, how.down), ceiling_divide(across.count, how.across)][-how.unrolled :]
+    counts, vectors = [*(window.count for window in looped), *patches], geometry.filters // how.lanes
+    threads = geometry.batch * product(counts) * vectors
+    kernel.covers(threads)
+    grid = [threads, down.count, across.count, math.prod(window.taps for window in looped)]
+    shape = [len(counts), how.unrolled, how.lanes, how.down, how.across, down.taps, across.taps]
+    shape += [down.stride if how.down > 1 else 1, across.stride if how.across > 1 else 1]
+    structures = (
+        kernel.structure("DepthwiseGrid", [Divisor(vectors), *grid]),
+        _sliding(kernel, geometry, image, weight, counts),
+    )
+    head = f"const Depthwise<{C_TYPES[image.dtype]}, {', '.join(map(str, shape))}> at(block, {', '.join(structures)});"
+    lines = [head, *_epilogue(kernel, geometry, target, how.down * how.across, how.lanes)]
+    kernel.add("depthwise", ceiling_divide(threads, how.threads), lines)
     return kernel
 
 
 def _implicit(tile: schedule.Tile, geometry: Geometry, image: Buffer, weight: Buffer, target: Target) -> Kernel:
-    kernel, dtype = Kernel(tile.threads, tile.resident, prefetches=True), image.dtype
-    kernel.include("mma", "wgmma")
-    windows, column_tiles = product(geometry.shape[:-1]), -(-geometry.filters // tile.columns)
-    vectors, lanes = geometry.channels * dtype.itemsize // VECTOR_BYTES, schedule.lanes_of(geometry, dtype)
-    depth = vectors * math.prod(window.taps for window in geometry.windows)
-    grid: list[Size | Divisor] = [Divisor(column_tiles), Divisor(vectors), windows, geometry.filters, depth]
-    shape = [len(geometry.windows), tile.rows, tile.columns, tile.across, tile.stages, tile.unit, tile.lag, lanes]
-    swept = tile.threads * lanes // tile.columns
-    items = min(tile.rows // swept, 4)
-    sliding = _sliding(kernel, geometry, image, weight, geometry.windows[-1].count)
+    kernel, dtype = Kernel(tile.threads, tile.resident, prefetches=True, cluster=tile.splits), image.dtype
+    kernel.include("mma", "wgmma", "cluster")
+    line, rows = tile.line(geometry), tile.all_rows(geometry)
+    kernel.covers(rows)
+    column_tiles, vectors = -(-geometry.filters // tile.columns), geometry.channels * dtype.itemsize // VECTOR_BYTES
+    depth = vectors * math.prod(window.taps for window in geometry.windows) // tile.taps
+    grid = [*map(Divisor, (column_tiles, vectors, line)), rows, geometry.windows[-1].count, geometry.filters, depth]
+    grid.append(sweep := tile.blocks(geometry) * tile.threads * 8)
+    kernel.covers(sweep + weight.count)
+    lanes = schedule.lanes_of(geometry, dtype)
+    swept, share = (tile.threads - tile.loaders) * lanes // tile.columns, tile.rows // tile.splits
+    items = max(min(share // swept, 8 // max(tile.splits, 2)), 1)
+    fields = {**tile._asdict(), "axes": len(geometry.windows), "lanes": lanes}
     sweeps = [f"const Tile::Sweeps<{items}> at(tile, first);", *_epilogue(kernel, geometry, target, items, lanes)]
+    sliding = _sliding(kernel, geometry, image, weight, [*geometry.shape[1:-2], line])
+    constants = ", ".join(f"{name.upper()} = {each}" for name, each in fields.items())
     lines = [
-        f"typedef Implicit<{C_TYPES[dtype]}, {', '.join(map(str, shape))}> Tile;",
+        f"struct Tiling {{ enum : u32 {{ {constants} }}; }};",
+        f"typedef Implicit<{C_TYPES[dtype]}, Tiling> Tile;",
         f"const Tile tile(block, {kernel.structure('ImplicitGrid', grid)}, {sliding});",
         '_Pragma("unroll 1")',
-        *block(f"for (u32 first = 0; first < {tile.rows}; first += {items * swept})", sweeps),
+        *block(f"for (u32 first = 0; tile.works() && first < {share}; first += {items * swept})", sweeps),
+        "tile.finish();",
     ]
-    kernel.add("implicit", ceiling_divide(windows, tile.rows) * column_tiles, lines, tile.shared_bytes(dtype))
+    kernel.add("implicit", tile.blocks(geometry), lines, tile.shared_bytes(dtype))
     return kernel
 
 
-def _sliding(kernel: Kernel, geometry: Geometry, image: Buffer, weight: Buffer, runs: Size) -> str:
-    """`runs` stands for the count of the last axis."""
+def _sliding(kernel: Kernel, geometry: Geometry, image: Buffer, weight: Buffer, counts: Sequence[Size]) -> str:
+    """`counts` are those of the rows or the patches along each axis."""
     kernel.include("sliding")
     kernel.covers(image.count)
     kernel.covers(weight.count)
     step: Size = geometry.channels
     axes: list[Size | Divisor] = []
-    for window in reversed(geometry.windows):
+    for window, count in zip(geometry.windows[::-1], counts[::-1], strict=True):
         kernel.covers(window.before + window.size + window.after)
-        divisors = [Divisor(window.count if axes else runs), Divisor(window.taps)]
+        divisors = [Divisor(count), Divisor(window.taps)]
         axes[:0] = [*divisors, window.size, window.stride, window.dilation, window.before, step]
         step = step * window.size
     return kernel.structure(f"Sliding<{len(geometry.windows)}>", [image.address, weight.address, step, *axes])

@@ -38,7 +38,7 @@ def write_few_rows(device: Device, chooser: Chooser, op: Product, maps: IndexMap
         product, carried = replace(product, left=_in_memory(device, chooser, product, carried), carried=()), []
         tiling = replace(tiling, product=product)
     kernel = Kernel(tiling.threads, tiling.resident, prefetches=True, cluster=tiling.cluster)
-    kernel.include("few_rows")
+    kernel.include("cluster", "few_rows")
     if isinstance(tiling, RowTiling):
         name, parameters = "Row", [product.width, tiling.pieces, tiling.depth, tiling.early]
         kernel.include("rows")

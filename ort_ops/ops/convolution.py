@@ -43,6 +43,10 @@ class Geometry(NamedTuple):
     windows: tuple[Window, ...]
 
     @property
+    def kernel(self) -> Ints:
+        return tuple(window.taps for window in self.windows)
+
+    @property
     def shape(self) -> Shape:
         """Of the sums."""
         return (self.batch, *(window.count for window in self.windows), self.filters)

@@ -7,30 +7,54 @@ from typing import NamedTuple
 from ort_ops import dtypes
 from ort_ops.dtypes import DType
 from ort_ops.indexmap.scalar import Buffer
-from ort_ops.indexmap.sizes import Shape, Size, assume, ceiling_divide, product, total, typically
+from ort_ops.indexmap.sizes import (
+    Shape,
+    Size,
+    assume,
+    ceiling_divide,
+    indicator,
+    is_literal,
+    maximum,
+    product,
+    total,
+    typically,
+)
 from ort_ops.ops.base import Ints
 from ort_ops.ops.convolution import Convolution, Geometry
 from ort_ops.ops.fused import Program
-from ort_ops.schedule.card import VECTOR_BYTES, WARP, aligned
+from ort_ops.schedule.card import VECTOR_BYTES, WARP, Card, aligned
 from ort_ops.schedule.choices import Chooser
 
 FIRST_WITH_MMA, WITH_GROUPS = 80, 90  # Architectures.
 STEP_BYTES = 128  # As in implicit.cuh.
-# A tile is taken if it gives blocks to this share of the multiprocessors, and wastes at most this share of its columns.
-_ENOUGH_BLOCKS, _MOST_SPARE_COLUMNS = 0.7, 0.25
+
+# These change speed, and never a result. They were fitted on an H100.
+_ENOUGH_BLOCKS = 0.6  # A tile is taken if it gives blocks to this share of the multiprocessors,
+_MOST_SPARE_COLUMNS = 0.25  # and wastes at most this share of its columns.
+_SHARE_FOR_SMALL_TILES = 4  # They read four times as much, and win where large ones use a quarter of the card.
+_FEWEST_STEPS = 8  # Of a block that shares its tile.
+_MOST_SMALL_STEPS = 18  # So few take a small tile less time than a cluster needs to add up its parts.
+_WIDEST_MARGIN = 72  # The rows that a tile holds for its later taps.
+_WIDEST_POINTWISE_BYTES = 1024
+_WIDE_IN_TF32 = 256
+_MOST_UNROLLED_TAPS = 64
 _LEAST_WORKSPACE_BYTES = 4 << 20
 
 
 class Depthwise(NamedTuple):
-    """A block has 2^`slice_bits` vectors of each pixel."""
+    """The parameters of depthwise.cuh."""
 
-    items: int
+    unrolled: int
     lanes: int
-    slice_bits: int
+    down: int
+    across: int
+    threads: int = 128
 
 
 class Tile(NamedTuple):
-    """The parameters of implicit.cuh. The warps lie `down` by `across`."""
+    """The parameters of implicit.cuh. The warps that multiply lie `down` by `across`. A group may have `lag` steps
+    under way. If there are `loaders`, those threads do all the copying.
+    """
 
     rows: int
     columns: int
@@ -40,69 +64,137 @@ class Tile(NamedTuple):
     resident: int
     unit: str = "BY_WARP"
     lag: int = 0
+    loaders: int = 0
+    splits: int = 1
+    taps: int = 1
+    dilation: int = 1
 
     @property
     def threads(self) -> int:
-        return self.down * self.across * WARP
+        return self.down * self.across * WARP + self.loaders
 
     def shared_bytes(self, dtype: DType) -> int:
-        ring = self.stages * (self.rows + self.columns) * STEP_BYTES
-        return max(ring, self.rows * (self.columns + 8) * dtype.itemsize) + 1024 * (self.unit == "BY_GROUP")
+        held_rows, row_stages = (
+            self.rows + -(-(self.taps - 1) * self.dilation // 8) * 8,
+            (self.stages + self.taps - 2) // self.taps + 1,
+        )
+        rings = (self.stages * self.columns + row_stages * held_rows) * STEP_BYTES
+        sums = self.rows * (self.columns + 8) * (dtype.itemsize if self.splits == 1 else 4)
+        return max(rings, sums) + 1024 * (self.unit == "BY_GROUP")
+
+    def line(self, geometry: Geometry) -> Size:
+        """Its rows along the last axis. Where taps share them, one margin serves as the next line's too."""
+        last = geometry.windows[-1]
+        return last.count if self.taps == 1 else maximum(last.size + maximum(last.before, last.after), last.count)
+
+    def all_rows(self, geometry: Geometry) -> Size:
+        return product(geometry.shape[:-2]) * self.line(geometry)
+
+    def blocks(self, geometry: Geometry) -> Size:
+        return ceiling_divide(self.all_rows(geometry), self.rows) * (-(-geometry.filters // self.columns) * self.splits)
 
 
-# Each list goes from the fastest on a full card to the one that makes the most blocks.
-_NARROW_TILES = [Tile(128, 32, 4, 1, 3, 3), Tile(32, 32, 2, 2, 4, 4)]
-_SINGLE_TILES = [Tile(128, 64, 4, 1, 3, 3), Tile(64, 64, 2, 2, 3, 4), *_NARROW_TILES]
-_HALF_TILES = [Tile(128, 128, 4, 2, 3, 2), *_SINGLE_TILES]
-_GROUP_TILES = [
-    Tile(128, 128, 8, 1, 3, 2, "BY_GROUP"),
-    Tile(64, 128, 4, 1, 4, 2, "BY_GROUP", 1),
-    Tile(128, 64, 8, 1, 3, 3, "BY_GROUP"),
-    Tile(64, 64, 4, 1, 4, 3, "BY_GROUP", 1),
-    *_NARROW_TILES,
-]
+# Each with 1 if it is the one that runs, and else 0. cuDNN runs a convolution that has none.
+Kernels = list[tuple[Depthwise | Tile, Size]]
+
+# For a full card, by their columns. Several blocks share a multiprocessor, so that one's epilogue hides behind another.
+_NARROWEST = Tile(128, 32, 4, 1, 3, 3)
+_WARP_TILES = {128: Tile(128, 128, 4, 2, 3, 2), 64: Tile(128, 64, 4, 1, 3, 3), 32: _NARROWEST}
+_GROUP_TILES = {128: Tile(128, 128, 8, 1, 3, 2, "BY_GROUP"), 64: Tile(128, 64, 8, 1, 3, 3, "BY_GROUP"), 32: _NARROWEST}
+# For a card that those leave partly empty: a multiprocessor's one block, and then smaller tiles.
+_ALONE = Tile(128, 128, 8, 1, 6, 1, "BY_GROUP", lag=1, loaders=128)
+_MEDIUM_IN_GROUPS, _MEDIUM = Tile(64, 64, 4, 1, 4, 3, "BY_GROUP", lag=1), Tile(64, 64, 2, 2, 3, 4)
+_SMALL = Tile(32, 32, 2, 2, 4, 4)
 
 
 def lanes_of(geometry: Geometry, dtype: DType) -> int:
     return math.gcd(geometry.filters, VECTOR_BYTES // dtype.itemsize)
 
 
+def is_product(dtype: DType, weight: Ints, architecture: int) -> bool:
+    """Whether a layer of one tap is better off as a MatMul: it is bound by arithmetic, or no kernel of ours takes it.
+
+    `weight` is its shape in ONNX. Ours costs nothing at a new size, and takes any epilogue.
+    """
+    is_wide = min(weight[:2]) * dtype.itemsize > _WIDEST_POINTWISE_BYTES
+    return is_wide or architecture < FIRST_WITH_MMA or weight[1] * dtype.itemsize % VECTOR_BYTES != 0
+
+
 def is_generated(op: Convolution, dtype: DType, weight: Ints, architecture: int) -> bool:
     """Whether a kernel of ours runs it, for a weight of this shape. Such a kernel takes any epilogue."""
     is_dense = op.group == 1 and not op.transposed and weight[-1] * dtype.itemsize % VECTOR_BYTES == 0
-    return op.depthwise or (is_dense and architecture >= FIRST_WITH_MMA)
+    # Rounding the factors to TF32 makes ours take 1.6 times as long as cuDNN's, which shows in wide layers of images.
+    is_wide = dtype == dtypes.FLOAT32 and op.tf32 and len(weight) > 3 and min(weight[0], weight[-1]) >= _WIDE_IN_TF32
+    return op.depthwise or (is_dense and architecture >= FIRST_WITH_MMA and not (is_wide and max(weight[1:-1]) > 1))
 
 
-def choose(chooser: Chooser, op: Convolution, geometry: Geometry, dtype: DType) -> Depthwise | Tile | None:
-    """None stands for cuDNN. A plan that seldom runs takes it, so as to compile nothing."""
+def choose(chooser: Chooser, op: Convolution, geometry: Geometry, dtype: DType) -> Kernels:
+    """A plan that seldom runs takes cuDNN where it can, so as to compile nothing."""
     if op.depthwise:
-        return _depthwise(chooser, geometry, dtype)
-    weight = (geometry.filters, *(window.taps for window in geometry.windows), geometry.channels // op.group)
+        return [(_depthwise(chooser, geometry, dtype), 1)]
+    weight = (geometry.filters, *geometry.kernel, geometry.channels // op.group)
     if chooser.rare or not is_generated(op, dtype, weight, chooser.card.architecture):
-        return None
-    tiles = _GROUP_TILES if chooser.card.architecture == WITH_GROUPS else _HALF_TILES
-    if dtype == dtypes.FLOAT32:
-        tiles = [tile if op.tf32 else tile._replace(unit="BY_THREAD") for tile in _SINGLE_TILES]
-    filters, windows = geometry.filters, product(geometry.shape[:-1])
-    tiles = [
-        each
-        for each in tiles
-        if -filters % each.columns <= _MOST_SPARE_COLUMNS * each.columns * -(-filters // each.columns)
-    ] or tiles[-2:]
-    enough = int(_ENOUGH_BLOCKS * chooser.card.multiprocessors)
-    blocks = (ceiling_divide(windows, each.rows) * -(-filters // each.columns) for each in tiles)
-    first = next((place for place, count in enumerate(blocks) if typically(count >= enough)), len(tiles) - 1)
-    return tiles[chooser.pick("convolution.tile", [first, min(first + 1, len(tiles) - 1), max(first - 1, 0)])]
+        return []
+    filters, card = geometry.filters, chooser.card
+    has_groups, is_half = card.architecture == WITH_GROUPS, dtype in dtypes.HALVES
+    widths = (width for width in (128, 64) if -filters % width <= _MOST_SPARE_COLUMNS * (filters + -filters % width))
+    columns = next(widths, 32)
+    large = _GROUP_TILES[columns] if has_groups and is_half else _WARP_TILES[columns if is_half else min(columns, 64)]
+    if chooser.general:
+        # The sizes decide between two tiles as the plan runs.
+        is_small = large.blocks(geometry) * _SHARE_FOR_SMALL_TILES < card.multiprocessors
+        options = [(large, 1 - indicator(is_small)), (_SMALL, indicator(is_small))]
+    else:
+        tiles = _fitted(large, has_groups and (is_half or op.tf32) and columns, geometry, dtype, card)
+        options = [(tiles[chooser.pick("convolution.tile", range(len(tiles)))], 1)]
+    if not (is_half or op.tf32):
+        options = [(tile._replace(unit="BY_THREAD"), is_taken) for tile, is_taken in options]
+    return [(tile, is_taken) for tile, is_taken in options if not is_literal(is_taken, 0)]
+
+
+def _fitted(large: Tile, group_columns: int, geometry: Geometry, dtype: DType, card: Card) -> list[Tile]:
+    """The tile that is likely to be the fastest at these sizes, and its rivals."""
+    last, enough = geometry.windows[-1], int(_ENOUGH_BLOCKS * card.multiprocessors)
+    steps = geometry.channels * math.prod(geometry.kernel) * dtype.itemsize // STEP_BYTES
+
+    def sharing(tile: Tile, stages: int) -> Tile | None:
+        shared = tile._replace(stages=stages, taps=last.taps, dilation=last.dilation)
+        fits = last.stride == 1 and last.taps > 2 and (last.taps - 1) * last.dilation <= _WIDEST_MARGIN
+        fits = fits and (shared.shared_bytes(dtype) + 1024) * shared.resident <= card.shared_bytes + 1024
+        is_deep = geometry.channels * math.prod(geometry.kernel[:-1]) * dtype.itemsize >= STEP_BYTES
+        return shared if fits and is_deep and shared.line(geometry) * 5 <= last.count * 6 else None
+
+    def split(tile: Tile, most: int, room: int) -> Tile:
+        counts = (n for n in (8, 4, 2) if n <= most and card.architecture == WITH_GROUPS and steps >= n * _FEWEST_STEPS)
+        return tile._replace(splits=next((n for n in counts if tile.blocks(geometry) * n <= room), 1))
+
+    tiles = [large]
+    if group_columns > 32:
+        wide = _GROUP_TILES[group_columns]._replace(resident=2, rows=128 if group_columns == 128 else 256)
+        tiles[:0] = filter(None, [sharing(wide, 4)])
+    if (
+        group_columns == 128
+        and dtype in dtypes.HALVES
+        and (alone := sharing(_ALONE, 7) or _ALONE).blocks(geometry) <= card.multiprocessors
+    ):
+        tiles = [split(alone, 2, card.multiprocessors)] if steps >= _FEWEST_STEPS else [large]
+    if large.columns > 32:
+        tiles.append(split(_MEDIUM_IN_GROUPS if large.unit == "BY_GROUP" else _MEDIUM, 8, card.multiprocessors))
+    tiles.append(split(_SMALL, 4, card.multiprocessors))
+    first = next((place for place, tile in enumerate(tiles) if tile.blocks(geometry) >= enough), len(tiles) - 1)
+    if tiles[first].columns == 64 and tiles[first].splits > 1 and steps <= _MOST_SMALL_STEPS:
+        first = len(tiles) - 1
+    return [tiles[first], *tiles[max(first - 1, 0) : first], *tiles[first + 1 : first + 2]]
 
 
 def _depthwise(chooser: Chooser, geometry: Geometry, dtype: DType) -> Depthwise:
-    last, lanes = geometry.windows[-1], lanes_of(geometry, dtype)
-    lanes = min(lanes, 4) if last.taps > 7 else lanes
-    items = chooser.pick(
-        "depthwise.items", [4, 2] if last.dilation == 1 and last.stride <= 2 and not chooser.rare else [1]
-    )
-    vectors = geometry.filters // lanes
-    return Depthwise(items, lanes, next(bits for bits in (3, 2, 1, 0) if -vectors % (1 << bits) * 6 <= vectors))
+    windows = geometry.windows[-2:]
+    windows = windows[-1:] if math.prod(window.taps for window in windows) > _MOST_UNROLLED_TAPS else windows
+    taps = math.prod(window.taps for window in windows)
+    lanes = min(lanes_of(geometry, dtype), 4 if taps <= 16 else 2)
+    side = 1 if chooser.rare else chooser.pick("depthwise.side", [4, 2])
+    sides = [max(side // window.stride, 1) if window.dilation == 1 else 1 for window in windows]
+    return Depthwise(len(windows), lanes, sides[0] if len(windows) > 1 else 1, sides[-1])
 
 
 def workspace_bytes(op: Convolution, geometry: Geometry, tensors: Sequence[Buffer]) -> Size:
@@ -123,7 +215,7 @@ class LibraryEpilogue(NamedTuple):
     relu: bool = False
 
 
-def library_epilogue(op: Convolution, program: Program, shapes: Sequence[Shape]) -> LibraryEpilogue:
+def library_epilogue(op: Convolution, program: Program, shapes: Sequence[Shape], kernel: Ints) -> LibraryEpilogue:
     """What cuDNN has compiled kernels for, which all start with a bias. `shapes` are those of the program's inputs."""
     found, value, sums = LibraryEpilogue(), 0, shapes[0]
     for number, step in enumerate(() if op.transposed else program.steps, 1):
@@ -134,7 +226,8 @@ def library_epilogue(op: Convolution, program: Program, shapes: Sequence[Shape])
             or any(value in each.inputs for each in program.steps[number:])
         ):
             break
-        if step.op_type == "Relu" and found.bias is not None:
+        # For a single tap, cuDNN may call cuBLASLt, some of whose ReLUs turn a NaN into 0.
+        if step.op_type == "Relu" and found.bias is not None and max(kernel) > 1:
             found = found._replace(steps=number, relu=True)
         elif step.op_type != "Add" or (place := others[0]) is None or not 0 < place < len(shapes):
             break

@@ -113,8 +113,13 @@ def test_generated_kernels(machine, name):
     assert_like_twin(machine, *GENERATED[name])
 
 
-TILES = [(tile, HALF) for tile in dict.fromkeys([*schedule._GROUP_TILES, *schedule._HALF_TILES])]
-TILES += [(schedule._SINGLE_TILES[0]._replace(unit=unit), SINGLE) for unit in ("BY_THREAD", "BY_WARP")]
+TILES = [
+    (schedule._GROUP_TILES[64]._replace(rows=256, stages=4, resident=2, taps=3), HALF),
+    (schedule._GROUP_TILES[64]._replace(stages=4, resident=2, taps=3), SINGLE),
+    (schedule._ALONE._replace(stages=7, splits=2, taps=3), HALF),
+    (schedule._MEDIUM_IN_GROUPS._replace(splits=4), BRAIN),
+    (schedule._WARP_TILES[128], HALF),
+]
 
 
 @on_kernels
@@ -123,7 +128,7 @@ def test_each_tile(machine, tile, dtype):
     """More steps than stages, and a partial tile each way."""
     op, *inputs = case((1, 12, tile.rows // 10, 40), (tile.columns + 8, 3, 3, 40), dtype, pads=1, tf32=True)
 
-    with mock.patch.object(schedule, "choose", lambda *_: tile):
+    with mock.patch.object(schedule, "choose", lambda *_: [(tile, 1)]):
         kernels.assert_same_bits(
             kernels.run_plans(machine, op, [record(op, kernels.words_of(op, inputs), H100)], inputs)[1],
             run_numpy(op, inputs),
@@ -144,7 +149,7 @@ def test_float32_keeps_its_bits_without_tf32(machine):
 def test_a_nan_reaches_only_its_windows_and_passes_relu(machine, made):
     op, image, *others = made
     image = image.copy()
-    image[0, 0, 0, 0] = np.nan
+    image[0, 0, 0] = np.nan
 
     assert_like_twin(machine, op, image, *others)
 

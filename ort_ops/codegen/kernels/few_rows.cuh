@@ -8,18 +8,6 @@
 // A right factor, in the kernel's arguments. `stride` is that of its outer axis.
 struct Weight { i64 address, stride, columns, first_tile; };
 
-#ifdef __CUDA_ARCH__
-DEVICE void join_cluster() { asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;"); }
-DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory"); }
-template <class T> DEVICE T* in_block(T* own, u32 rank) {
-  asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(rank));
-  return own;
-}
-#else
-void join_cluster() {}
-template <class T> T* in_block(T* own, u32 rank) { return (T*)emulated_in_block(own, rank); }
-#endif
-
 template <u32 COUNT> struct alignas(4 * COUNT) Floats { f32 at[COUNT]; };
 
 // A warp has REGION bytes of shared memory, and leaves its sums there in rows of PITCH. A thread finishes vectors of

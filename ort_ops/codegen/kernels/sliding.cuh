@@ -16,15 +16,19 @@ template <u32 AXES> struct Corner {
   index_t offset, place[AXES];
 
   DEVICE Corner() {}
-  // Windows are numbered in the order of the output. The last axis counts runs of RUN of them.
-  DEVICE Corner(index_t window, const Sliding<AXES>& sliding, u32 run = 1) : offset(0) {
+  // Windows are numbered in the order of the output. The last two axes may count patches of `down` by `across`.
+  DEVICE Corner(index_t window, const Sliding<AXES>& sliding, u32 down = 1, u32 across = 1) : offset(0) {
     UNROLL for (int n = AXES - 1; n >= 0; --n) {
       const SlidingAxis& axis = sliding.axes[n];
-      place[n] = axis.count.peel(window) * (n == AXES - 1 ? run : 1) * (index_t)axis.stride - (index_t)axis.before;
+      place[n] = axis.count.peel(window) * (n == AXES - 1 ? across : n == (int)AXES - 2 ? down : 1) * (index_t)axis.stride - (index_t)axis.before;
       offset += place[n] * (index_t)axis.step;
     }
     offset += window * (index_t)sliding.image_step;
   }
+
+  // Puts it where no tap is inside.
+  DEVICE void leave() { place[AXES - 1] = (index_t)-1 / 2; }
+  DEVICE bool is_in_line(const Sliding<AXES>& sliding) const { return place[AXES - 1] < (index_t)sliding.axes[AXES - 1].size; }
 };
 
 // A tap, from its window's corner, along the first COUNT axes.

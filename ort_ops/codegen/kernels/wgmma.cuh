@@ -16,7 +16,7 @@ DEVICE u64 advanced(u64 panel, u32 bytes) { return panel >> 32 << 32 | (u32)pane
 #ifndef __CUDA_ARCH__
 
 template <class T, u32 COLUMNS, bool TRANSPOSED, class A> void group_mma(f32* sums, A a, u64 b, bool adds) {
-  emulated_group_mma(same<T, f16> ? FLOAT16 : BFLOAT16, COLUMNS, TRANSPOSED, sums, a, b, adds);
+  emulated_group_mma(same<T, f16> ? FLOAT16 : same<T, bf16> ? BFLOAT16 : TF32, COLUMNS, TRANSPOSED, sums, a, b, adds);
 }
 inline void show_to_group_mma() {}
 template <u32 COUNT> void begin_group_mma(f32*) {}
@@ -57,13 +57,19 @@ template <u32 COUNT, u32 PENDING = 0> void await_group_mma(f32*) { emulated_awai
                  ", p, 1, 1, %" #swap "; }"                                                                         \
                  : SUMS##count(0)                                                                                   \
                  : "r"((u32)adds), "n"((u32)TRANSPOSED), "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+#define IN_TF32(columns, count, flag, swap, panel, a0, ...)                                                 \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #flag ", 0; wgmma.mma_async.sync.aligned.m64n" #columns   \
+               "k8.f32.tf32.tf32 {" NAMES##count "}, %" #a0 ", %" #panel ", p, 1, 1; }"                     \
+               : SUMS##count(0) : "r"((u32)adds), "n"(0), "l"(b), "l"(a));
 #define SHAPE(columns, ...)                                             \
   if constexpr (COLUMNS == columns) {                                   \
-    if constexpr (same<T, f16>) { TYPED("f16", columns, __VA_ARGS__) }  \
+    if constexpr (same<T, f32>) { IN_TF32(columns, __VA_ARGS__) }       \
+    else if constexpr (same<T, f16>) { TYPED("f16", columns, __VA_ARGS__) }  \
     else { TYPED("bf16", columns, __VA_ARGS__) }                        \
   }
 
-// Starts a product of depth 16. A is four registers, or a panel. The sums are replaced unless it `adds`.
+// Starts a product 32 bytes deep. A is four registers, or a panel. The sums are replaced unless it `adds`.
+// Float32 factors count as tf32, and must be panels that are not transposed.
 template <class T, u32 COLUMNS, bool TRANSPOSED, class A> DEVICE void group_mma(f32* sums, A a, u64 b, bool adds) {
   SHAPE(16, 8, 8, 9, 10, 11, 12, 13, 14)
   SHAPE(32, 16, 16, 17, 18, 19, 20, 21, 22)

@@ -150,8 +150,6 @@ static bool is_valid(const Convolution* c) {
   return valid;
 }
 
-EXPORT int bridge_open_convolutions(Gpu* gpu) { return dnn_of(gpu, false) ? 0 : STATUS_NOT_SUPPORTED; }
-
 int run_convolution(Gpu* gpu, const int64_t* words, size_t count, void* stream) {
   Problem problem = {gpu};
   if (count != sizeof(Convolution) / sizeof *words + ROLES) return STATUS_BAD_PARAM;

@@ -50,6 +50,3 @@ void release_plan(DnnPlan* plan);
 
 // Returns cuDNN's status.
 int convolve(Dnn* dnn, const DnnPlan* plan, const int64_t* addresses, void* stream);
-
-// Loads the library, which the first convolution would otherwise wait for.
-EXPORT int bridge_open_convolutions(Gpu* gpu);

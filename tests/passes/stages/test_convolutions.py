@@ -68,7 +68,9 @@ def lone(op_type, weight, attributes, channels, opset=18, sizes=None):
         ((8, 4, 2, 3, 3), {"group": 2, "auto_pad": "VALID"}, "Conv"),
         ((8, 1, 3, 3), {"group": 8, "pads": [1, 1, 1, 1]}, "Conv"),
         ((6, 7, 3), {}, "Conv"),
-        ((6, 8, 1, 1), {}, "MatMul"),
+        ((6, 8, 1, 1), {}, "Conv"),
+        ((6, 7, 1, 1), {}, "MatMul"),
+        ((260, 260, 1), {}, "MatMul"),
         ((6, 8, 1, 1), {"strides": [2, 2]}, "Conv"),
         ((6, 8, 1), {"pads": [1, 0]}, "Conv"),
         ((6, 3, 7, 7), {"pads": [3, 3, 3, 3], "strides": [2, 2]}, "Conv"),
@@ -76,8 +78,9 @@ def lone(op_type, weight, attributes, channels, opset=18, sizes=None):
         ((6, 3, 3, 3), {"pads": [1, 1, 1, 1]}, "Conv"),
         ((6, 3, 3, 3), {"auto_pad": "SAME_UPPER", "strides": [2, 2]}, "Conv"),
         ((6, 1, 5), {"strides": [3]}, "Conv"),
-        ((6, 3, 4, 4), {"strides": [4, 4]}, "MatMul"),
-        ((6, 3, 2, 3, 3), {"strides": [2, 3, 3]}, "MatMul"),
+        ((6, 3, 4, 4), {"strides": [4, 4]}, "Conv"),
+        ((260, 4, 9, 8), {"strides": [9, 8]}, "MatMul"),
+        ((6, 3, 2, 3, 3), {"strides": [2, 3, 3]}, "Conv"),
     ],
 )
 @pytest.mark.parametrize("is_free", [True, False])
@@ -93,8 +96,9 @@ def test_a_lone_convolution_keeps_its_result(weight, attributes, core, is_free):
 @pytest.mark.parametrize(
     ("weight", "attributes", "core"),
     [
-        ((8, 3, 2, 2), {"strides": [2, 2]}, "MatMul"),
-        ((8, 3, 1), {}, "MatMul"),
+        ((8, 3, 2, 2), {"strides": [2, 2]}, "Conv"),
+        ((8, 4, 1), {"group": 2}, "ConvTranspose"),
+        ((8, 3, 1), {"output_padding": [0]}, "Conv"),
         ((8, 3, 8), {"strides": [4], "pads": [2, 2]}, "Conv"),
         ((8, 3, 4, 6), {"strides": [2, 2], "pads": [1, 5, 3, 0]}, "Conv"),
         ((8, 3, 4, 3), {"strides": [2, 1], "pads": [1, 1, 1, 1], "output_padding": [1, 0]}, "Conv"),
@@ -154,8 +158,23 @@ BETWEEN = {
     "a norm": between("c = Relu(a) b = BatchNormalization(c, s, t, m, v)", **NORM),
     "an instance norm": between("b = InstanceNormalization<epsilon = 0.1>(a, s, t)", s=(8,), t=(8,)),
     "an old instance norm": between("b = InstanceNormalization(a, s, t)", 11, s=(8,), t=(8,)),
+    "an exported group norm": between(
+        "c = Reshape(a, k) d = InstanceNormalization(c, s, t) e = Shape(a) f = Reshape(d, e) b = Mul(f, m)",
+        k=[0, 2, -1],
+        s=(2,),
+        t=(2,),
+        m=(8, 1, 1),
+    ),
     "a mean over channels": between("c = ReduceMean(a, k) b = Sub(a, c)", k=[1]),
     "a softmax": between("b = Softmax<axis = 1>(a)"),
+    "pools": between(
+        "c = MaxPool<kernel_shape = [3, 2], pads = [1, 0, 1, 1]>(a) d = AveragePool<kernel_shape = [1, 1]>(c)"
+        " b = Concat<axis = 1>(c, d)",
+        channels=16,
+    ),
+    "a large pool": between("b = MaxPool<kernel_shape = [13, 13], pads = [6, 6, 6, 6]>(a)"),
+    "a linear resize": between('b = Resize<mode = "linear">(a, "", k)', k=np.float32([1, 1, 1.5, 2])),
+    "a group norm": between("b = GroupNormalization<num_groups = 2>(a, s, t)", 21, s=(8,), t=(8,)),
     "a resize": between('b = Resize(a, "", k)', k=np.float32([1, 1, 2, 2])),
     "its own transposes": between(
         "c = Transpose<perm = [0, 2, 3, 1]>(a) d = LayerNormalization(c, s) e = Transpose<perm = [0, 3, 1, 2]>(d)"

@@ -96,14 +96,21 @@ unsigned panel_element(uint64_t panel, bool transposed, unsigned across, unsigne
   return *(const uint16_t*)((const char*)shared_memory + address);
 }
 
+// Element `k` of 16 along the depth. Float32 has only 8, and the others count as zeros.
+float panel_number(MmaType type, uint64_t panel, bool transposed, unsigned across, unsigned k) {
+  float pair[2];
+  if (type != TF32) decode(type, panel_element(panel, transposed, across, k), pair);
+  else decode(type, k < 8 ? panel_element(panel, false, across, 2 * k) | panel_element(panel, false, across, 2 * k + 1) << 16 : 0, pair);
+  return pair[0];
+}
+
 void multiply_in_group(MmaType type, int columns, bool transposed, float* sums, const float (&a)[2][16], uint64_t b, bool adds) {
   for (int n = 0; n < columns / 4; ++n) {
     double sum[2];
     for (int r = 0; r < 2; ++r) sum[r] = adds ? sums[n / 2 * 4 + 2 * r + n % 2] : 0;
     for (int k = 0; k < 16; ++k) {
-      float pair[2];
-      decode(type, panel_element(b, transposed, n / 2 * 8 + threadIdx.x % 4 * 2 + n % 2, k), pair);
-      for (int r = 0; r < 2; ++r) sum[r] += (double)a[r][k] * pair[0];
+      const double factor = panel_number(type, b, transposed, n / 2 * 8 + threadIdx.x % 4 * 2 + n % 2, k);
+      for (int r = 0; r < 2; ++r) sum[r] += a[r][k] * factor;
     }
     for (int r = 0; r < 2; ++r) sums[n / 2 * 4 + 2 * r + n % 2] = sum[r];
   }
@@ -121,10 +128,10 @@ void emulated_group_mma(MmaType type, int columns, bool transposed, float* sums,
 }
 
 void emulated_group_mma(MmaType type, int columns, bool transposed, float* sums, unsigned long long a, unsigned long long b, bool adds) {
-  float rows[2][16], pair[2];
+  float rows[2][16];
   for (int r = 0; r < 2; ++r)
     for (int k = 0; k < 16; ++k)
-      decode(type, panel_element(a, false, threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + 8 * r, k), pair), rows[r][k] = pair[0];
+      rows[r][k] = panel_number(type, a, false, threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + 8 * r, k);
   multiply_in_group(type, columns, transposed, sums, rows, b, adds);
 }
 

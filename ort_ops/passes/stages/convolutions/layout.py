@@ -8,17 +8,18 @@ from collections.abc import Callable, Container, Sequence
 
 import onnx_ir as ir
 
+from ort_ops import dtypes
 from ort_ops.graph import editing
 from ort_ops.ops.base import Ints
 from ort_ops.ops.table import Kind, entry, form_of
-from ort_ops.passes.stages.convolutions import layers
+from ort_ops.passes.stages.convolutions import layers, norms
 from ort_ops.passes.stages.convolutions.lowering import Lowering
 from ort_ops.passes.stages.convolutions.writing import Writer, to_first, to_last
 from ort_ops.passes.state import State
 from ort_ops.symbolic.site import NO_ANSWER, Site, Unknown, attribute, normal_axis, operator
 
-_FLOAT = ir.DataType.FLOAT
 _RANKS = (3, 4, 5)
+_TRANSPOSABLE = {dtypes.ONNX_CODE[each] for each in dtypes.ALL - dtypes.FLOAT8S}  # At every opset that has them.
 # These count as pointwise, but have an operand that belongs to one axis.
 _ALONG_AN_AXIS = ("Expand", "BiasAdd", "BiasGelu", "FastGelu", "SwiGLU")
 # The first input and the output are images, and no attribute can say otherwise.
@@ -48,25 +49,25 @@ class _Layout:
                 self.wanted.update(node.inputs[:1])
             elif not self.wanted.isdisjoint(node.outputs) and self._rule(node):
                 self.wanted.update(node.inputs)
-        folded: set[ir.Node] = set()
-        for node in list(self.graph):
-            if node in self.leave or node in folded or not node.inputs or all(map(self.facts.on_host, node.outputs)):
+        for node in list(self.graph):  # One that an earlier node has taken in has no inputs any more.
+            if node in self.leave or not node.inputs or all(map(self.facts.on_host, node.outputs)):
                 if operator(node) == "Shape" and node not in self.leave and node.inputs[0] in self.native:
                     self._shape(node)
             elif operator(node) in layers.OP_TYPES:
-                folded.update(self._convolution(node))
+                self._convolution(node)
             else:
                 self._follow(node)
         return bool(self.native)
 
-    def _convolution(self, node: ir.Node) -> list[ir.Node]:
-        """Returns the nodes that it took in."""
+    def _convolution(self, node: ir.Node) -> None:
         try:
             layer = layers.read_layer(node, self.state, self.leave)
         except layers.Unfit as reason:
             self.state.decline(node, str(reason))
-            return []
-        lowering, rank = Lowering(layer, self.write, self.facts), len(layer.weight_shape)
+            return
+        assert self.state.settings.engine is not None
+        lowering = Lowering(layer, self.write, self.facts, self.state.settings.engine.architecture)
+        rank = len(layer.weight_shape)
         result = lowering.result(layer.image if lowering.reads_channels_first else self._last(layer.image, rank))
         if layer.residual is not None:
             result = self.write("Add", result, self._last(layer.residual, rank))
@@ -78,7 +79,6 @@ class _Layout:
             editing.replace_uses(each.outputs[0], back)  # Only its sizes are still read.
         editing.remove(node, *layer.affine)
         self.state.take(node, "runs channels-last, in an engine")
-        return layer.affine
 
     def _follow(self, node: ir.Node) -> None:
         """Rewrites a node whose input is channels-last, or can be had so at no cost for a convolution to come."""
@@ -90,8 +90,10 @@ class _Layout:
         images = [value for value in node.inputs if value in self.native or (is_wanted and self._is_at_hand(value))]
         if not images or (rule := self._rule(node)) is None:
             return
+        if any(self.facts.dtype(value) not in _TRANSPOSABLE for value in (*node.inputs, *node.outputs) if value):
+            return
         if entry(node).kind is Kind.POINTWISE:
-            largest = max(self.facts.count(v) for v in node.inputs if v is not None and not self.facts[v].fixed)
+            largest = max((self.facts.count(v) for v in node.inputs if v and not self.facts[v].fixed), default=0)
             follows = any(value is not None and self.facts.count(value) >= largest for value in images)
         else:
             follows = node.inputs[0] in images or operator(node) == "Concat"
@@ -110,7 +112,7 @@ class _Layout:
             return self._wrap
         if op.startswith("Reduce") or op == "GlobalAveragePool":
             return self._reduction
-        if op in ("BatchNormalization", "InstanceNormalization"):
+        if op in norms.OP_TYPES:
             return self._norm
         if kind is Kind.POINTWISE and (op not in _ALONG_AN_AXIS or (len(node.inputs) == 1 and op == "FastGelu")):
             return self._pointwise
@@ -166,6 +168,8 @@ class _Layout:
 
     def _reshape(self, site: Site, rank: int) -> None:
         """Of the spatial axes alone. A 0 in the target copies the same spatial size in both layouts."""
+        if any(operator(reader) == "InstanceNormalization" for reader in site.node.outputs[0].consumers()):
+            return self._norm(site, rank)
         node, before, after, target = site.node, site.dims(), site.facts[site.node.outputs[0]].dims, site.required(1)
         if rank not in _RANKS or len(before) not in _RANKS or after is None or after[:2] != before[:2]:
             raise Unknown
@@ -196,22 +200,12 @@ class _Layout:
         self._rewire(node, [x, *[self.write.constant(axes)] * site.has(1)], rank if rank == before else None)
 
     def _norm(self, site: Site, rank: int) -> None:
-        """In float32, and rounded once, as the step is."""
-        node, write, code, channels = site.node, self.write, site.inputs[0].dtype, site.dims(0, rank)[1]
-        if site.op == "BatchNormalization" and not layers.is_inference_norm(site, channels):
+        norm = norms.read_norm(site)
+        if norm.rank not in _RANKS or any(each in self.leave for each in norm.nodes):
             raise Unknown
-        if rank not in _RANKS or code == ir.DataType.DOUBLE or form_of(site) is None:
-            raise Unknown
-        inputs = [self._last(node.inputs[0], rank), *node.inputs[1:]]
-        given = [(value, fact.dtype) for value, fact in zip(inputs, site.inputs, strict=True) if value is not None]
-        x, scale, shift, *moments = (write.cast(value, old, _FLOAT) for value, old in given)
-        centred = write("Sub", x, moments[0] if moments else write.along("ReduceMean", x, range(1, rank - 1)))
-        variance = (
-            moments[1] if moments else write.along("ReduceMean", write("Mul", centred, centred), range(1, rank - 1))
-        )
-        result = write("Add", write("Mul", centred, write("Div", scale, write.deviation(variance, node))), shift)
-        self._replace(node, node.outputs[0], write.cast(result, _FLOAT, code), rank)
-        editing.remove(node)
+        result = norms.write_norm(self.write, norm, self._last(site.node.inputs[0], norm.rank))
+        self._replace(site.node, norm.nodes[-1].outputs[0], result, norm.rank)
+        editing.remove(*norm.nodes)
 
     def _wrap(self, site: Site, rank: int) -> None:
         node = site.node

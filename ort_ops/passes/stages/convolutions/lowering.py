@@ -9,6 +9,7 @@ from ort_ops import dtypes
 from ort_ops.ops.base import Ints
 from ort_ops.passes.stages.convolutions.layers import Layer, Sliding
 from ort_ops.passes.stages.convolutions.writing import Extent, Writer, to_first, to_last
+from ort_ops.schedule import convolutions as schedule
 from ort_ops.schedule.card import VECTOR_BYTES
 from ort_ops.shapes import Facts
 from ort_ops.symbolic.dims import Dims
@@ -25,8 +26,8 @@ _END = 2**63 - 1
 class Lowering:
     core: ir.Node  # The product or the convolution, once it is written.
 
-    def __init__(self, layer: Layer, write: Writer, facts: Facts) -> None:
-        self.layer, self.write, self.facts = layer, write, facts
+    def __init__(self, layer: Layer, write: Writer, facts: Facts, architecture: int) -> None:
+        self.layer, self.write, self.facts, self.architecture = layer, write, facts, architecture
         self.code = dtypes.ONNX_CODE[layer.dtype]
         self.axes = len(layer.kernel)
         self.rank = self.axes + 2
@@ -90,7 +91,12 @@ class Lowering:
     def _slid(self, x: ir.Value, weight: ir.Value, shape: Ints, sliding: Sliding, bias: ir.Value | None) -> ir.Value:
         """`weight` is as ONNX has it, and has that `shape`."""
         write = self.write
-        if {*shape[2:], *sliding.strides, sliding.group} == {1} and not any(sliding.pads):
+        is_pointwise = {*shape[2:], *sliding.strides, sliding.group} == {1} and not any(sliding.pads)
+        if is_pointwise and (
+            sliding.transposed
+            or set(self.layer.sizes) == {1}
+            or schedule.is_product(self.layer.dtype, shape, self.architecture)
+        ):
             matrix = write.reshaped(weight, *shape[:2])
             sums = write("MatMul", x, matrix if sliding.transposed else write.transposed(matrix, (1, 0)))
             self.core = write.nodes[-1]

@@ -54,7 +54,7 @@ class _Stage:
         if not schedule.is_generated(op, dtype, weight, target.architecture):
             # Regions take the rest, along with what comes after it.
             shapes = [self.facts.guess(value) or () for value in (self.sums, *others)]
-            units = self._private(units[: schedule.library_epilogue(op, program, shapes).steps])
+            units = self._private(units[: schedule.library_epilogue(op, program, shapes, weight[1:-1]).steps])
             program, others = self._program(units)
 
         members, inputs = [*self.core, *(unit.nodes[0] for unit in units)], [*self.factors, *others]
