@@ -1,5 +1,6 @@
 """Chooses the products of many rows that many_rows.cuh runs faster than cuBLASLt does, and their tiles."""
 
+import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from ort_ops.indexmap.lazy import Lazy, Reader
 from ort_ops.indexmap.maps import IndexMaps
 from ort_ops.indexmap.nodes import BY_ITEM, BY_LANE, make
 from ort_ops.indexmap.scalar import Flag, Given, Scalar
-from ort_ops.indexmap.sizes import Size, ceiling_divide, pinned
+from ort_ops.indexmap.sizes import Size, assume, ceiling_divide, minimum, pinned, value_of
 from ort_ops.ops.product import Factors, Product
 from ort_ops.schedule import tuning
 from ort_ops.schedule.card import VECTOR_BYTES, Card, aligned
@@ -132,11 +133,15 @@ def many_rows(
     widths = [panels for panels in tuning.STAGE_NANOSECONDS if panels % len(groups[0].members) == 0]
     tilings = {panels: ManyRows(epilogue, groups, rights, rows, inner, panels, 1, card) for panels in widths}
     costs = {panels: _nanoseconds(tiling) for panels, tiling in tilings.items()}
-    # One call of the library has more shapes of tile to choose from, and is no slower.
-    is_one_call = len(columns) == len(finished) == 1
-    costs[_LIBRARY] = 0 if is_one_call else _library_nanoseconds(tilings[widths[0]], finished)
-    best, second, *_ = sorted(costs, key=costs.__getitem__)
-    tiling = tilings.get(chooser.pick("many_rows.panels", [best, second, _LIBRARY]))
+    costs[_LIBRARY] = _library_nanoseconds(tilings[widths[0]], finished)
+    ranked = sorted(costs, key=lambda each: value_of(costs[each]))
+    rivals = [each for each in ranked if value_of(costs[each]) <= value_of(costs[ranked[0]]) * tuning.PLAUSIBLE_COST]
+    if len(columns) == len(finished) == 1:  # One call has more shapes of tile to choose from, and is seldom slower.
+        rivals = [_LIBRARY, ranked[0]]
+    else:  # The plan serves all the rows for which its choice is about the best.
+        least = functools.reduce(minimum, costs.values())
+        assume(costs[ranked[0]] <= least + least // 32)
+    tiling = tilings.get(chooser.pick("many_rows.panels", rivals))
     return tiling and replace(tiling, cluster=chooser.pick("many_rows.cluster", [1, 2]))
 
 

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from ort_ops.compiled.guesses import fits
 from ort_ops.plan.recording import record
 from ort_ops.runtime.execute import run_numpy
 from ort_ops.schedule.card import H100
@@ -70,6 +71,16 @@ def test_tiles_that_overhang_every_edge(machine, case, sizes, dtype, panels):
 @pytest.mark.parametrize(("case", "panels"), [(gelu, 2), (gelu, 3), (gelu, 4), (gated, 2), (gated, 4), (three, 3)])
 def test_many_tiles_on_a_gpu(case, panels, cluster):
     check("cuda", *case(4999, 328, 1096), panels=panels, cluster=cluster, card=H100)
+
+
+def test_a_plan_serves_the_rows_that_its_tiles_suit():
+    def call(rows):
+        op, *inputs = product_of(lambda r: [spec(rows, 768), spec(768, 3072)], lambda r, y: [r.Gelu(y)])
+        return op, words_of(op, inputs)
+
+    plan = record(*call(8192), H100)
+
+    assert [fits(plan, call(rows)[1]) for rows in (8000, 6304, 100_000, 1024, 200, 64)] == [True] * 3 + [False] * 3
 
 
 def spec(*shape, dtype=np.float16):
