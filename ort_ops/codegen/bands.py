@@ -2,7 +2,7 @@
 
 from ort_ops.codegen.kernel import UNIT_TYPES, Divisor, Kernel
 from ort_ops.indexmap.sizes import Size, ceiling_divide, round_up
-from ort_ops.schedule.card import VECTOR_BYTES, WARP, WARPS
+from ort_ops.schedule.card import VECTOR_BYTES, WARP, WARPS, aligned
 from ort_ops.schedule.parts import Bands
 
 _ENTRY_BYTES = 24  # As in bands.cuh.
@@ -25,13 +25,15 @@ def add_bands(kernel: Kernel, part: Bands) -> None:
     first_band = f"&{kernel.structure('Band', table)}"
     first_band = f"through_data_cache({first_band})" if part.long_table else first_band
     arguments = f"block, {kernel.structure('Matrix', fields)}, {first_band}"
-    tiles = ceiling_divide(matrix.rows, tile_rows)
+    template, tiles = f"{UNIT_TYPES[unit]}, {part.items}", ceiling_divide(matrix.rows, tile_rows)
     kernel.covers(matrix.rows * row_bytes // unit)
     blocks, shared_bytes = tiles, tile_rows * row_bytes + 2 * VECTOR_BYTES
     shared_bytes = round_up(shared_bytes + shared_bytes // 128 * max(unit, 4), VECTOR_BYTES)
     if part.method == "deal":
+        # Rows of an odd length lie in different banks as they are.
+        template += f", {str(aligned(4, row_bytes)).lower()}"
         arguments += f", {kernel.word(shared_bytes)}"
         shared_bytes = shared_bytes + _ENTRY_BYTES * len(bands) + 2 * (chunks * chunk // tile_rows)
     elif part.method != "stage":
         blocks, shared_bytes = ceiling_divide(tiles * chunks, WARPS), 0
-    kernel.add("bands", blocks, [f"{part.method}_bands<{UNIT_TYPES[unit]}, {part.items}>({arguments});"], shared_bytes)
+    kernel.add("bands", blocks, [f"{part.method}_bands<{template}>({arguments});"], shared_bytes)

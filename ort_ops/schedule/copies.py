@@ -61,10 +61,13 @@ def _bands(chooser: Chooser, bands: tuple[tuple[Band, Size], ...]) -> Bands:
     dealt = dealt and prefer(copied_bytes <= row_bytes)
     method = chooser.pick("bands", [*["dealt"] * dealt, *["staged"] * staged, "direct"])
     if method == "dealt":
-        room = min(chooser.pick("bands.room", tuning.DEALT_STAGE_BYTES), chooser.card.shared_bytes // 2)
+        # The least that holds a sector's worth of rows, since more blocks then run at once.
+        sector, rooms = SECTOR_BYTES // unit, tuning.DEALT_STAGE_BYTES
+        least = next((room for room in rooms if prefer(sector * row_bytes <= room)), rooms[1])
+        room = min(chooser.pick("bands.room", [least, *rooms]), chooser.card.shared_bytes // 2)
         lanes = next((n for n in (16, 8, 4, 2) if n * unit <= VECTOR_BYTES and prefer(n * row_bytes <= room)), 1)
         # Each band's share of a tile starts on a sector, if so many rows fit.
-        fitting, sector = maximum(room // as_extent(row_bytes), lanes), SECTOR_BYTES // unit
+        fitting = maximum(room // as_extent(row_bytes), lanes)
         multiple = maximum(minimum(fitting // sector, 1) * sector, lanes)
         return part("deal", unit, lanes, fitting - fitting % multiple, long_table=True)
     if method == "staged":
@@ -98,7 +101,9 @@ def strided(chooser: Chooser, target: Target, form: Strided) -> Part | None:
     if step == 0 or not aligned(unit, form.buffer.address):
         unit = itemsize
     short_runs = unit < 4 and aligned(8, form.buffer.address) and _repeated_short_runs(form.axes, itemsize)
-    if (unit == itemsize == 4 and len(form.axes) <= 3) or chooser.pick("copy", ["strided", "vectors"]) == "vectors":
+    if (unit == itemsize == 4 and (len(form.axes) <= 3 or run_bytes >= tuning.LONG_RUN_BYTES)) or chooser.pick(
+        "copy", ["strided", "vectors"]
+    ) == "vectors":
         return None
     if short_runs:
         return _periodic(chooser, target, form.buffer, short_runs, 1, "Shuffled")

@@ -52,14 +52,15 @@ LONGEST_STAGED_ROW_BYTES = 8192
 STAGE_BYTES = 16384
 BANDS_OF_A_SMALL_STAGE = 16  # Each band costs its set-up once a tile, so more bands get a larger one.
 LARGE_STAGE_BYTES = 41984
-DEALT_BAND_UNITS = 16  # Bands of more units on average are copied or spliced faster.
-DEALT_STAGE_BYTES = (36864, 20480, 49152)
+DEALT_BAND_UNITS = 24  # Bands of more units on average are copied or spliced faster.
+DEALT_STAGE_BYTES = (20480, 36864, 57344)
 DIRECT_SHARE_BYTES = 4096  # A tile gives each band about this much, so that few warps have a partly filled chunk.
 DIRECT_VECTORS, DIRECT_WORDS = 4, 8  # Items a thread, of 16 bytes and of fewer.
 
 # Strided copies. Items a thread, and the most steps for three axes, by pattern and unit. More steps cost locality in
 # memory, and save set-up, of which more axes need more.
 PERIODIC_WORK = {("Shuffled", 1): (1, 8), ("Gathered", 1): (4, 24), ("Gathered", 2): (8, 6), ("Gathered", 4): (8, 4)}
+LONG_RUN_BYTES = 1024  # Plain vectors copy such runs of words faster.
 STRETCH = 16384  # A periodic copy leaves its fast path once in this many elements, at the least.
 SPLICED_ITEMS = (2, 1, 4)
 SMALLEST_SPLICED_BYTES = 32768  # A spliced copy leaves its fast path at both ends of its input, so too often in less.

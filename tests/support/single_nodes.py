@@ -384,7 +384,7 @@ def _window_pool(d):
     )
     d.maybe(10, ceil_mode=[1])
     d.maybe(10 if is_max else 19, dilations=[[d.pick([1, 1, 2]) for _ in kernel]])
-    if "count_include_pad" in d.attributes:  # See docs/limits.md for an image that is smaller than the window.
+    if "count_include_pad" in d.attributes:  # Before opset 19, the CPU differs from CUDA on a small image.
         x = np.pad(x, [(0, 0), (0, 0), *((0, 2 * size) for size in kernel)], "reflect" if x.size else "constant")
     return [x]
 

@@ -98,8 +98,8 @@ template <class T, u32 ITEMS> DEVICE void splice_bands(u32 block, const Matrix& 
 }
 
 // For narrow bands, a block stages its tile in shared memory with 16-byte loads.
-template <class T> struct Stage {
-  static constexpr u32 PAD = sizeof(T) < 4 ? 4 : sizeof(T), BATCH = 4;
+template <class T, bool PADDED> struct Stage {
+  static constexpr u32 PAD = !PADDED ? 0 : sizeof(T) < 4 ? 4 : sizeof(T), BATCH = 4;
   index_t first_row;
   u32 rows, stride, skew;
 
@@ -107,7 +107,6 @@ template <class T> struct Stage {
   static DEVICE u8* staged(u32 byte) { return (u8*)shared_memory + byte + byte / 128 * PAD; }
 
   DEVICE Stage(u32 block, const Matrix& matrix) : first_row((index_t)block * (index_t)matrix.tile_rows), stride(matrix.stride) {
-    typedef typename Chunk<PAD>::type Piece;
     rows = op::minimum<index_t>(matrix.tile_rows, (index_t)matrix.rows - first_row);
     const u64 first_byte = (u64)(first_row * stride) * sizeof(T);
     skew = first_byte % 16;
@@ -122,8 +121,9 @@ template <class T> struct Stage {
       UNROLL for (u32 n = 0; n < BATCH; ++n) {
         const u32 at = first + n * THREADS * 16;
         if (at + 16 > bytes) break;
-        if constexpr (PAD == 16) *(uint4*)staged(at) = vectors[n];
+        if constexpr (PAD % 16 == 0) *(uint4*)staged(at) = vectors[n];
         else {
+          typedef typename Chunk<PAD>::type Piece;
           UNROLL for (u32 piece = 0; piece < 16 / PAD; ++piece) ((Piece*)staged(at))[piece] = unpack<Piece>(vectors[n], piece);
         }
       }
@@ -157,7 +157,7 @@ template <class T> struct Stage {
 
 // For a few narrow bands: a warp takes a run of chunks, band by band. A store packs LANES units.
 template <class T, u32 LANES> DEVICE void stage_bands(u32 block, const Matrix& matrix, const Band* bands) {
-  const Stage<T> stage(block, matrix);
+  const Stage<T, true> stage(block, matrix);
   __syncthreads();
   const u32 warp = threadIdx.x / WARP, chunks = matrix.chunks.size(), last = chunks * (warp + 1) / WARPS;
   u32 chunk = chunks * warp / WARPS;
@@ -177,9 +177,10 @@ template <class T, u32 LANES> DEVICE void stage_bands(u32 block, const Matrix& m
 
 // For many narrow bands, whose shares are too short for a warp each: a chunk is one store of LANES units, for a thread.
 // Shared memory also holds each band's place in the tile, and the band of each chunk.
-template <class T, u32 LANES> DEVICE void deal_bands(u32 block, const Matrix& matrix, const Band* bands, u32 tile_bytes) {
+template <class T, u32 LANES, bool PADDED>
+DEVICE void deal_bands(u32 block, const Matrix& matrix, const Band* bands, u32 tile_bytes) {
   struct alignas(16) Entry { u32 origin, width, reciprocal, first; };
-  const Stage<T> stage(block, matrix);
+  const Stage<T, PADDED> stage(block, matrix);
   const u32 count = matrix.bands, each = (u32)matrix.tile_rows / LANES;
   Entry* entries = (Entry*)((u8*)shared_memory + tile_bytes);
   T** outs = (T**)(entries + count);
@@ -197,7 +198,7 @@ template <class T, u32 LANES> DEVICE void deal_bands(u32 block, const Matrix& ma
     const u32 number = owners[__umulhi(2 * chunk, reciprocal)];
     const Entry entry = entries[number];
     const u32 gap = (stage.stride - entry.width) * sizeof(T), end = stage.rows * entry.width;
-    const typename Stage<T>::Columns share = {entry.origin, entry.width, entry.reciprocal, gap, pointer<T>((i64)outs[number])};
+    const typename Stage<T, PADDED>::Columns share = {entry.origin, entry.width, entry.reciprocal, gap, pointer<T>((i64)outs[number])};
     u32 at = (chunk - entry.first) * LANES;
     if (at + LANES <= end) {
       share.template copy<LANES>(at);

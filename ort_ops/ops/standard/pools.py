@@ -173,6 +173,6 @@ def average_pool(
     total = functools.reduce(Term.__add__, values)
     count = one = total.like(1)
     for along in taps:
-        counted = [(tap.in_padded if ceil_mode else None) if count_include_pad else tap.in_image for tap in along]
+        counted = [tap.in_padded if count_include_pad else tap.in_image for tap in along]
         count = count * functools.reduce(Term.__add__, (one.where(each, 0) if each else one for each in counted))
     return (total * (1 / count.call("maximum", 1))).to(x.dtype)
