@@ -63,7 +63,7 @@ def prepared(op: Op, operands: Operands) -> Write:
 
 def write_outputs(device: Device, chooser: Chooser, maps: IndexMaps, outputs: Sequence[Any]) -> None:
     """Allocates on `device` the outputs that `maps` gave, and launches the kernels that write them."""
-    written = [_write_whole(device, chooser, each, outputs) for each in maps.scans]
+    written = [_write_whole(device, chooser, each, outputs) for each in maps.written_whole]
     for indices, depth in maps.range_checks:
         if not prefer(indices.count == 0):
             _launch(device, schedule.for_reductions(chooser, device.scratch, indices))

@@ -25,7 +25,7 @@ def prepare_product(op: Product, operands: Operands) -> Write:
     factors = op.factors(maps, operands)
     inner, sums = factors.left.shape[-1], [Sums(factors.left, right) for right in factors.rights]
     outputs = op.finish(maps, factors, [each.tensor for each in sums])
-    if maps.scans or maps.range_checks or not all(isinstance(each, Lazy) for each in outputs):
+    if maps.written_whole or maps.range_checks or not all(isinstance(each, Lazy) for each in outputs):
         raise CompileError("a step beside the product needs kernels of its own.")
 
     def write(device: Device, chooser: Chooser) -> None:

@@ -56,7 +56,7 @@ class IndexMaps:
 
     def __init__(self) -> None:
         self.range_checks: list[tuple[Lazy, Size]] = []
-        self.scans: list[Scan | Scatter] = []  # By kernels of their own, in this order.
+        self.written_whole: list[Scan | Scatter] = []  # By kernels of their own, in this order.
 
     def scalar(self, dtype: DType, word: Size) -> Lazy:
         return _argument(dtype, word) if isinstance(word, Traced) else _filled(dtype, (), word)
@@ -156,8 +156,8 @@ class IndexMaps:
         return _derived(x.dtype, shape, rule, [x, *places.values()])
 
     def scatter(self, x: Lazy, places: Lazy, updates: Lazy, function: str | None) -> Lazy:
-        self.scans.append(Scatter(x, places, updates, function))
-        return Lazy(x.dtype, x.shape, self.scans[-1])
+        self.written_whole.append(Scatter(x, places, updates, function))
+        return Lazy(x.dtype, x.shape, self.written_whole[-1])
 
     def map(self, function: str, *operands: Lazy) -> Lazy:
         dtype = result_dtype(function, operands)
@@ -177,8 +177,8 @@ class IndexMaps:
         return Lazy(x.dtype, (*x.shape[:-1], 1), reduction, (*x.reductions, reduction))
 
     def scan(self, x: Lazy, axis: int, to: DType, exclusive: bool, reverse: bool) -> Lazy:
-        self.scans.append(Scan(x, axis, to, exclusive, reverse))
-        return Lazy(to, x.shape, self.scans[-1])
+        self.written_whole.append(Scan(x, axis, to, exclusive, reverse))
+        return Lazy(to, x.shape, self.written_whole[-1])
 
     def one_hot(self, indices: Lazy, depth: Size, axis: int, off: Lazy, on: Lazy) -> Lazy:
         outer, inner = product(indices.shape[:axis]), product(indices.shape[axis:])
