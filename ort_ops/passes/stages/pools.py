@@ -15,7 +15,10 @@ _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 def separate(state: State, leave: Container[ir.Node]) -> bool:
-    found = [node for node in editing.all_nodes(state.model.graph) if node not in leave and _is_large(node)]
+    pools = [node for node in editing.all_nodes(state.model.graph) if _is_pool(node) and node not in leave]
+    for node in pools:
+        node.resize_outputs(1)  # Exporters ask for indices that nothing reads.
+    found = list(filter(_is_large, pools))
     for node in found:
         write, attributes, (x,) = editing.NodeWriter(), attributes_of(node), node.inputs
         rank, dtype = len(attributes["kernel_shape"]), state.facts[x].dtype
@@ -35,9 +38,12 @@ def separate(state: State, leave: Container[ir.Node]) -> bool:
     return bool(found)
 
 
+def _is_pool(node: ir.Node) -> bool:
+    is_plain = len(node.inputs) == 1 and bool(node.outputs) and not any(map(editing.is_read, node.outputs[1:]))
+    return not node.domain and node.op_type in ("MaxPool", "AveragePool") and is_plain
+
+
 def _is_large(node: ir.Node) -> bool:
-    if node.domain or node.op_type not in ("MaxPool", "AveragePool") or (len(node.inputs), len(node.outputs)) != (1, 1):
-        return False
     attributes = attributes_of(node)
     kernel = attributes.get("kernel_shape") or [1]
     # With gaps, a window may hold no element at all.

@@ -68,6 +68,7 @@ CASES = {
         f"axes = Constant<value_ints=[1,2]>()  wide = Unsqueeze(skip, axes)  sum = Sum(x, wide, bias)  {GROUP_NORM}",
     ),
     "large max": ("float[b,2,s,9] x", "y", "y = MaxPool<kernel_shape=[9,9], pads=[4,3,4,4], strides=[2,1]>(x)", None),
+    "idle indices": ("float[b,2,s,9] x", "y", "n = Neg(x)  y, unread = MaxPool<kernel_shape=[2,2]>(n)", None),
     "large mean": ("float16[b,2,s,9] x", "y", "y = AveragePool<kernel_shape=[6,7], pads=[3,3,3,3]>(x)", None),
     "range": (
         "float[b,s] x",
