@@ -2,7 +2,7 @@
 
 from ort_ops.codegen.kernel import UNIT_TYPES, Divisor, Kernel
 from ort_ops.indexmap.sizes import Size, ceiling_divide, round_up
-from ort_ops.schedule.card import VECTOR_BYTES, WARP, WARPS, aligned
+from ort_ops.schedule.card import VECTOR_BYTES, WARP, WARPS
 from ort_ops.schedule.parts import Bands
 
 _ENTRY_BYTES = 24  # As in bands.cuh.
@@ -30,8 +30,7 @@ def add_bands(kernel: Kernel, part: Bands) -> None:
     blocks, shared_bytes = tiles, tile_rows * row_bytes + 2 * VECTOR_BYTES
     shared_bytes = round_up(shared_bytes + shared_bytes // 128 * max(unit, 4), VECTOR_BYTES)
     if part.method == "deal":
-        # Rows of an odd length lie in different banks as they are.
-        template += f", {str(aligned(4, row_bytes)).lower()}"
+        template += f", {str(part.padded).lower()}"
         arguments += f", {kernel.word(shared_bytes)}"
         shared_bytes = shared_bytes + _ENTRY_BYTES * len(bands) + 2 * (chunks * chunk // tile_rows)
     elif part.method != "stage":

@@ -56,20 +56,12 @@ def _bands(chooser: Chooser, bands: tuple[tuple[Band, Size], ...]) -> Bands:
 
     part = partial(Bands, bands, long_table=count > tuning.FEW_BANDS)
     few_units = typically(copied_bytes < tuning.DEALT_BAND_UNITS * min(unit, 4) * count)
-    dealt = wide and count > (tuning.FEW_BANDS if unit == 1 else tuning.BANDS_OF_A_SMALL_STAGE) and few_units
+    dealt = wide and count > tuning.BANDS_OF_A_SMALL_STAGE and few_units
     dealt = dealt and prefer(row_bytes <= minimum(2 * copied_bytes, tuning.LONGEST_STAGED_ROW_BYTES))
     dealt = dealt and prefer(copied_bytes <= row_bytes)
     method = chooser.pick("bands", [*["dealt"] * dealt, *["staged"] * staged, "direct"])
     if method == "dealt":
-        # The least that holds a sector's worth of rows, since more blocks then run at once.
-        sector, rooms = SECTOR_BYTES // unit, tuning.DEALT_STAGE_BYTES
-        least = next((room for room in rooms if prefer(sector * row_bytes <= room)), rooms[1])
-        room = min(chooser.pick("bands.room", [least, *rooms]), chooser.card.shared_bytes // 2)
-        lanes = next((n for n in (16, 8, 4, 2) if n * unit <= VECTOR_BYTES and prefer(n * row_bytes <= room)), 1)
-        # Each band's share of a tile starts on a sector, if so many rows fit.
-        fitting = maximum(room // as_extent(row_bytes), lanes)
-        multiple = maximum(minimum(fitting // sector, 1) * sector, lanes)
-        return part("deal", unit, lanes, fitting - fitting % multiple, long_table=True)
+        return _dealt(chooser, bands, unit, row_bytes)
     if method == "staged":
         lanes = max(4 // unit, 1)
         return part("stage", unit, lanes, tile(_staged_rows(row_bytes, count, lanes)))
@@ -78,6 +70,19 @@ def _bands(chooser: Chooser, bands: tuple[tuple[Band, Size], ...]) -> Bands:
         return part("splice", 1, chooser.pick("bands.items", tuning.SPLICED_ITEMS), rows)
     items = tuning.DIRECT_VECTORS if unit == VECTOR_BYTES else tuning.DIRECT_WORDS
     return part("copy", unit, chooser.pick("bands.items", [items, items // 2]), rows)
+
+
+def _dealt(chooser: Chooser, bands: tuple[tuple[Band, Size], ...], unit: int, row_bytes: Size) -> Bands:
+    # With this many rows, each band's share of a tile starts on a sector. A small stage lets more blocks run at once.
+    sector, rooms = SECTOR_BYTES // unit, tuning.DEALT_STAGE_BYTES
+    least = next((room for room in rooms if prefer(sector * row_bytes <= room)), rooms[-1])
+    room = min(chooser.pick("bands.room", [least, *rooms]), chooser.card.shared_bytes // 2)
+    lanes = next((n for n in (16, 8, 4, 2) if n * unit <= VECTOR_BYTES and prefer(n * row_bytes <= room)), 1)
+    fitting = maximum(room // as_extent(row_bytes), lanes)
+    rows = fitting - fitting % maximum(minimum(fitting // sector, 1) * sector, lanes)
+    # Padding costs a third of the instructions, and only a round length or many rows bring a column into one bank.
+    padded = unit >= 4 or aligned(VECTOR_BYTES, row_bytes) or (aligned(4, row_bytes) and prefer(rows >= 2 * sector))
+    return Bands(bands, "deal", unit, lanes, rows, long_table=True, padded=padded)
 
 
 def _staged_rows(row_bytes: Size, bands: int, lanes: int) -> Size:
