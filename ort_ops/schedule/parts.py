@@ -102,6 +102,7 @@ class HeldRows(Part):
     layout: RowLayout
     whole: tuple[Target, ...]
     per_row: tuple[Target, ...]
+    stores_together: bool = False  # For an exact layout with at least 16 rows a block.
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,7 @@ class Bands(Part):
     items: int
     tile_rows: Size
     long_table: bool
+    padded: bool = True  # Of the stage of dealt bands.
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from ort_ops.indexmap.sizes import (
 )
 from ort_ops.ops.base import constant
 from ort_ops.schedule import tuning
-from ort_ops.schedule.card import SECTOR_BYTES, THREADS, VECTOR_BYTES, aligned
+from ort_ops.schedule.card import SECTOR_BYTES, THREADS, VECTOR_BYTES, WARP, aligned
 from ort_ops.schedule.choices import Chooser
 from ort_ops.schedule.parts import Columns, HeldRows, Part, RowLayout, SweptRows, Target, column_element
 from ort_ops.schedule.pointwise import is_vectorised, large_loads, largest, widest_lanes
@@ -106,7 +106,8 @@ class Reductions:
         loads = large_loads(_layout(rows, length, 1, 1).read(*tensors), rows * length)
         items, lanes = self._share(rows, length, widest_lanes(whole, loads), elements)
         if lanes == 1 and not is_free(length) and (self._chooser.general or rows * length >= tuning.WORTH_A_CLOSER_FIT):
-            return HeldRows(self._exact_layout(rows, length), whole, per_row)
+            layout = self._exact_layout(rows, length)
+            return HeldRows(layout, whole, per_row, stores_together=pinned(layout.thread_bits) < log2_ceiling(WARP))
         fewer = [items // 2] * (value_of(length) <= items // 2 * lanes * THREADS)
         more = [items * 2] * (items * 2 * lanes <= tuning.ROW_ELEMENTS[-1])
         chosen = self._chooser.pick("rows.items", [items, *more, *fewer])
@@ -119,9 +120,7 @@ class Reductions:
     def _exact_layout(self, rows: Size, length: Size) -> RowLayout:
         """Single elements are bound by instructions, of which their addresses and bounds would be a third."""
         most = self._chooser.pick("rows.narrow", tuning.NARROW_ROW_ITEMS)
-        # A row gets enough threads to fill the sectors that they read.
-        threads = maximum(ceiling_divide(length, most), minimum(length // 4, 16 if length >= 64 else 8))
-        bits = pinned(minimum(log2_ceiling(threads), log2_ceiling(THREADS)))
+        bits = pinned(minimum(log2_ceiling(ceiling_divide(length, most)), log2_ceiling(THREADS)))
         return RowLayout(rows, length, pinned(ceiling_divide(length, 1 << bits)), 1, bits, exact=True)
 
     def _share(self, rows: Size, length: Size, widest: int, elements: int) -> tuple[int, int]:

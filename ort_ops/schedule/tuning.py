@@ -53,7 +53,7 @@ STAGE_BYTES = 16384
 BANDS_OF_A_SMALL_STAGE = 16  # Each band costs its set-up once a tile, so more bands get a larger one.
 LARGE_STAGE_BYTES = 41984
 DEALT_BAND_UNITS = 24  # Bands of more units on average are copied or spliced faster.
-DEALT_STAGE_BYTES = (20480, 36864, 57344)
+DEALT_STAGE_BYTES = (20480, 36864, 57344)  # These were fitted on an H100.
 DIRECT_SHARE_BYTES = 4096  # A tile gives each band about this much, so that few warps have a partly filled chunk.
 DIRECT_VECTORS, DIRECT_WORDS = 4, 8  # Items a thread, of 16 bytes and of fewer.
 

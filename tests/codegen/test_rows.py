@@ -41,7 +41,7 @@ def test_softmax_with_its_mask_is_one_kernel(machine, length, dtype):
     ("length", "dtype", "items"),
     [
         (7, "float32", 7),
-        (49, "float32", 7),
+        (49, "float32", 13),
         (257, "float16", 9),
         (4099, "float16", 17),
         (300, "float16", 3),

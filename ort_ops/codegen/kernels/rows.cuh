@@ -20,6 +20,25 @@ template <u32 ITEMS, u32 WITHIN = 0> struct Rows {
   DEVICE bool leads() const { return end && member == 0; }
   DEVICE bool next_sweep() { return (first += ITEMS * threads) - member < vectors; }
 
+  // Stores the block's short rows of single elements through shared memory, since their own stores would fill no sector.
+  // The whole block must call it.
+  template <class T, class Values> DEVICE void store_together(T* out, index_t rows, u32 block, Values value) const {
+    constexpr u32 LANES = 16 / sizeof(T);
+    const u32 length = vectors, together = THREADS >> shift;
+    const index_t first_row = (index_t)block * together;
+    const u32 count = op::minimum<index_t>(together, rows - first_row) * length;
+    T* staged = (T*)shared_memory;
+    EACH_ITEM if (i < WITHIN || live(i)) staged[(threadIdx.x >> shift) * length + member + i * threads] = value(i, 0);
+    __syncthreads();
+    out += first_row * length;
+    UNROLL for (u32 done = 0; done < ITEMS * THREADS; done += LANES * THREADS) {
+      const u32 at = done + threadIdx.x * LANES;
+      if (at + LANES <= count) *(uint4*)(out + at) = *(const uint4*)(staged + at);
+    }
+    if (threadIdx.x < count % LANES) out[count - 1 - threadIdx.x] = staged[count - 1 - threadIdx.x];
+    __syncthreads();
+  }
+
   // Folds this thread's `value(item, lane)`.
   template <class Fold, u32 LANES, class Values> DEVICE auto fold_own(Values value) const {
     auto result = Fold::template identity<decltype(value(0, 0))>();
