@@ -43,7 +43,7 @@ def _write_fused(device: Device, chooser: Chooser, op: Attention, operands: Oper
     heads = flash.Heads.of(problem)
     tiling = flash.tiling_for(chooser, heads)
     kept, beside = op.kept(IndexMaps(), operands), []
-    if flash.has_few_rows(heads) and tiling.threads == THREADS:
+    if flash.has_few_rows(chooser, heads) and tiling.threads == THREADS:
         # Each key is read once, so from where it is made of. Other blocks write the new cache meanwhile.
         targets = _targets(device, kept[: op.written], op.written)
         beside = pointwise(chooser, [each for each in targets if not prefer(each.tensor.count == 0)])

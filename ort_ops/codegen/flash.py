@@ -43,40 +43,43 @@ class Flash:
         output = Buffer(heads.dtype, device.output(0, heads.dtype, problem.shape), product(problem.shape))
         findings = self._survey(device)
         share = flash.tiles_a_share(self._chooser, heads, tiling)
-        shares: Size = 1
-        partials: Size = 0
+        shares: Size = tiling.cluster
+        own_tiles = ceiling_divide(self._tiles, tiling.cluster) if share is None else share
+        shared_bytes = tiling.shared_bytes(heads, own_tiles)
+        partials, row_bytes = shared_bytes, flash.partial_bytes(tiling.width(heads))
+        kernel = Kernel(tiling.threads, tiling.resident, prefetches=True, cluster=tiling.cluster)
+        kernel.include("mma", "wgmma", "inbox", "heads")
         if share is not None:
             shares = maximum(ceiling_divide(self._tiles, share), 1)
             merges = minimum(shares - 1, 1)
-            size = heads.units * heads.rows * shares * flash.partial_bytes(tiling.width(heads))
+            size = heads.units * heads.rows * shares * row_bytes
             partials = device.scratch(maximum(size * merges, 1))
-
-        kernel = Kernel(tiling.threads, tiling.resident)
-        kernel.include("mma", "wgmma", "heads")
+            kernel.covers(size // 4)
+        shared_bytes += tiling.inbox_bytes(heads, minimum(heads.rows, tiling.rows))
         section = flash.units_a_section(heads, self._score.gate_by_query)
         row_tiles = ceiling_divide(heads.rows, tiling.rows)
         blocks = round_up(heads.units, section) * row_tiles * shares
-        grid = [Divisor(shares), Divisor(section), Divisor(row_tiles), heads.units, self._tiles]
-        grid += [self._tiles if share is None else share, partials]
-        if share is not None:
-            kernel.covers(size // 4)
+        grid = [Divisor(shares), Divisor(section), Divisor(row_tiles), heads.units, tiling.rows, self._tiles]
+        grid += [own_tiles, partials, self._chooser.card.multiprocessors * tiling.resident]
         arguments = [
             self._structure(kernel),
             kernel.structure("FlashGrid", grid),
             kernel.structure("Findings", findings),
         ]
         lines = [
-            *Operand(heads, problem.queries, is_queries=True).fetch(kernel, "fetch_queries"),
-            *self._keys.fetch(kernel, "fetch_keys"),
-            *self._values.fetch(kernel, "fetch_values"),
+            *Operand(heads, problem.queries, is_queries=True).define(kernel, "queries"),
+            *self._keys.define(kernel, "keys"),
+            *self._values.define(kernel, "values"),
             *self._score.open(kernel),
             *self._score.exact(kernel),
             *store_function(kernel, heads, problem, output),
             f"const auto scores = {self._scores()};",
+            "const Operands<decltype(queries), decltype(keys), decltype(values)> operands = {queries, keys, values};",
             f"{self._type()}(block, {', '.join(arguments)})",
-            f"    .run<{int(share is not None)}>(scores, fetch_queries, fetch_keys, fetch_values, store_chunk);",
+            f"    .run<{int(share is not None)}>(scores, operands, store_chunk);",
         ]
-        kernel.add("flash", blocks, lines, tiling.shared_bytes(heads))
+        kernel.add("flash", blocks, lines, shared_bytes)
+        kernel.stop_prefetching()
         add_parts(kernel)
         kernel.launch(device)
         if share is not None:
@@ -91,9 +94,9 @@ class Flash:
     def _type(self) -> str:
         heads, tiling = self._heads, self._tiling
         is_plain = self._keys.is_plain and self._values.is_plain
-        exact_columns = 32 if tiling.resident > 1 or self._chooser.general else 80
+        exact_columns = 16 if self._chooser.general or tiling.keys % 32 else tuning.EXACT_COLUMNS
         numbers = [heads.size, heads.value_size, tiling.width(heads), tiling.key_warps, tiling.keys, tiling.stages]
-        numbers += [tiling.in_groups, tiling.holds, is_plain, exact_columns]
+        numbers += [tiling.in_groups, tiling.holds, is_plain, exact_columns, tiling.cluster]
         return f"Flash<{C_TYPES[heads.dtype]}, {', '.join(str(int(each)) for each in numbers)}>"
 
     @property

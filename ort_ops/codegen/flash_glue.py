@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ort_ops import dtypes
 from ort_ops.codegen.body import Body, flag, is_one_access, start_of_run
 from ort_ops.codegen.kernel import C_TYPES, Kernel, block
+from ort_ops.codegen.pairs import in_pairs
 from ort_ops.indexmap.index import Index, affine, bounded, constant_index, unrolled_axis
 from ort_ops.indexmap.lazy import Lazy, Reader
 from ort_ops.indexmap.nodes import BY_ITEM, BY_LANE, Node, make, reachable
@@ -15,7 +16,7 @@ from ort_ops.schedule import gates
 from ort_ops.schedule.card import aligned
 from ort_ops.schedule.flash import Heads, chunk_columns, coordinate
 
-_KEY = "(key + step)"
+_KEY, _SUM = "(key + step)", "scores[2 * i + l]"
 
 
 def _function(name: str, parameters: str, lines: Sequence[str]) -> list[str]:
@@ -42,10 +43,14 @@ class Operand:
         """Whether it is copied from memory as it is."""
         return self._first(self._value) is not None
 
-    def fetch(self, kernel: Kernel, name: str) -> list[str]:
-        """A function that starts to put them into shared memory."""
-        place = "" if self._is_queries else "index_t key, u32 step, "
-        return _function(name, f"u8* to, const Row& at, {place}u32 chunk, bool live", self._fetch(kernel, self._value))
+    def define(self, kernel: Kernel, name: str) -> list[str]:
+        """As an `Operand` of flash.cuh."""
+        parameters = f"const Row& at, {'index_t key, u32 step, ' * (not self._is_queries)}u32 chunk, bool live"
+        return [
+            *_function(f"fetch_{name}", f"u8* to, {parameters}", self._fetch(kernel, self._value)),
+            *_function(f"touch_{name}", parameters, self._touch(kernel)),
+            f"const Operand<decltype(fetch_{name}), decltype(touch_{name})> {name} = {{fetch_{name}, touch_{name}}};",
+        ]
 
     def read(self, kernel: Kernel, name: str) -> list[str]:
         body = Body(kernel, 1, self._heads.lanes)
@@ -54,29 +59,42 @@ class Operand:
         return _function(name, parameters, ["constexpr u32 step = 0;", *body.lines, f"EACH_LANE values[l] = {text};"])
 
     def _fetch(self, kernel: Kernel, value: Scalar) -> list[str]:
-        body, c_type = Body(kernel, 1, self._heads.lanes), C_TYPES[value.dtype]
+        body = Body(kernel, 1, self._heads.lanes)
         if (first := self._first(value)) is not None:
             assert isinstance(value, Load) and value.when is not None
             (when,), source = body.compute([value.when]), self._address(kernel, body, value.buffer, first)
             return [*body.lines, f"copy_async<16>(to, {source}, (bool){when});"]
-        if isinstance(value, Call) and value.function == "select" and self._has_copy(value):
+        if isinstance(value, Call) and value.function == "select" and self._copies(value):
             condition, then, otherwise = value.arguments
             (text,) = body.compute([condition])
             branches = block(f"if ({text})", self._fetch(kernel, then)) + block("else", self._fetch(kernel, otherwise))
             return [*body.lines, *branches]
-        (text,) = body.compute([self._zeroed(value)])
-        stores = [
-            f"{c_type} lanes[LANES];",
-            f"EACH_LANE lanes[l] = {text};",
-            f"store<LANES, 16>(({c_type}*)to, lanes);",
-        ]
+        value = self._zeroed(value)
+        if (paired := in_pairs(value, self._heads.lanes)) is not None:
+            kernel.include("pairs")
+            body, value = Body(kernel, 1, self._heads.lanes // 2), paired
+        (text,), c_type = body.compute([value]), C_TYPES[value.dtype]
+        stores = [f"{c_type} lanes[LANES];", f"EACH_LANE lanes[l] = {text};"]
+        stores.append(f"store<LANES, 16>(({c_type}*)to, lanes);")
         # Only rows that are live compute anything: of a new cache, that is the new token's.
         return ["if (!live) return void(*(uint4*)to = {});"] * (not self._is_queries) + body.lines + stores
 
-    def _has_copy(self, value: Scalar) -> bool:
+    def _touch(self, kernel: Kernel) -> list[str]:
+        whole = [node for node in reachable([self._value]) if isinstance(node, Load) and node.when is self._live]
+        lines = []
+        for load, first in self._copies(self._value) or [copy for each in whole for copy in self._copies(each)]:
+            if load.when is not None and not any(isinstance(node, Load) for node in reachable(load.operands())):
+                body = Body(kernel, 1, self._heads.lanes)
+                (when,), source = body.compute([load.when]), self._address(kernel, body, load.buffer, first)
+                lines += ["{", *body.lines, f"if ({when}) prefetch({source});", "}"]
+        return lines
+
+    def _copies(self, value: Scalar) -> list[tuple[Load, Index]]:
+        """The loads that the value may be, and where each starts."""
         if isinstance(value, Call) and value.function == "select" and not value.arguments[0].varies:
-            return any(map(self._has_copy, value.arguments[1:]))
-        return self._first(value) is not None
+            return [copy for branch in value.arguments[1:] for copy in self._copies(branch)]
+        first = self._first(value)
+        return [(value, first)] if isinstance(value, Load) and first is not None else []
 
     def _first(self, value: Scalar) -> Index | None:
         """Where the 16 bytes start, if one copy gets them."""
@@ -114,7 +132,7 @@ class Score:
             key = coordinate("least<index_t>(key + l, last)", heads.keys, BY_LANE)
         member = coordinate("rows[i].member", heads.group, BY_ITEM)
         query = coordinate("rows[i].query", heads.queries, BY_ITEM)
-        given = make(Given, dtypes.FLOAT32, "scores[2 * i + l]", BY_ITEM | BY_LANE)
+        given = self._given = make(Given, dtypes.FLOAT32, _SUM, BY_ITEM | BY_LANE)
         sums = Lazy(dtypes.FLOAT32, (*problem.queries.shape[:-1], heads.keys), lambda index, when: given)
         index = heads.flat("rows[0]", member, query, heads.queries, key, heads.keys)
         self._exact = gates.single(Reader().read(problem.scores(sums), index, None))
@@ -125,23 +143,32 @@ class Score:
         self.gate_by_outer = not used.isdisjoint(_atoms(coordinate("rows[0].outer", heads.outer)))
 
     def exact(self, kernel: Kernel) -> list[str]:
-        return self._function(kernel, "exact", {"scores": self._exact}, "f32")
+        return self._change(kernel, "exact", self._exact)
 
     def open(self, kernel: Kernel) -> list[str]:
-        return self._function(kernel, "open", {"scores": self.parts.rest}, "f32")
+        return self._change(kernel, "open", self.parts.rest)
 
     def gate(self, kernel: Kernel) -> list[str]:
-        return self._function(kernel, "gate", dict(zip(["open", "shut"], self._gate_values(), strict=True)), "bool")
+        body = Body(kernel, 2, 2)
+        is_open, is_shut = body.compute(self._gate_values())
+        last = f"EACH_ITEM EACH_LANE open[2 * i + l] = (bool){is_open}, shut[2 * i + l] = (bool){is_shut};"
+        lines = [self._clamp(kernel), *body.lines, last]
+        return _function("gate", "const Row* rows, index_t key, bool* open, bool* shut", lines)
 
     def _gate_values(self) -> list[Scalar]:
         return [] if self.parts.gate is None else [self.parts.gate.open, self.parts.gate.shut]
 
-    def _function(self, kernel: Kernel, name: str, results: dict[str, Scalar], c_type: str) -> list[str]:
-        body = Body(kernel, 2, 2)
-        texts = body.compute(list(results.values()))
-        lines = [f"const index_t last = {kernel.size(self._heads.keys - 1)}, pair = least(key, last) / 2;", *body.lines]
-        lines += [f"EACH_ITEM EACH_LANE {to}[2 * i + l] = ({c_type}){x};" for to, x in zip(results, texts, strict=True)]
-        return _function(name, ", ".join(["const Row* rows, index_t key", *(f"{c_type}* {x}" for x in results)]), lines)
+    def _change(self, kernel: Kernel, name: str, score: Scalar) -> list[str]:
+        body, scored = Body(kernel, 2, 2), gates.dependants(score, [self._given])
+        needed = [each for node in reachable([score]) if node in scored for each in node.operands()]
+        body.compute([each for each in needed if isinstance(each, Scalar) and each not in scored])
+        loads = len(body.lines)
+        (text,) = body.compute([score])
+        change = block("return [=](f32* scores)", [*body.lines[loads:], f"EACH_ITEM EACH_LANE {_SUM} = {text};"], ";")
+        return _function(name, "const Row* rows, index_t key", [self._clamp(kernel), *body.lines[:loads], *change])
+
+    def _clamp(self, kernel: Kernel) -> str:
+        return f"const index_t last = {kernel.size(self._heads.keys - 1)}, pair = least(key, last) / 2;"
 
 
 def store_function(kernel: Kernel, heads: Heads, problem: Problem, output: Buffer) -> list[str]:

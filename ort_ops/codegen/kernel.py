@@ -11,12 +11,24 @@ from typing import Protocol
 from ort_ops import dtypes
 from ort_ops.dtypes import DType
 from ort_ops.errors import CompileError
-from ort_ops.indexmap.sizes import Routine, Shape, Size, Traced, assume, log2_ceiling, maximum, reciprocal, total
+from ort_ops.indexmap.sizes import (
+    Routine,
+    Shape,
+    Size,
+    Traced,
+    assume,
+    log2_ceiling,
+    maximum,
+    reciprocal,
+    round_up,
+    total,
+)
 from ort_ops.schedule.card import THREADS
 
 MAX_ARGUMENTS = 4000  # CUDA allows 32,764 bytes.
 # Dead threads of the last block compute indices a little past the end, which must not wrap around either.
 _NARROW_LIMIT = (1 << 31) - (1 << 20)
+_AWAIT = "let_next_start();\nawait_inputs();\n"
 
 
 def _c_type(dtype: DType) -> str:
@@ -79,8 +91,8 @@ class Kernel:
     def __init__(
         self, threads: int = THREADS, resident: int | None = None, prefetches: bool = False, cluster: int = 1
     ) -> None:
-        self._cluster = f"__cluster_dims__({cluster}) " if cluster > 1 else ""
-        self._threads, self._prefetches = threads, prefetches
+        self._threads, self._prefetches, self._cluster = threads, prefetches, cluster
+        self._opening = ""
         self._bounds = "THREADS" if resident is None else f"THREADS, {resident}"
         self._entries: list[Size | Divisor] = []
         self._length = 0
@@ -116,10 +128,14 @@ class Kernel:
         self._reach = maximum(self._reach, bound)
 
     def add(self, schedule: str, blocks: Size, lines: Sequence[str], shared_bytes: Size = 0) -> None:
-        self._parts.append((blocks, "\n".join(lines)))
+        self._parts.append((blocks, self._opening + "\n".join(lines)))
         self._shared_bytes = maximum(self._shared_bytes, shared_bytes)
         if schedule not in self._schedules:
             self._schedules.append(schedule)
+
+    def stop_prefetching(self) -> None:
+        """The parts that are added from now on do not call `await_inputs` themselves."""
+        self._opening = _AWAIT if self._prefetches else ""
 
     def launch(self, device: Device) -> None:
         if self._parts:
@@ -127,22 +143,26 @@ class Kernel:
 
     def assemble(self) -> Launch:
         body = "const i64* words = arguments.words;\nu32 block = blockIdx.x;\n"
-        body += "" if self._prefetches else "let_next_start();\nawait_inputs();\n"
-        for blocks, text in self._parts[:-1]:
-            count = f"(u32){self.word(blocks)}"
+        body += "" if self._prefetches else _AWAIT
+        blocks = total(blocks for blocks, _ in self._parts)
+        if self._cluster > 1:
+            body += f"if (block >= (u32){self.word(blocks)}) return await_inputs();\n"
+        for own_blocks, text in self._parts[:-1]:
+            count = f"(u32){self.word(own_blocks)}"
             body += f"if (block < {count}) {{\n{_indented(text)}\n  return;\n}}\nblock -= {count};\n"
         body += self._parts[-1][1]
         if self._length > MAX_ARGUMENTS:
             raise CompileError(f"the kernel would have more than {MAX_ARGUMENTS} arguments.")
         bits = 32 if assume(self._reach < _NARROW_LIMIT) else 64
         name = "_".join([*self._schedules, hashlib.sha256(body.encode()).hexdigest()[:8]])
+        cluster = f"__cluster_dims__({self._cluster}) " if self._cluster > 1 else ""
         source = "\n".join(
             [
                 _header("scalar"),
                 f"typedef u{bits} index_t;\nconstexpr u32 THREADS = {self._threads};\n",
                 *map(_header, [*self._helpers, *self._schedules]),
                 f"struct Arguments {{ i64 words[{self._length}]; }};\n",
-                f'extern "C" __global__ void {self._cluster}__launch_bounds__({self._bounds}) {name}('
+                f'extern "C" __global__ void {cluster}__launch_bounds__({self._bounds}) {name}('
                 f"const __grid_constant__ Arguments arguments) {{\n{_indented(body)}\n}}\n",
             ]
         )
@@ -153,8 +173,7 @@ class Kernel:
                 words += [entry.value, reciprocal(divisor, bits), log2_ceiling(divisor)]
             else:
                 words.append(entry)
-        blocks = total(blocks for blocks, _ in self._parts)
-        return Launch(name, source, blocks, self._threads, self._shared_bytes, tuple(words))
+        return Launch(name, source, round_up(blocks, self._cluster), self._threads, self._shared_bytes, tuple(words))
 
     def _place(self, entry: Size | Divisor) -> int:
         size = entry.value if isinstance(entry, Divisor) else entry

@@ -21,6 +21,7 @@ from ort_ops.indexmap.sizes import (
     prefer,
     product,
     round_up,
+    typically,
 )
 from ort_ops.ops.attention import Problem
 from ort_ops.schedule import tuning
@@ -112,6 +113,7 @@ class Tiling:
     in_groups: int
     holds: int
     resident: int
+    cluster: int = 1
 
     @classmethod
     def parse(cls, text: str) -> "Tiling":
@@ -137,11 +139,16 @@ class Tiling:
         width = pinned(round_up(heads.value_size, 16))
         return width + 16 if self.in_groups and width % 64 == 48 else width
 
-    def shared_bytes(self, heads: Heads) -> int:
+    def shared_bytes(self, heads: Heads, tiles: Size = 1 << 30) -> Size:
+        """For a block that goes through so many tiles."""
         width = self.width(heads)
         key, value = (pinned(round_up(each * heads.dtype.itemsize, _PANEL_BYTES)) for each in (heads.size, width))
         result = value if self.key_warps == 1 else self.key_warps * partial_bytes(width)
-        return max(self.rows * key + self.stages * self.tile * (key + value), self.rows * result)
+        return maximum(self.rows * key + minimum(self.stages, tiles) * self.tile * (key + value), self.rows * result)
+
+    def inbox_bytes(self, heads: Heads, rows: Size) -> Size:
+        """What the first block of a cluster needs besides."""
+        return 16 + self.cluster * rows * partial_bytes(self.width(heads)) if self.cluster > 1 else 0
 
 
 def partial_bytes(width: int) -> int:
@@ -149,31 +156,46 @@ def partial_bytes(width: int) -> int:
     return 4 * (width + 4)
 
 
-def has_few_rows(heads: Heads) -> bool:
-    return prefer(heads.rows <= tuning.FEW_ATTENTION_ROWS)
+def has_few_rows(chooser: Chooser, heads: Heads) -> bool:
+    return not chooser.rare and prefer(heads.rows <= tuning.FEW_ATTENTION_ROWS)
 
 
 def tiling_for(chooser: Chooser, heads: Heads) -> Tiling:
-    wanted = _for_few_rows(heads) if has_few_rows(heads) else _for_many_rows(chooser, heads)
+    wanted = _for_few_rows(chooser, heads) if has_few_rows(chooser, heads) else _for_many_rows(chooser, heads)
     return Tiling.parse(chooser.pick("flash.tiling", [str(_fitted(each, heads, chooser.card)) for each in wanted]))
 
 
-def _for_few_rows(heads: Heads) -> Iterator[Tiling]:
-    row_warps = 1 if prefer(heads.rows <= STRIP) else 2
-    yield Tiling(row_warps, 8 // row_warps, 32, 3, False, False, 1)
+def _for_few_rows(chooser: Chooser, heads: Heads) -> Iterator[Tiling]:
+    card, row_warps = chooser.card, 1 if prefer(heads.rows <= STRIP) else 2
+    cluster = next((size for size in (8, 4, 2) if typically(heads.units * size <= 2 * card.multiprocessors)), 1)
+    fills = chooser.general or heads.units * 2 * cluster > card.multiprocessors or heads.keys <= tuning.CLUSTERED_KEYS
+    yield Tiling(row_warps, 8 // row_warps, 16, 3, False, False, 2, cluster if card.architecture >= 90 and fills else 1)
 
 
 def _for_many_rows(chooser: Chooser, heads: Heads) -> Iterator[Tiling]:
     in_groups = chooser.card.architecture == 90 and heads.dtype in dtypes.HALVES
     widest = max(heads.size, heads.value_size) * heads.dtype.itemsize
-    yield Tiling(8, 1, 64, 2, in_groups, widest <= 128, 2 if widest <= 256 else 1)
+    strips = heads.units * ceiling_divide(heads.rows, STRIP)
+    if chooser.rare:
+        yield Tiling(4, 1, 32, 2, in_groups, False, 1)
+    elif prefer(strips <= chooser.card.multiprocessors) and prefer(heads.keys <= tuning.SHORT_KEYS):
+        yield Tiling(1, 4 if heads.keys <= 64 else 8, 16, 2, False, False, 1)
+    elif in_groups and widest <= 128:
+        large, small = Tiling(8, 1, 128, 2, True, False, 2), Tiling(4, 1, 64, 2, True, True, 4)
+        fills = typically(strips >= large.row_warps * chooser.card.multiprocessors)
+        yield from (large, small) if chooser.general or (fills and heads.keys > 64) else (small, large)
+    else:
+        resident = 2 if widest <= 256 and heads.dtype in dtypes.HALVES else 1
+        yield from (Tiling(warps, 1, 64, 2, in_groups, widest <= 128, resident * 8 // warps) for warps in (8, 4))
 
 
 def _fitted(tiling: Tiling, heads: Heads, card: Card) -> Tiling:
     """The nearest one that the card has the shared memory for."""
-    while tiling.shared_bytes(heads) > card.shared_bytes:
+    while tiling.shared_bytes(heads) + tiling.inbox_bytes(heads, tiling.rows) > card.shared_bytes:
         if tiling.stages > 2:
             smaller = {"stages": 2}
+        elif tiling.cluster > 1 and tiling.key_warps <= 2:
+            smaller = {"cluster": tiling.cluster // 2}
         elif tiling.keys > 32 or (tiling.keys > 16 and tiling.row_warps <= _GROUP_WARPS):
             smaller = {"keys": tiling.keys // 32 * 16}
         elif tiling.key_warps > 1:
@@ -181,16 +203,18 @@ def _fitted(tiling: Tiling, heads: Heads, card: Card) -> Tiling:
         else:
             smaller = {"row_warps": tiling.row_warps // 2}
         tiling = dataclasses.replace(tiling, **smaller)
-    return dataclasses.replace(tiling, resident=min(tiling.resident, card.shared_bytes // tiling.shared_bytes(heads)))
+    return dataclasses.replace(
+        tiling, resident=min(tiling.resident, card.shared_bytes // pinned(tiling.shared_bytes(heads)))
+    )
 
 
 def tiles_a_share(chooser: Chooser, heads: Heads, tiling: Tiling) -> Size | None:
     """How many tiles of keys a block takes, if that may be fewer than all: so many that the blocks fill the card."""
     blocks = maximum(heads.units * ceiling_divide(heads.rows, tiling.rows), 1)
     most_shares = minimum(chooser.card.multiprocessors * tiling.resident // blocks, tuning.MOST_KEY_SHARES)
-    if prefer(most_shares <= 1):
+    if tiling.cluster > 1 or prefer(most_shares <= 1):
         return None
-    if not has_few_rows(heads) and (chooser.general or heads.keys <= tuning.UNSHARED_KEYS):
+    if not has_few_rows(chooser, heads) and (chooser.general or heads.keys <= tuning.UNSHARED_KEYS):
         return None
     tiles = ceiling_divide(heads.keys, tiling.tile)
     # Free of guards, so that a cache that grows keeps its plan.

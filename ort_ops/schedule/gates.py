@@ -57,7 +57,7 @@ class _Walk:
     def __init__(self, score: Scalar, product: Scalar, heads: Collection[Node]) -> None:
         self.gates: list[Gate] = []
         self.final = True
-        self._scored, self._by_head = _dependants(score, [product]), _dependants(score, heads)
+        self._scored, self._by_head = dependants(score, [product]), dependants(score, heads)
 
     def opened(self, node: Scalar, weight: float) -> tuple[Scalar, float]:
         """The node where all gates are open, as a value and a factor. The score is `weight` times the node."""
@@ -117,7 +117,7 @@ class _Walk:
         self.gates.append(Gate(condition, _not(condition)) if opens else Gate(_not(condition), condition))
 
 
-def _dependants(root: Node, sources: Collection[Node]) -> set[Node]:
+def dependants(root: Node, sources: Collection[Node]) -> set[Node]:
     found = set(sources)
     for node in reachable([root]):
         if not found.isdisjoint(node.operands()):

@@ -78,6 +78,9 @@ MOST_KEY_SHARES = 64
 WORTH_A_SURVEY = 1 << 20  # Scores. With fewer, computing the mask for each takes less time than another launch.
 MOST_MARKED_KEYS = 8192  # Marks take memory for every query and key. Longer rows have few tiles that would use them.
 SECTION_BYTES = 16 << 20  # Keys and values that stay in the L2 cache together.
+EXACT_COLUMNS = 32  # Of scores that are computed step by step, in one round of a loop.
+SHORT_KEYS = 256  # With so few, and few rows, latency is all that counts.
+CLUSTERED_KEYS = 4096  # More are worth more blocks than a cluster has, and a launch to join them.
 
 # Matrix products of few rows, fitted on an H100.
 ROWS_BEFORE_TENSOR_CORES = 2

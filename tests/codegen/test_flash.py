@@ -24,8 +24,9 @@ A100 = Card(80, 108, 40 << 30)
 
 
 @pytest.fixture(autouse=True)
-def _survey_small_masks(monkeypatch):
+def _treat_small_calls_as_large(monkeypatch):
     monkeypatch.setattr(tuning, "WORTH_A_SURVEY", 1)
+    monkeypatch.setattr(tuning, "SHORT_KEYS", 64)
 
 
 class Layer:
@@ -186,7 +187,7 @@ def test_decoding_writes_the_cache_in_the_same_launch_at_any_length(machine):
     plans = plans_for(*decoder(77), {77: lambda n: n, 78: lambda n: n + 1})
 
     for past in (3, 300, 1000):
-        assert check(machine, *decoder(past), plans=plans)[0] == ["flash_vectors", "merge"]
+        assert check(machine, *decoder(past), plans=plans)[0] == ["flash_vectors"]
 
 
 @on_kernels

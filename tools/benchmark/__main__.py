@@ -9,6 +9,7 @@ from typing import Annotated, TypeVar
 
 import typer
 
+from tools.benchmark.attention import runner as attention
 from tools.benchmark.harness.report import Report
 from tools.benchmark.harness.workers import WorkerFailed
 from tools.benchmark.models import graphs
@@ -25,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Named = TypeVar("Named", workloads.Workload, graphs.Graph)
+Named = TypeVar("Named", workloads.Workload, graphs.Graph, attention.Case)
 Out = Annotated[Path, typer.Option(file_okay=False, help="The folder for the JSON, the tables and the chart.")]
 Only = Annotated[str, typer.Option(help="Run the cases whose names contain one of these comma-separated words.")]
 Processes = Annotated[int, typer.Option(min=1, help="Processes that compile before the timing. Use 1 on warm caches.")]
@@ -78,6 +79,13 @@ def run_overheads(out: Out, only: Only = "") -> None:
 def run_custom(out: Out) -> None:
     with _reporting("custom", out) as report:
         custom.run(report)
+
+
+@app.command("attention", help=attention.__doc__)
+def run_attention(out: Out, only: Only = "") -> None:
+    chosen = _select(attention.CASES, only)
+    with _reporting("attention", out) as report:
+        attention.run(chosen, report)
 
 
 @app.command("models", help=models.__doc__)

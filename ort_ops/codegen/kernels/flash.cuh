@@ -18,9 +18,9 @@ template <u32 ROWS, u32 CHUNKS> struct Tile {
   DEVICE u8* at(u32 row, u32 chunk) const { return start + chunk / 8 * PANEL + row * 128 + (chunk % 8 ^ row % 8) * 16; }
 
   // Calls `visit(place, row, step, chunk)` for this thread's chunks, which are in row `row + step`.
-  template <bool UNROLLED, class Visit> DEVICE void deal(Visit visit) const {
+  template <bool UNROLLED, class Visit> DEVICE void deal(Visit visit, u32 thread = threadIdx.x) const {
     constexpr u32 SPAN = THREADS / 8, STEPS = (ROWS + SPAN - 1) / SPAN;
-    const u32 row = threadIdx.x / 8, first = threadIdx.x % 8;
+    const u32 row = thread / 8, first = thread % 8;
     const auto one = [&](u32 n) {
       const u32 step = n / PANELS * SPAN, panel = n % PANELS, chunk = 8 * panel + first;
       if ((ROWS % SPAN == 0 || row + step < ROWS) && (CHUNKS % 8 == 0 || chunk < CHUNKS))
@@ -35,10 +35,29 @@ template <u32 ROWS, u32 CHUNKS> struct Tile {
 // first, since a causal mask leaves them the most work.
 struct FlashGrid {
   Divisor shares, section, row_tiles;
-  i64 units, tiles, tiles_a_share, partials;
+  i64 units, rows, tiles, tiles_a_share;
+  i64 partials;  // Their address, or in a cluster their place in shared memory.
+  i64 wave;      // How many blocks the card runs at once.
 };
 
-// How scores are made. `open` and `exact` change the sums of two rows and two keys in place.
+struct Place {
+  index_t unit, first_row;
+  u32 share;
+
+  DEVICE Place(const FlashGrid& grid, index_t block) {
+    share = grid.shares.peel(block);
+    unit = grid.section.peel(block);
+    first_row = (grid.row_tiles.size() - 1 - grid.row_tiles.peel(block)) * (index_t)grid.rows;
+    unit += block * grid.section.size();
+  }
+};
+
+// `fetch` starts to put 16 bytes of a row into shared memory. `touch` asks the L2 cache for them, and reads nothing.
+template <class Fetch, class Touch> struct Operand { Fetch fetch; Touch touch; };
+template <class Q, class K, class V> struct Operands { Q queries; K keys; V values; };
+
+// How scores are made. `open` and `exact` take two rows and the first of two keys. They load what they need, and return
+// a function that changes the four sums in place.
 template <u32 GUARD_, bool GATED_, bool LINEAR_, bool FINAL_, class Open, class Exact> struct Scores {
   static constexpr u32 GUARD = GUARD_;       // Which rows have weights of 0.
   static constexpr bool GATED = GATED_;      // There is a mask.
@@ -55,8 +74,8 @@ DEVICE Scores<GUARD, GATED, LINEAR, FINAL, Open, Exact> scores_of(f32 factor, Op
 }
 
 template <class T, u32 SIZE, u32 VALUE_SIZE, u32 WIDTH, u32 KEY_WARPS, u32 KEYS, u32 STAGES, bool IN_GROUPS,
-          bool HOLDS_QUERIES, bool PLAIN_KEYS, u32 EXACT_COLUMNS>
-struct Flash {
+          bool HOLDS_QUERIES, bool PLAIN_KEYS, u32 EXACT_COLUMNS, u32 CLUSTER>
+struct Flash : Place {
   static constexpr u32 LANES = 16 / sizeof(T), DEPTH = MMA_DEPTH<T>, STEPS = (SIZE + DEPTH - 1) / DEPTH;
   static constexpr u32 ROW_WARPS = WARPS / KEY_WARPS, ROWS = ROW_WARPS * STRIP, TILE = KEY_WARPS * KEYS;
   static constexpr u32 VALUE_CHUNKS = (VALUE_SIZE + LANES - 1) / LANES, WEIGHTS = KEYS * 2 / LANES;
@@ -66,31 +85,31 @@ struct Flash {
   typedef Tile<ROWS, 2 * STEPS> Queries;
   typedef Tile<TILE, 2 * STEPS> Keys;
   typedef Tile<TILE, WIDTH / LANES> Values;
+  static constexpr u32 WORDS = PARTIAL<WIDTH>;
   enum Pass { QUICK, CAREFUL, VOIDING };
 
   const Heads& heads;
   const FlashGrid& grid;
   const Findings& findings;
   const u32 lane = threadIdx.x % WARP, warp = __shfl_sync(WHOLE_WARP, threadIdx.x / WARP, 0);
+  const u32 base = IN_GROUPS ? __shfl_sync(WHOLE_WARP, panel_address(panels), 0) : 0;  // Kept, and not read anew.
   const u32 strip = warp / KEY_WARPS * STRIP, own_keys = warp % KEY_WARPS * KEYS;
-  index_t unit, first_row;
-  u32 share, stage = 0;
+  u32 stage;
   u32 queries[HOLDS_QUERIES ? STEPS : 1][4];
   // A lane has two rows. Its totals are over its own keys, until the end of a pass.
   f32 sums[WIDTH / 2], peaks[2], totals[2];
   u32 voided = 0;  // A bit a row.
   u32 unsettled;
+  u32 has_queries = false;
 
   DEVICE Flash(u32 block, const Heads& heads, const FlashGrid& grid, const Findings& findings)
-      : heads(heads), grid(grid), findings(findings) {
-    index_t rest = block;
-    share = grid.shares.peel(rest);
-    unit = grid.section.peel(rest);
-    first_row = (grid.row_tiles.size() - 1 - grid.row_tiles.peel(rest)) * ROWS;
-    unit += rest * grid.section.size();
-  }
+      : Place(grid, block), heads(heads), grid(grid), findings(findings) {}
 
   DEVICE Row own_row(u32 r) const { return heads.row(unit, first_row + strip + afresh(lane) / 4 + 8 * r); }
+  DEVICE u32 live_rows() const { return least<index_t>(heads.rows - first_row, ROWS); }
+  DEVICE Inbox inbox() const { return {(u64*)(panels + (u32)grid.partials)}; }
+  DEVICE u32 first_tile() const { return share * (u32)grid.tiles_a_share; }
+  DEVICE index_t first_key(u32 tile) const { return (index_t)tile * TILE + own_keys; }
   DEVICE Keys keys_in(u32 stage) const { return {panels + Queries::BYTES + stage * (Keys::BYTES + Values::BYTES)}; }
   DEVICE Values values_in(u32 stage) const { return {keys_in(stage).start + Keys::BYTES}; }
 
@@ -120,7 +139,7 @@ struct Flash {
   DEVICE void start_scores(f32* scores) const {
     const Keys keys = keys_in(stage);
     if constexpr (IN_GROUPS) {
-      const u64 a = describe_panel(panels + warp / 4 * 64 * 128), b = describe_panel(keys.start);
+      const u64 a = describe_panel(base + warp / 4 * 64 * 128), b = describe_panel(base + (u32)(keys.start - panels));
       begin_group_mma<0>(scores);
       EACH(step, STEPS) {
         const u64 right = advanced(b, step / 4 * Keys::PANEL + step % 4 * 32);
@@ -160,7 +179,7 @@ struct Flash {
       }
     } else {
       if constexpr (IN_GROUPS) {
-        const u64 b = describe_panel(values.start, Values::PANEL);
+        const u64 b = describe_panel(base + (u32)(values.start - panels), Values::PANEL);
         begin_group_mma<WIDTH / 2>(sums);
         EACH(step, KEYS / 16) in_pieces<WIDTH, true>(sums, a + 4 * step, advanced(b, 16 * step * 128), true);
         commit_group_mma();
@@ -175,25 +194,37 @@ struct Flash {
     }
   }
 
-  // Many scores go through local memory, so that the code is short and needs few registers.
-  template <class Exact> DEVICE void score_exactly(f32* scores, index_t key, Exact exact) const {
-    const Row rows[] = {own_row(0), own_row(1)};
-    const auto score_four = [&](f32* four, index_t key) {
-      exact(rows, key, four);
-      EACH(n, 4) {
-        // The lowest finite score must stay finite.
-        const bool absent = key + n % 2 >= (index_t)heads.keys || voided >> n / 2 & 1 || four[n] < LOWEST;
-        four[n] = absent ? minus_infinity() : op::maximum(four[n] * LOG2_E, LOWEST);
-      }
-    };
-    if constexpr (KEYS <= EXACT_COLUMNS) {
-      EACH(n, KEYS / 8) score_four(scores + 4 * n, key + 8 * n);
+  template <class Change> DEVICE void score_four(f32* four, index_t key, Change change) const {
+    change(four);
+    EACH(n, 4) {
+      // The lowest finite score must stay finite.
+      const bool absent = key + n % 2 >= (index_t)heads.keys || voided >> n / 2 & 1 || four[n] < LOWEST;
+      four[n] = absent ? minus_infinity() : op::maximum(four[n] * LOG2_E, LOWEST);
+    }
+  }
+
+  // Returns a function that makes exact scores. Few have their loads under way by then. Many go through local memory,
+  // so that the code is short and needs few registers.
+  template <class Exact> DEVICE auto prepare_exactly(u32 tile, Exact exact) const {
+    if constexpr (KEYS == 16) {
+      const index_t key = first_key(tile) + lane % 4 * 2;
+      const Row rows[] = {own_row(0), own_row(1)};
+      const auto low = exact(rows, key), high = exact(rows, key + 8);
+      return [=](f32* scores) { score_four(scores, key, low), score_four(scores + 4, key + 8, high); };
     } else {
-      alignas(16) f32 parked[KEYS / 2];
-      EACH(n, KEYS / 2) parked[n] = scores[n];
-      ROLLED for (u32 round = 0; round < KEYS / 16; ++round)
-        EACH(n, 2) score_four(parked + 8 * round + 4 * n, key + 16 * round + 8 * n);
-      EACH(n, KEYS / 2) scores[n] = parked[n];
+      return [=](f32* scores) {
+        const index_t key = first_key(tile) + afresh(lane) % 4 * 2;
+        const Row rows[] = {own_row(0), own_row(1)};
+        alignas(16) f32 parked[KEYS / 2];
+        EACH(n, KEYS / 2) parked[n] = scores[n];
+        ROLLED for (u32 first = 0; first < KEYS; first += EXACT_COLUMNS) {
+          f32 round[EXACT_COLUMNS / 2];
+          EACH(n, EXACT_COLUMNS / 2) round[n] = parked[first / 2 + n];
+          EACH(n, EXACT_COLUMNS / 8) score_four(round + 4 * n, key + first + 8 * n, exact(rows, key + first + 8 * n));
+          EACH(n, EXACT_COLUMNS / 2) parked[first / 2 + n] = round[n];
+        }
+        EACH(n, KEYS / 2) scores[n] = parked[n];
+      };
     }
   }
 
@@ -234,16 +265,17 @@ struct Flash {
     EACH(r, 2) totals[r] += added[r];
   }
 
-  template <class S> DEVICE void take_tile(f32* scores, u32 tile, Kind kind, const u32* marks, const S& s) {
-    const index_t first = (index_t)tile * TILE + own_keys, key = first + afresh(lane) % 4 * 2;
+  template <class S, class Exactly>
+  DEVICE void take_tile(f32* scores, index_t first, Kind kind, const u32* marks, const S& s, Exactly score_exactly) {
     f32 factor = s.factor * LOG2_E;
     if (kind == EXACT) {
-      score_exactly(scores, key, s.exact);
+      score_exactly(scores);
       factor = 1;
     } else {
       if constexpr (!S::LINEAR) {
         const Row rows[] = {own_row(0), own_row(1)};
-        EACH(n, KEYS / 8) s.open(rows, key + 8 * n, scores + 4 * n);
+        const index_t key = first + afresh(lane) % 4 * 2;
+        EACH(n, KEYS / 8) s.open(rows, key + 8 * n)(scores + 4 * n);
       }
       if (kind == MARKED || first + KEYS > (index_t)heads.keys) {
         const i32 left = least<index_t>(heads.keys - first, KEYS) - afresh(lane) % 4 * 2;
@@ -255,85 +287,128 @@ struct Flash {
     weigh(scores, factor, !S::LINEAR || kind == EXACT || unsettled);
   }
 
-  // Lane n learns of tile `tile`: its kind for this warp, and whether the block and the warp's group need it.
-  template <class S> DEVICE Kind kind_of(u32 tile, bool exists, Pass pass, bool& for_block, bool& for_group) const {
-    const auto has_rows = [&](u32 strip) { return first_row + strip < (index_t)heads.rows; };
-    Kind own = pass == QUICK ? WHOLE : EXACT;
-    for_block = exists, for_group = exists && has_rows(strip / 64 * 64);
+  // Lane n learns of tile `tile`: its kind for this warp, and whether the block needs it.
+  template <class S> DEVICE Kind kind_of(u32 tile, bool exists, Pass pass, bool& for_block) const {
+    Kind own = pass == QUICK && !(S::GATED && KEY_WARPS > 1) ? WHOLE : EXACT;
+    for_block = exists;
     if (S::GATED && KEY_WARPS == 1 && pass == QUICK && exists) {
       const bool suspect = pointer<u8>(findings.suspects)[unit * (index_t)findings.tiles + tile];
-      for_block = for_group = false;
+      for_block = false;
       EACH(n, ROW_WARPS) {
         const Row row = heads.row(unit, first_row + n * STRIP);
         const Kind found = (Kind)pointer<u8>(findings.kinds)[findings.entry(row.outer, row.query, tile)];
         const Kind kind = !row.live ? EMPTY : suspect ? EXACT : found;
-        for_block |= kind != EMPTY, for_group |= kind != EMPTY && n / 4 == warp / 4;
+        for_block |= kind != EMPTY;
         if (n == warp) own = kind;
       }
     }
-    return has_rows(strip) && (index_t)tile * TILE + own_keys < (index_t)heads.keys ? own : EMPTY;
+    return strip < live_rows() && first_key(tile) < (index_t)heads.keys ? own : EMPTY;
   }
 
-  template <class S, class FetchKeys, class FetchValues>
-  DEVICE void sweep(Pass pass, const S& s, FetchKeys fetch_keys, FetchValues fetch_values) {
+  template <class Fetch> DEVICE void fetch_queries(Fetch fetch) const {
+    Queries{panels}.template deal<(KEYS > 32)>([&](u8* to, u32 row, u32 step, u32 chunk) {
+      const Row at = heads.row(unit, first_row + row + step);
+      fetch(to, at, chunk, at.live);
+    }, THREADS - 1 - afresh(threadIdx.x));  // The first threads are the likeliest to have a new key to compute.
+  }
+
+  // Up to 32 tiles, a bit each, from `tile` on. Shifts keep clear of the unit that the exponentials wait for.
+  struct Cursor {
+    u32 tile, due, low_bits, high_bits;
+
+    DEVICE Kind kind() const { return (Kind)(low_bits % 2 + high_bits % 2 * 2); }
+    DEVICE void advance() {
+      ROLLED do ++tile, due /= 2, low_bits /= 2, high_bits /= 2; while (due && due % 2 == 0);
+    }
+  };
+
+  template <class S> DEVICE Cursor first_of(u32 window, u32 end, Pass pass) const {
+    bool for_block;
+    const Kind kind = kind_of<S>(window + lane, window + lane < end, pass, for_block);
+    const u32 due = __ballot_sync(WHOLE_WARP, for_block), skipped = S::GATED && due ? __ffs(due) - 1 : 0;
+    const u32 low_bits = __ballot_sync(WHOLE_WARP, kind & 1), high_bits = __ballot_sync(WHOLE_WARP, kind & 2);
+    return {window + skipped, due >> skipped, low_bits >> skipped, high_bits >> skipped};
+  }
+
+  template <class To, class Fetch> DEVICE void fetch_tile(To to, u32 tile, Fetch fetch) const {
     const Row head = heads.row(unit, 0);
-    const u32 begin = share * (u32)grid.tiles_a_share, end = least<u32>(begin + grid.tiles_a_share, grid.tiles);
+    const index_t first = (index_t)tile * TILE;
+    const u32 left = least<index_t>(heads.keys - first, TILE);
+    to.template deal<PLAIN_KEYS>([&](u8* to, u32 row, u32 step, u32 chunk) {
+      fetch(to, head, first + row, step, chunk, row + step < left);
+    });
+  }
+
+  // Asks the L2 cache for a block's first keys and values, and in another block's case for its queries.
+  template <class O> DEVICE void touch(const Place& place, const O& operands) const {
+    constexpr u32 TOUCHED = 8;
+    if (place.unit >= (index_t)grid.units) return;
+    const u32 thread = afresh(threadIdx.x);
+    const Row at = heads.row(place.unit, place.first_row + thread);
+    const index_t key = (index_t)place.share * (index_t)grid.tiles_a_share * TILE + thread;
+    EACH(n, Keys::PANELS * 8 / TOUCHED) {
+      if constexpr (KEY_WARPS == 1) operands.queries.touch(at, TOUCHED * n, at.live && thread < ROWS);
+      operands.keys.touch(at, key, 0, TOUCHED * n, key < (index_t)heads.keys);
+    }
+    EACH(n, Values::PANELS * 8 / TOUCHED) operands.values.touch(at, key, 0, TOUCHED * n, key < (index_t)heads.keys);
+  }
+
+  template <class S> DEVICE void load_marks(u32* marks, const Cursor& at) const {
+    marks[0] = marks[1] = 0;
+    if (S::GATED && at.kind() == MARKED) EACH(r, 2) marks[r] = *findings.marks_of(own_row(r).outer, own_row(r).query, at.tile);
+  }
+
+  static DEVICE u32 wrapped(u32 stage) { return stage < STAGES ? stage : stage - STAGES; }
+
+  template <class S, class O> DEVICE void take_window(Cursor at, const S& s, const O& operands) {
+    Cursor ahead = at;
+    const auto fetch = [&](u32 stage) {
+      if (ahead.due) {
+        fetch_tile(keys_in(stage), ahead.tile, operands.keys.fetch);
+        fetch_tile(values_in(stage), ahead.tile, operands.values.fetch);
+        ahead.advance();
+      }
+      commit_copies();
+    };
+    ROLLED for (u32 n = 0; n + 1 < STAGES; ++n) fetch(wrapped(stage + n));
+    // Queries may be computed, which keeps a thread waiting, so the keys are asked for first.
+    if (!has_queries) {
+      fetch_queries(operands.queries.fetch), commit_copies(), await_copies<0>(), has_queries = true;
+      // Blocks that start together would all wait for memory together, and then all leave it idle.
+      if (KEY_WARPS == 1 && grid.wave) touch(Place(grid, blockIdx.x + grid.wave), operands);
+    }
+    if constexpr (HOLDS_QUERIES) {
+      __syncthreads();
+      EACH(step, STEPS) load_queries(queries[step], step);
+    }
+    ROLLED for (; at.due; at.advance(), stage = wrapped(stage + 1)) {
+      const auto score_exactly = prepare_exactly(at.tile, s.exact);
+      await_copies<STAGES - 2>();
+      if constexpr (IN_GROUPS) show_to_group_mma();
+      __syncthreads();
+      if constexpr (!IN_GROUPS) fetch(wrapped(stage + STAGES - 1));
+      if (!IN_GROUPS && at.kind() == EMPTY) continue;
+      f32 scores[KEYS / 2];
+      u32 marks[2], weights[WEIGHTS];
+      start_scores(scores);
+      load_marks<S>(marks, at);
+      if constexpr (IN_GROUPS) fetch(wrapped(stage + STAGES - 1)), await_group_mma<KEYS / 2>(scores);
+      if (IN_GROUPS && at.kind() == EMPTY) {
+        EACH(n, WEIGHTS) weights[n] = afresh(0);
+      } else {
+        take_tile(scores, first_key(at.tile), at.kind(), marks, s, score_exactly);
+        as_operands(weights, scores);
+      }
+      add_values(weights);
+    }
+  }
+
+  template <class S, class O> DEVICE void sweep(Pass pass, const S& s, const O& operands) {
+    const u32 end = least<u32>(first_tile() + grid.tiles_a_share, grid.tiles);
     EACH(n, WIDTH / 2) sums[n] = 0;
     EACH(r, 2) peaks[r] = LOWEST, totals[r] = 0;
-    unsettled = true;
-    ROLLED for (u32 window = begin; window < end; window += WARP) {
-      bool for_block, for_group;
-      const Kind kinds = kind_of<S>(window + lane, window + lane < end, pass, for_block, for_group);
-      const u32 of_group = __ballot_sync(WHOLE_WARP, for_group);
-      const u32 low_bits = __ballot_sync(WHOLE_WARP, kinds & 1), high_bits = __ballot_sync(WHOLE_WARP, kinds & 2);
-      u32 due = __ballot_sync(WHOLE_WARP, for_block), unfetched = due;
-      const auto fetch = [&](u32 stage) {
-        if (unfetched) {
-          const index_t first = (index_t)(window + __ffs(unfetched) - 1) * TILE;
-          const u32 left = least<index_t>(heads.keys - first, TILE);
-          unfetched &= unfetched - 1;
-          keys_in(stage).template deal<PLAIN_KEYS>([&](u8* to, u32 row, u32 step, u32 chunk) {
-            fetch_keys(to, head, first + row, step, chunk, row + step < left);
-          });
-          values_in(stage).template deal<PLAIN_KEYS>([&](u8* to, u32 row, u32 step, u32 chunk) {
-            fetch_values(to, head, first + row, step, chunk, row + step < left);
-          });
-        }
-        commit_copies();
-      };
-      const auto wrapped = [](u32 stage) { return stage < STAGES ? stage : stage - STAGES; };
-      ROLLED for (u32 n = 0; n + 1 < STAGES; ++n) fetch(wrapped(stage + n));
-      if constexpr (HOLDS_QUERIES) {
-        await_copies<STAGES - 1>();
-        __syncthreads();
-        EACH(step, STEPS) load_queries(queries[step], step);
-      }
-      ROLLED for (; due; due &= due - 1, stage = wrapped(stage + 1)) {
-        const u32 place = __ffs(due) - 1, tile = window + place;
-        if constexpr (STAGES == 1) __syncthreads(), fetch(0);
-        await_copies<(STAGES > 1 ? STAGES - 2 : 0)>();
-        if constexpr (IN_GROUPS) show_to_group_mma();
-        __syncthreads();
-        const Kind kind = (Kind)((low_bits >> place & 1) + 2 * (high_bits >> place & 1));
-        const bool idles = IN_GROUPS ? !(of_group >> place & 1) : kind == EMPTY;
-        if (STAGES > 1 && (idles || !IN_GROUPS)) fetch(wrapped(stage + STAGES - 1));
-        if (idles) continue;
-        f32 scores[KEYS / 2];
-        start_scores(scores);
-        if constexpr (STAGES > 1 && IN_GROUPS) fetch(wrapped(stage + STAGES - 1));
-        u32 marks[2] = {};
-        if (S::GATED && kind == MARKED) EACH(r, 2) marks[r] = *findings.marks_of(head.outer, own_row(r).query, tile);
-        if constexpr (IN_GROUPS) await_group_mma<KEYS / 2>(scores);
-        u32 weights[WEIGHTS];
-        if (IN_GROUPS && kind == EMPTY) {
-          EACH(n, WEIGHTS) weights[n] = afresh(0);
-        } else {
-          take_tile(scores, tile, kind, marks, s);
-          as_operands(weights, scores);
-        }
-        add_values(weights);
-      }
-    }
+    unsettled = true, stage = 0;
+    ROLLED for (u32 window = first_tile(); window < end; window += WARP) take_window(first_of<S>(window, end, pass), s, operands);
     EACH(r, 2) {
       totals[r] += __shfl_xor_sync(WHOLE_WARP, totals[r], 1);
       totals[r] += __shfl_xor_sync(WHOLE_WARP, totals[r], 2);
@@ -342,7 +417,7 @@ struct Flash {
   }
 
   template <class S> DEVICE bool needs_another(Pass pass) {
-    const bool has_keys = (index_t)share * (index_t)grid.tiles_a_share * TILE + own_keys < (index_t)heads.keys;
+    const bool has_keys = first_key(first_tile()) < (index_t)heads.keys;
     bool needs = false;
     EACH(r, 2) {
       if (first_row + strip + lane / 4 + 8 * r >= (index_t)heads.rows) continue;
@@ -393,40 +468,56 @@ struct Flash {
     }
   }
 
+  // Calls `take(row, column, merged)` for each COLUMNS columns of the rows, whose COUNT partial results lie `step`
+  // rows apart.
+  template <u32 COUNT, u32 COLUMNS, class Take> DEVICE void merge_rows(const f32* partials, u32 step, Take take) const {
+    constexpr u32 ACROSS = VALUE_CHUNKS * LANES / COLUMNS;
+    ROLLED for (u32 place = threadIdx.x; place < live_rows() * ACROSS; place += THREADS) {
+      const u32 row = place / ACROSS, column = place % ACROSS * COLUMNS;
+      take(row, column, Merged<WIDTH, COLUMNS>(partials + row * WORDS, column, COUNT, step * WORDS));
+    }
+  }
+
   template <u32 GUARD, bool SHARED, class Store> DEVICE void join_warps(Store store_chunk) const {
-    constexpr u32 WORDS = PARTIAL<WIDTH>;
+    const auto finish = [&](u32 row, u32 column, const Merged<WIDTH, LANES>& merged) {
+      T values[LANES];
+      merged.template finish<T, GUARD>(values, heads.keys);
+      store_chunk(heads.row(unit, first_row + row), column / LANES, values);
+    };
     f32* const partials = (f32*)panels;
-    EACH(r, 2) if (own_row(r).live) write_partial(partials + (warp % KEY_WARPS * ROWS + strip + lane / 4 + 8 * r) * WORDS, r);
+    EACH(r, 2) {
+      const u32 row = strip + lane / 4 + 8 * r;
+      if (row < live_rows()) write_partial(partials + (warp % KEY_WARPS * ROWS + row) * WORDS, r);
+    }
     __syncthreads();
-    ROLLED for (u32 place = threadIdx.x; place < ROWS * VALUE_CHUNKS; place += THREADS) {
-      const u32 row = place / VALUE_CHUNKS, chunk = place % VALUE_CHUNKS;
-      const Row at = heads.row(unit, first_row + row);
-      if (!at.live) break;
-      const Merged<WIDTH, LANES> merged(partials + row * WORDS, chunk * LANES, KEY_WARPS, ROWS * WORDS);
-      if (SHARED && grid.shares.size() > 1) {
-        f32* const to = partial_of(first_row + row);
-        store<LANES, 16>(to + chunk * LANES, merged.sums);
-        if (chunk == 0) to[WIDTH] = merged.peak, to[WIDTH + 1] = merged.total;
+    if (CLUSTER == 1 && !(SHARED && grid.shares.size() > 1)) return merge_rows<KEY_WARPS, LANES>(partials, ROWS, finish);
+    merge_rows<KEY_WARPS, 4>(partials, ROWS, [&](u32 row, u32 column, const Merged<WIDTH, 4>& merged) {
+      const f32 tail[4] = {merged.peak, merged.total};
+      if constexpr (CLUSTER > 1) {
+        f32* const to = inbox().content() + (share * live_rows() + row) * WORDS;
+        inbox().send(to + column, merged.sums);
+        if (column == 0) inbox().send(to + WIDTH, tail);
       } else {
-        T values[LANES];
-        merged.template finish<T, GUARD>(values, heads.keys);
-        store_chunk(at, chunk, values);
+        store<4, 16>(partial_of(first_row + row) + column, merged.sums);
+        if (column == 0) store<4, 16>(partial_of(first_row + row) + WIDTH, tail);
       }
+    });
+    if constexpr (CLUSTER > 1) {
+      inbox().close(share == 0);
+      if (share == 0) merge_rows<CLUSTER, LANES>(inbox().content(), live_rows(), finish);
     }
   }
 
   // SHARED says whether several blocks may share a unit's keys.
-  template <bool SHARED, class S, class FetchQueries, class FetchKeys, class FetchValues, class Store>
-  DEVICE void run(const S& s, FetchQueries fetch_queries, FetchKeys fetch_keys, FetchValues fetch_values, Store store_chunk) {
-    if (unit >= (index_t)grid.units) return;
-    Queries{panels}.template deal<true>([&](u8* to, u32 row, u32 step, u32 chunk) {
-      const Row at = heads.row(unit, first_row + row + step);
-      fetch_queries(to, at, chunk, at.live);
-    });
-    commit_copies();
+  template <bool SHARED, class S, class O, class Store> DEVICE void run(const S& s, const O& operands, Store store_chunk) {
+    let_next_start();
+    if constexpr (KEY_WARPS > 1) touch(*this, operands);
+    if (unit >= (index_t)grid.units) return await_inputs();
+    if constexpr (CLUSTER > 1) inbox().open(share == 0, CLUSTER * live_rows() * (VALUE_CHUNKS * LANES + 4) * sizeof(f32));
+    await_inputs();
     Pass pass = S::GATED && (KEY_WARPS > 1 || !findings.kinds) ? CAREFUL : QUICK;
     ROLLED for (;; pass = (Pass)(pass + 1)) {
-      sweep(pass, s, fetch_keys, fetch_values);
+      sweep(pass, s, operands);
       if (!needs_another<S>(pass)) break;
     }
     if constexpr (KEY_WARPS > 1) join_warps<S::GUARD, SHARED>(store_chunk);

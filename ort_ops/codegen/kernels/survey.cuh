@@ -15,19 +15,20 @@ DEVICE void survey_mask(u32 block, const Findings& findings, const Divisor& tile
   Row rows[2];
   EACH(r, 2) rows[r] = {outer, 0, 0, least(first + 8 * r, queries - 1), true};
   u32 marks[2] = {};
-  bool all_open = true, all_shut = true, plain = true;
+  bool plain = true;
   _Pragma("unroll 8") for (u32 n = 0; n < KEYS / 8; ++n) {
     bool open[4], shut[4];
     gate(rows, tile * KEYS + 8 * n + lane % 4 * 2, open, shut);
     EACH(e, 4) {
-      all_open &= open[e], all_shut &= shut[e], plain &= open[e] | shut[e];
-      marks[e / 2] |= (u32)shut[e] << (2 * n + e % 2);
+      plain &= open[e] | shut[e];
+      if (shut[e]) marks[e / 2] |= 1u << (2 * n + e % 2);
     }
   }
-  const Kind kind = __all_sync(WHOLE_WARP, all_open)                  ? WHOLE
-                    : __all_sync(WHOLE_WARP, all_shut)                ? EMPTY
-                    : __all_sync(WHOLE_WARP, plain) && findings.marks ? MARKED
-                                                                      : EXACT;
+  const Kind kind = !__all_sync(WHOLE_WARP, plain)                                             ? EXACT
+                    : __all_sync(WHOLE_WARP, (marks[0] | marks[1]) == 0)                       ? WHOLE
+                    : __all_sync(WHOLE_WARP, (marks[0] & marks[1]) == ~0u >> (32 - KEYS / 4)) ? EMPTY
+                    : findings.marks                                                           ? MARKED
+                                                                                               : EXACT;
   if (lane == 0) pointer<u8>(findings.kinds)[entry] = kind;
   if (kind == MARKED) EACH(r, 2) *findings.marks_of(outer, first + 8 * r, tile) = marks[r];
 }
@@ -57,7 +58,7 @@ DEVICE void survey_operands(u32 block, const Findings& findings, const Heads& he
   const index_t tile = tiles.remainder(block);
   const Row unit = heads.row(tiles.quotient(block), 0);
   bool may_skip = false, suspect = false;
-  for (index_t strip = threadIdx.x % WARP; strip < strips; strip += WARP) {
+  _Pragma("unroll 2") for (index_t strip = threadIdx.x % WARP; strip < strips; strip += WARP) {
     const Row row = {unit.outer, 0, 0, strip * STRIP, true}, rows[] = {row, row};
     bool open[4], shut[4];
     gate(rows, tile * KEYS, open, shut);

@@ -3,12 +3,16 @@
 // An operand in shared memory is a panel: rows of 128 bytes from a multiple of 1,024, with 16-byte chunk c of row r in
 // place c ^ r % 8. The rows of B are its columns, or its depth if it is TRANSPOSED.
 
+// The higher bits of an address are the block's rank in its cluster.
+DEVICE u32 panel_address(const void* start) { return shared_address(start) % (1 << 18); }
+
 // `next_panel` is how many bytes further the columns from 64 on lie, in a transposed B.
-DEVICE u64 describe_panel(const void* start, u32 next_panel = 16) {
+DEVICE u64 describe_panel(u32 address, u32 next_panel = 16) {
   constexpr u64 SWIZZLED = 1ull << 62, EIGHT_ROWS = 1024ull / 16 << 32;
-  constexpr u32 WINDOW = 1 << 18;  // The higher bits of an address are the block's rank in its cluster.
-  return SWIZZLED | EIGHT_ROWS | (next_panel / 16 << 16) + shared_address(start) % WINDOW / 16;
+  return SWIZZLED | EIGHT_ROWS | (next_panel / 16 << 16) + address / 16;
 }
+
+DEVICE u64 describe_panel(const void* start, u32 next_panel = 16) { return describe_panel(panel_address(start), next_panel); }
 
 // The same panel from `bytes` further on.
 DEVICE u64 advanced(u64 panel, u32 bytes) { return panel >> 32 << 32 | (u32)panel + bytes / 16; }

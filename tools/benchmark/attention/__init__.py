@@ -1,0 +1,1 @@
+"""One layer of attention, beside the kernels that PyTorch has for it."""
