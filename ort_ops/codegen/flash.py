@@ -34,7 +34,7 @@ class Flash:
     def __init__(self, chooser: Chooser, problem: Problem, heads: Heads, tiling: Tiling) -> None:
         self._chooser, self._problem, self._heads, self._tiling = chooser, problem, heads, tiling
         self._keys, self._values = Operand(heads, problem.keys), Operand(heads, problem.values)
-        self._score = Score(heads, problem)
+        self._score = Score(heads, problem, by_twos=tiling.key_warps == 1)  # A growing cache keeps its kernel.
         self._tiles = ceiling_divide(heads.keys, tiling.tile)
 
     def write(self, device: Device, add_parts: Callable[[Kernel], None]) -> None:
@@ -48,7 +48,7 @@ class Flash:
         shared_bytes = tiling.shared_bytes(heads, own_tiles)
         partials, row_bytes = shared_bytes, flash.partial_bytes(tiling.width(heads))
         kernel = Kernel(tiling.threads, tiling.resident, prefetches=True, cluster=tiling.cluster)
-        kernel.include("mma", "wgmma", "inbox", "heads")
+        kernel.include("mma", "wgmma", "cluster", "inbox", "heads")
         if share is not None:
             shares = maximum(ceiling_divide(self._tiles, share), 1)
             merges = minimum(shares - 1, 1)
@@ -106,7 +106,9 @@ class Flash:
 
     def _scores(self) -> str:
         parts = self._score.parts
-        traits = [self._guard, parts.gate is not None, self._score.is_linear, parts.final]
+        # Where only rows of minus infinity give 0, a query that is NaN shows even in a row that is shut.
+        is_final = parts.final and not self._problem.zeroes_shut_rows
+        traits = [self._guard, parts.gate is not None, self._score.is_linear, is_final]
         return f"scores_of<{', '.join(str(int(each)) for each in traits)}>({parts.factor:.9e}f, open, exact)"
 
     def _survey(self, device: Device) -> _Findings:

@@ -122,11 +122,11 @@ class Operand:
 class Score:
     """The scores of two rows `i` and two keys `l`."""
 
-    def __init__(self, heads: Heads, problem: Problem) -> None:
+    def __init__(self, heads: Heads, problem: Problem, by_twos: bool) -> None:
+        """`by_twos`, an even number of keys lets two share a load."""
         self._heads = heads
         # A key past the end stands for the last.
-        self._is_paired = aligned(2, heads.keys)
-        if self._is_paired:
+        if by_twos and aligned(2, heads.keys):
             key = coordinate("pair", heads.keys // 2) * 2 + unrolled_axis("l", 2, BY_LANE)
         else:
             key = coordinate("least<index_t>(key + l, last)", heads.keys, BY_LANE)

@@ -13,7 +13,8 @@ struct Inbox {
     if (is_first && threadIdx.x == 0)
       asm volatile("mbarrier.init.shared.b64 [%0], 1; mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
                    "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(counter)), "r"(bytes) : "memory");
-    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+    __syncwarp();
+    join_cluster();
   }
 
   DEVICE void send(f32* to, const f32* four) const {
