@@ -107,7 +107,7 @@ class Reductions:
         items, lanes = self._share(rows, length, widest_lanes(whole, loads), elements)
         if lanes == 1 and not is_free(length) and (self._chooser.general or rows * length >= tuning.WORTH_A_CLOSER_FIT):
             layout = self._exact_layout(rows, length)
-            return HeldRows(layout, whole, per_row, stores_together=pinned(layout.thread_bits) < log2_ceiling(WARP))
+            return HeldRows(layout, whole, per_row, stores_together=1 << pinned(layout.thread_bits) < WARP)
         fewer = [items // 2] * (value_of(length) <= items // 2 * lanes * THREADS)
         more = [items * 2] * (items * 2 * lanes <= tuning.ROW_ELEMENTS[-1])
         chosen = self._chooser.pick("rows.items", [items, *more, *fewer])
