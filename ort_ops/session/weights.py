@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import onnxruntime
@@ -33,14 +33,12 @@ def attach(request: Request, graph: Graph, options: onnxruntime.SessionOptions |
     places: dict[bytes, bytes] = {}
     if options is not None and origin and tensors and not is_told:
         if request.supplies_external_data:
-            folder = origin.parent
-        else:
-            # ONNX Runtime refuses links, and reads from below one folder only.
-            locations = {tensor.record.get(b"location", b"") for tensor in tensors}
-            files = {location: data_files.find(os.fsdecode(location), 0, origin) for location in locations}
+            ort_options.set_entry(options, ort_options.DATA_FOLDER, origin.parent)
+        elif files := _real_files(tensors, origin):
+            # ONNX Runtime reads from below one folder only.
             folder = Path(os.path.commonpath([file.parent for file in files.values()]))
             places = {location: os.fsencode(file.relative_to(folder)) for location, file in files.items()}
-        ort_options.set_entry(options, ort_options.DATA_FOLDER, folder)
+            ort_options.set_entry(options, ort_options.DATA_FOLDER, folder)
 
     @functools.cache
     def source() -> memoryview:
@@ -50,8 +48,15 @@ def attach(request: Request, graph: Graph, options: onnxruntime.SessionOptions |
     def move(tensor: raw_proto.External) -> dict[bytes, bytes] | memoryview:
         location, offset, length = (tensor.record.get(key, b"") for key in (b"location", b"offset", b"length"))
         is_inline = location == _INLINE and offset.isdigit() and length.isdigit()
-        if is_inline and not (places and int(offset) in graph.transient):
+        if is_inline and not (_INLINE in places and int(offset) in graph.transient):
             return source()[int(offset) :][: int(length)]
         return {**tensor.record, b"location": places.get(location, location)}
 
     return raw_proto.relocated(graph.content, move) if tensors else graph.content
+
+
+def _real_files(tensors: Iterable[raw_proto.External], origin: Path) -> dict[bytes, Path]:
+    """By location. ONNX Runtime refuses links."""
+    locations = {tensor.record.get(b"location", b"") for tensor in tensors}
+    files = {location: data_files.find(os.fsdecode(location), 0, origin) for location in locations}
+    return {location: file for location, file in files.items() if not file.is_symlink()}

@@ -12,7 +12,7 @@ LFS_POINTER = b"version https://git-lfs"
 def find(location: str, needed_bytes: int, source: Path) -> Path:
     """The real file, checked to belong to the model at `source` and to be long enough."""
     if location == INLINE:
-        return Path(os.path.realpath(source))
+        return real if (real := source.resolve()).exists() else source  # As under /proc, for a file with no name.
     what = f"External data {location!r} of {str(source)!r}"
     file = Path(os.path.realpath(source.parent / location))
     # In a Hugging Face cache, the model and its data are links into one folder of blobs.

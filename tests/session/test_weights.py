@@ -2,6 +2,7 @@
 
 import os
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -25,11 +26,11 @@ def model_with_weights(padding=0):
     """A region reads `a` and `c`, ORT folds `b`, and a stock node reads `d`. `padding` shifts them all."""
     model = models.parse(f"""g (float[n,{N}] x) => (float[n,{N}] y, float z) {{
         t = Transpose(b) u = Neg(t) p = Add(x, a) q = Add(p, u) r = Add(q, c) y = Abs(r)
-        rows = ReduceMax<keepdims = 0>(x) at = Cast<to = 7>(rows) both = ScatterND(d, corner, rows) z = Det(both)
+        both = Mean(d, x) z = Det(both)
     }}""")
     constant = onnx.helper.make_node("Constant", [], ["c"], value=onnx.numpy_helper.from_array(W))
     model.graph.node.insert(0, constant)
-    arrays = {"a": W, "b": W, "d": np.triu(W, 1) + FEEDS["x"], "corner": np.int64([0, 0])}
+    arrays = {"a": W, "b": W, "d": np.triu(W, 1) + FEEDS["x"]}
     model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in arrays.items())
     model.doc_string = "." * (1 + padding)
     return model
@@ -56,15 +57,28 @@ def test_those_in_the_file_are_read_there_at_any_alignment(tmp_path, providers, 
     onnx.save(model_with_weights(padding), tmp_path / "blob")
     (tmp_path / "snapshot").mkdir()
     (tmp_path / "snapshot" / "m.onnx").symlink_to("../blob")
-    session = ort_ops.InferenceSession(tmp_path / "snapshot" / "m.onnx", providers=providers)
+    session = ort_ops.InferenceSession(tmp_path / "snapshot" / "m.onnx", providers=providers, keep=["Mean"])
     models.assert_same(session.run(None, FEEDS), EXPECTED)
     assert inline_in(session) == 1
 
 
 @fusing
+@pytest.mark.parametrize("name", ["a..b.onnx", "a\\b ü.onnx", "\udcff.onnx", "hard link", "memory"])
+def test_the_file_may_have_any_name_or_none(tmp_path, providers, name):
+    path, content = tmp_path / name, model_with_weights().SerializeToString()
+    with open(os.memfd_create("model"), "wb") as unnamed:
+        if name == "memory":
+            path = Path(f"/proc/self/fd/{unnamed.fileno()}")
+        path.write_bytes(content)
+        if name == "hard link":
+            os.link(path, tmp_path / "other")
+        models.assert_same(ort_ops.InferenceSession(path, providers=providers).run(None, FEEDS), EXPECTED)
+
+
+@fusing
 def test_one_that_a_stock_node_reads_outlasts_the_file(tmp_path, providers):
     onnx.save(model_with_weights(), path := tmp_path / "m.onnx")
-    session = ort_ops.InferenceSession(path, providers=providers)
+    session = ort_ops.InferenceSession(path, providers=providers, keep=["Mean"])
     with path.open("r+b") as file:
         file.write(bytes(path.stat().st_size))
     models.assert_same(session.run(["z"], FEEDS), EXPECTED[1:])
