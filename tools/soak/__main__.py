@@ -6,7 +6,7 @@ import time
 import traceback
 
 from ort_ops.cuda.cupy_arrays import why_unusable
-from tests.soak import architectures, archives, engines, general, large, malformed, memory, plans, threads
+from tests.soak import architectures, archives, engines, folders, general, large, malformed, memory, plans, threads
 from tools.soak import sanitizers
 
 # Each check's default size, what that counts, and how it is called.
@@ -20,6 +20,8 @@ CHECKS = {
     "plans": (300, "random regions, on the emulator", lambda size, device: plans.check(size)),
     "general": (300, "random regions, by their general plans", lambda size, device: general.check(size)),
     "malformed": (50_000, "random nodes, on the CPU", lambda size, device: malformed.check(size)),
+    "folders": (100, "random models, compiled", folders.check_models),
+    "refusals": (1000, "random regions, with no Python", lambda size, device: folders.check_regions(size)),
     "archives": (2_000_000, "damaged compiled libraries, under ASan", lambda size, device: archives.check(size)),
     "architectures": (None, "NVRTC only", lambda size, device: architectures.check()),
     "memcheck": (None, "the GPU tests", lambda size, device: sanitizers.check_kernels("memcheck")),
@@ -27,7 +29,7 @@ CHECKS = {
     "asan": (None, "ASan and UBSan, on the CPU", lambda size, device: sanitizers.check_bridge()),
 }
 GROUPS = {"compute-sanitizer": ["memcheck", "racecheck"]}
-ON_A_DEVICE = {*GROUPS, "threads", "runs", "sessions", "engines", "engine-runs", "large", "memcheck", "racecheck"}
+ON_A_DEVICE = {"folders", *GROUPS, "threads", "runs", "sessions", "engines", "engine-runs", "large", "memcheck", "racecheck"}
 
 
 def main():
