@@ -145,6 +145,7 @@ def compile_folder(
     dims: Dims = None,
     shapes: Shapes = None,
     specialise: Annotated[bool, typer.Option(help="Add kernels for the given sizes, and for likely ones.")] = True,
+    tune: Annotated[bool, typer.Option("--tune", help="Time the kernels for the given sizes on this GPU.")] = False,
     tf32: Annotated[bool, typer.Option(help="Let float32 products use TensorFloat-32, as CUDA sessions do.")] = True,
     verbose: Verbose = False,
     imports: Imports = None,
@@ -163,6 +164,7 @@ def compile_folder(
             keep=keep or (),
             sizes=feeds.fixed_sizes(fix),
             specialise=specialise,
+            tune=tune,
             tf32=tf32,
             progress=progress,
         )

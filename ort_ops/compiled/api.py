@@ -5,18 +5,19 @@ import os
 import zlib
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from ort_ops import dtypes, ops, shapes
+from ort_ops import dtypes, ops, shapes, stock_ort
 from ort_ops.compiled import archive, bodies, building, cards, folder
 from ort_ops.compiled.building import Key, Progress
 from ort_ops.cuda import nvrtc
 from ort_ops.custom import definition
 from ort_ops.custom.cuda_source import CudaOp
 from ort_ops.custom.launches import UserKernels
-from ort_ops.errors import InvalidModel
+from ort_ops.errors import InvalidInput, InvalidModel
 from ort_ops.graph import editing, inlining
 from ort_ops.graph.bodies import op_of
 from ort_ops.ops import names
@@ -28,6 +29,7 @@ from ort_ops.rewrite.engines import for_engine
 from ort_ops.runtime import engines as engine_nodes
 from ort_ops.runtime import native
 from ort_ops.runtime.bridge.library import library, library_path
+from ort_ops.session import InferenceSession
 from ort_ops.storage import files
 
 _DOMAIN = "ort_ops.compiled."
@@ -45,6 +47,7 @@ def compile(
     keep: Collection[str] = (),
     sizes: Mapping[str, int] | None = None,
     specialise: bool = True,
+    tune: bool = False,
     tf32: bool = True,
     progress: Progress | None = None,
 ) -> Report:
@@ -57,13 +60,16 @@ def compile(
         architectures: Such as ["sm_80", "sm_90"]. By default this machine's GPU, or else sm_80, sm_86 and sm_90.
         example_inputs: Arrays by input name. Their shapes get specialised kernels, beside those that are guessed.
         specialise: False leaves only the general kernels, and lets no algorithm change once sizes recur.
+        tune: Times the schedules for `example_inputs` on this machine's GPU, as `InferenceSession.warm` does.
         tf32: The CUDA provider's `use_tf32`, which a compiled model cannot ask for.
         progress: Hears what is being done, how much of it is, and how much there is.
     """
     if not isinstance(model, str | os.PathLike):
         raise TypeError(f"compile takes a model's path, not a {type(model).__name__}. Save the model first.")
+    if tune and not (specialise and example_inputs):
+        raise InvalidInput("Tuning chooses among the specialised kernels for given sizes. Give example inputs.")
     library()
-    codes, progress = cards.codes_for(architectures), progress or (lambda *_: None)
+    codes, progress = cards.codes_for(architectures, tune), progress or (lambda *_: None)
     with folder.replacing(Path(output), Path(model)) as partial:
         progress("Rewriting", 0, 1)
         target = Target(codes[-1].architecture, tf32, timed=specialise)
@@ -71,6 +77,9 @@ def compile(
             model, target, example_inputs=example_inputs, repair=repair, keep=keep, sizes=sizes
         )
         _refuse_python(state, with_source=False)
+        if tune and example_inputs:
+            progress("Tuning", 0, 1)
+            _tune(model, example_inputs, tf32, repair=repair, keep=keep, sizes=sizes)
         keys = {name: (op, inputs) for name, op, inputs in described}
         reasons = {node: why for node in _ours(state) if (why := _why_unknown(state, node, node.name in keys))}
         wanted = dict.fromkeys(keys[str(node.name)] for node in _ours(state) if node not in reasons)
@@ -91,6 +100,15 @@ def compile(
         )
         _write(state.model, {node: each.name for node, each in operators.items()}, content, model, partial, progress)
     return state.report
+
+
+def _tune(model: files.PathLike, feeds: Mapping[str, np.ndarray], tf32: bool, **steering: Any) -> None:
+    """A session leaves the winners in the cache."""
+    providers = [(stock_ort.CUDA, {"use_tf32": int(tf32)})]
+    try:
+        InferenceSession(model, None, providers, example_inputs=feeds, enable_fallback=0, **steering).warm(feeds)
+    except stock_ort.ERRORS as error:
+        raise InvalidInput(f"The model cannot be tuned, since it does not run on the example inputs: {error}") from None
 
 
 def _ours(state: State) -> list[ir.Node]:

@@ -49,7 +49,9 @@ def build(keys: Sequence[Key], codes: Sequence[Code], specialise: bool, progress
             try:
                 shelves = [
                     archive.Shelf(
-                        guesses.likely_plans(op, inputs, code.card) if specialise and not code.is_ptx else [],
+                        guesses.likely_plans(op, inputs, code.card, code.tuned_on)
+                        if specialise and not code.is_ptx
+                        else [],
                         completed(code.card).plans,
                         completed(code.card).refusals,
                     )
@@ -63,7 +65,9 @@ def build(keys: Sequence[Key], codes: Sequence[Code], specialise: bool, progress
             for code, shelf in zip(codes, shelves, strict=True):
                 for kernel in shelf.kernels():
                     if (code, kernel) not in started:
-                        started[code, kernel] = pool.submit(compiler.cubin, kernel.source, *code[1:])
+                        started[code, kernel] = pool.submit(
+                            compiler.cubin, kernel.source, code.architecture, code.is_ptx
+                        )
         images: dict[tuple[Code, KernelSource], bytes] = {}
         errors: dict[tuple[Code, KernelSource], CompileError] = {}
         for number, (kernel_of, future) in enumerate(started.items()):

@@ -24,9 +24,10 @@ class Code(NamedTuple):
     card: Card
     architecture: int
     is_ptx: bool
+    tuned_on: Card | None = None
 
 
-def codes_for(names: Sequence[str] | None) -> list[Code]:
+def codes_for(names: Sequence[str] | None, tuned: bool = False) -> list[Code]:
     """In the order that the library tries them. By default they are for this machine's GPU, or for common ones."""
     local = None if driver.why_unusable() else driver.gpu(0).card
     if names is None:
@@ -35,6 +36,9 @@ def codes_for(names: Sequence[str] | None) -> list[Code]:
         raise InvalidInput(f"architectures is {names!r}. Give a list such as ['sm_80', 'sm_90'].")
     architectures = sorted(set(map(_architecture, names)), reverse=True)
 
+    if tuned and not (local and local.architecture in architectures):
+        raise InvalidInput(f"Tuning needs a GPU to compile for: {driver.why_unusable() or 'this one is left out.'}")
+
     def card(architecture: int) -> Card:
         count = _MULTIPROCESSORS.get(architecture, _USUAL_MULTIPROCESSORS)
         is_local = local and local.architecture == architecture
@@ -42,7 +46,8 @@ def codes_for(names: Sequence[str] | None) -> list[Code]:
 
     oldest = architectures[-1]
     portable = Code(card(oldest if oldest < 80 else _PLAINEST), oldest, True)
-    return [*(Code(card(each), each, False) for each in architectures), portable]
+    timed = {local.architecture: local} if local and tuned else {}
+    return [*(Code(card(each), each, False, timed.get(each)) for each in architectures), portable]
 
 
 def _architecture(name: str) -> int:

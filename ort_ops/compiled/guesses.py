@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ort_ops.cuda import contests
 from ort_ops.errors import CompileError, InvalidInput
 from ort_ops.ops import Op
 from ort_ops.plan import description, signature
@@ -22,17 +23,21 @@ _MOST_FREE_SIZES = 3
 _MOST_KERNELS, _MOST_PLANS = 24, 32  # Of one stage.
 
 
-def likely_plans(op: Op, inputs: Descriptions, card: Card) -> list[Plan]:
-    """The first is for the typical sizes, which are the user's if any were given."""
+def likely_plans(op: Op, inputs: Descriptions, card: Card, tuned_on: Card | None = None) -> list[Plan]:
+    """The first is for the typical sizes, which are the user's if any were given.
+
+    They take the choices that won their contests on the card `tuned_on`.
+    """
     is_fixed = all(isinstance(dim, int) for dim in description.dims_of(inputs))
-    usual = usual_inputs(op, inputs, card) if op.specialises and not is_fixed else None
+    usual = usual_inputs(op, inputs, card) if op.specialises and (tuned_on or not is_fixed) else None
     plans: list[Plan] = []
     for words in _likely_calls(usual) if usual else ():
         if len(plans) == _MOST_PLANS or len({each for plan in plans for each in plan.kernels}) >= _MOST_KERNELS:
             break
         if not any(fits(plan, words) for plan in plans):
             with contextlib.suppress(InvalidInput, CompileError):  # Guessed sizes need not be valid together.
-                plans.append(record(op, words, card))
+                winner = tuned_on and contests.enter(op, words, tuned_on, with_rivals=False).choices[0]
+                plans.append(record(op, words, card, choices=winner))
     return plans
 
 

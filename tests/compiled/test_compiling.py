@@ -1,5 +1,6 @@
 """`compile` and its command: what they write, what they leave to stock kernels, and what they refuse."""
 
+import json
 import os
 from unittest import mock
 
@@ -8,13 +9,16 @@ import onnx
 import pytest
 
 import ort_ops
-from ort_ops.compiled import building
+from ort_ops.compiled import archive, building
 from ort_ops.compiled.guesses import fits
-from ort_ops.cuda import compiler
+from ort_ops.cuda import cache, compiler, contests, driver
 from ort_ops.errors import CompileError, FileError, InvalidInput, InvalidModel
 from ort_ops.ops.fused import HOST_SLOTS
+from ort_ops.passes.state import Target
 from ort_ops.plan.recording import record
 from ort_ops.plan.signature import TensorSpec
+from ort_ops.rewrite.engines import for_engine
+from ort_ops.schedule.card import H100
 from tests.support import compiled, cuda_ops, engines, models, user_ops  # noqa: F401 (they define operators)
 from tests.support.command import ort_ops_command
 from tests.support.kernels import words_of
@@ -159,3 +163,27 @@ def test_given_and_guessed_sizes_have_the_plans_that_a_session_would_make(tmp_pa
             next(plan for plan in shelf.specialised if fits(plan, words)).kernels
             == record(op, words, code.card).kernels
         )
+
+
+def test_tuning_takes_the_winner_of_a_sessions_contest(tmp_path, monkeypatch):
+    monkeypatch.setenv("ORT_OPS_CACHE_DIR", str(tmp_path / "cache"))
+    model = models.parse("g (float[n] x) => (float[n] y) { a = Neg(x)  y = Abs(a) }")
+    x, card = np.zeros(1 << 24, np.float32), H100._replace(multiprocessors=114)
+    with pytest.raises(InvalidInput, match="Give example inputs"):
+        compiled.compiled(model, tmp_path / "out", specialise=True, tune=True)
+    ((_, op, _),) = for_engine(tmp_path / "out.onnx", Target(90))[1]
+    contest = contests.enter(op, words_of(op, [*[None] * HOST_SLOTS, x]), card, with_rivals=True)
+
+    def warm(feeds):
+        cache.write(f"{contest.key}.choice", json.dumps(contest.choices[-1]).encode())
+
+    with (
+        mock.patch.object(driver, "why_unusable", lambda: None),
+        mock.patch.object(driver, "gpu", lambda ordinal: mock.Mock(card=card)),
+        mock.patch("ort_ops.compiled.api.InferenceSession", lambda *_, **__: mock.Mock(warm=warm)),
+        mock.patch.object(compiler, "cubin", lambda *_: b""),
+        mock.patch.object(archive, "contents", side_effect=archive.contents) as written,
+    ):
+        compiled.compiled(model, tmp_path / "out", example_inputs={"x": x}, specialise=True, tune=True)
+    first = written.call_args.args[-1][0].shelves[0].specialised[0]
+    assert first.kernels == contest.plans[-1].kernels != contest.plans[0].kernels

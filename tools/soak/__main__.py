@@ -29,7 +29,18 @@ CHECKS = {
     "asan": (None, "ASan and UBSan, on the CPU", lambda size, device: sanitizers.check_bridge()),
 }
 GROUPS = {"compute-sanitizer": ["memcheck", "racecheck"]}
-ON_A_DEVICE = {"folders", *GROUPS, "threads", "runs", "sessions", "engines", "engine-runs", "large", "memcheck", "racecheck"}
+ON_A_DEVICE = {
+    "folders",
+    *GROUPS,
+    "threads",
+    "runs",
+    "sessions",
+    "engines",
+    "engine-runs",
+    "large",
+    "memcheck",
+    "racecheck",
+}
 
 
 def main():
