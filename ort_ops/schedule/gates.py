@@ -40,11 +40,12 @@ def take_apart(score: Scalar, product: Scalar, heads: Collection[Node]) -> Parts
     """`score` is computed from `product`. Only what is the same for all `heads` becomes a gate."""
     walk = _Walk(score, product, heads)
     rest, factor = walk.opened(score, 1.0)
+    final = walk.final and rest is product  # A finite bias may be so low that a kernel's scaling overflows.
     if not walk.gates:
-        return Parts(None, rest, factor, walk.final)
+        return Parts(None, rest, factor, final)
     is_open = _all([gate.open for gate in walk.gates])
     plain = _all([call(_BOOL, "bit_or", gate.open, gate.shut) for gate in walk.gates])
-    return Parts(Gate(is_open, _all([plain, _not(is_open)])), rest, factor, walk.final)
+    return Parts(Gate(is_open, _all([plain, _not(is_open)])), rest, factor, final)
 
 
 def single(value: Scalar) -> Scalar:

@@ -87,6 +87,16 @@ def test_rows_that_the_lowest_number_masks_wholly_see_every_key(machine):
 
 
 @on_kernels
+def test_a_mask_for_each_head_may_hold_the_lowest_float32(machine):
+    layer, shown = Layer(1, 70, 130, dtype=SINGLE), np.ones((2, 70, 1), bool)
+    shown[1, 3] = False
+
+    _, result = check(machine, *layer.build(lambda r, x: r.Where(shown, x, np.finfo(SINGLE).min)))
+
+    np.testing.assert_allclose(result[0, 3, 1], layer.v[0].mean(0), atol=1e-3)
+
+
+@on_kernels
 @pytest.mark.parametrize("guarded", [False, True])
 def test_rows_that_minus_infinity_masks_wholly_are_nan_unless_guarded(machine, guarded):
     layer = Layer(2, 70, 270)
