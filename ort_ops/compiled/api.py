@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import zlib
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -185,15 +184,11 @@ def _write(
     blank = _DOMAIN + os.urandom(_DIGEST_LENGTH // 2).hex()
     bodies.move(model, nodes, blank)
     proto = files.to_proto(model)
-    written = files.save(proto, to / folder.MODEL, source, lambda done, total: progress("Writing", done, total))
-    parts = written[0].read_bytes().split(blank.encode())
-    digest = hashlib.sha256(b"".join([content, *parts]))
-    for weights in written[1:]:
-        with weights.open("rb") as file:
-            while chunk := file.read(16 << 20):
-                digest.update(zlib.crc32(chunk).to_bytes(4, "little"))
+    path, weights, made = to / folder.MODEL, to / folder.WEIGHTS, to / folder.LIBRARY
+    files.save(proto, path, source, lambda done, total: progress("Writing", done, total), data_name=weights.name)
+    parts = path.read_bytes().split(blank.encode())
+    digest = hashlib.sha256(b"".join([content, archive.fingerprint(weights), *parts]))
     domain = _DOMAIN + digest.hexdigest()[:_DIGEST_LENGTH]
-    stored = domain.encode().join(parts)
-    written[0].write_bytes(stored)
-    (to / folder.LIBRARY).write_bytes(Path(library_path()).read_bytes() + archive.sealed(domain, stored, content))
-    (to / folder.LIBRARY).chmod(to.stat().st_mode & 0o777)
+    path.write_bytes(domain.encode().join(parts))
+    made.write_bytes(archive.sealed(Path(library_path()).read_bytes(), archive.head(domain, path, weights) + content))
+    made.chmod(to.stat().st_mode & 0o777)

@@ -1,8 +1,10 @@
 """Writes what follows the runtime in a compiled library. runtime/bridge/archive.c reads it, as docs/format.md says."""
 
+import os
 import struct
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from ort_ops.compiled.cards import Code
@@ -11,8 +13,9 @@ from ort_ops.plan.program import KernelSource, Plan
 
 VERSION = 1
 TRAILER = struct.Struct("<QQQ8s")
-"""The size of the content in bytes, its CRC-32, the version, and `MAGIC`."""
+"""The size of the archive in bytes, the CRC-32 of all before this, the version, and `MAGIC`."""
 MAGIC = b"ort_ops\0"
+_SAMPLES, _SAMPLE_BYTES = 256, 64 << 10  # As in archive.h.
 
 
 class Stage(NamedTuple):
@@ -50,15 +53,28 @@ class Card(NamedTuple):
 
 
 def contents(cuda_version: int, stages: Sequence[Stage], operators: Sequence[Operator], cards: Sequence[Card]) -> bytes:
-    """All that does not depend on the model's file."""
+    """All that does not depend on the model's files."""
     parts = map(_stage, stages), map(_operator, operators), map(_card, cards)
     return _words(cuda_version) + b"".join(map(_list, parts))
 
 
-def sealed(domain: str, model: bytes, content: bytes) -> bytes:
-    """The archive, for the file `model`."""
-    whole = _text(domain) + _words(len(model), zlib.crc32(model)) + content
-    return whole + TRAILER.pack(len(whole), zlib.crc32(whole), VERSION, MAGIC)
+def fingerprint(path: Path) -> bytes:
+    """The size and the CRC-32 of a file, of which at most 16 MiB are read. Zeros if it is not there."""
+    size_bytes, checksum = path.stat().st_size if path.exists() else 0, 0
+    with open(path if size_bytes else os.devnull, "rb") as file:
+        for start in range(0, size_bytes, max(-(-size_bytes // _SAMPLES), _SAMPLE_BYTES)):
+            file.seek(start)
+            checksum = zlib.crc32(file.read(_SAMPLE_BYTES), checksum)
+    return _words(size_bytes, checksum)
+
+
+def head(domain: str, model: Path, weights: Path) -> bytes:
+    return _text(domain) + fingerprint(model) + fingerprint(weights)
+
+
+def sealed(runtime: bytes, archive: bytes, version: int = VERSION) -> bytes:
+    """The whole library. An archive is a head, and then the contents."""
+    return runtime + archive + TRAILER.pack(len(archive), zlib.crc32(runtime + archive), version, MAGIC)
 
 
 def _stage(stage: Stage) -> bytes:

@@ -1,13 +1,12 @@
 """Where a compiled folder loads, and where it is refused."""
 
 import shutil
-import zlib
 
 import numpy as np
 import pytest
 
 import ort_ops
-from ort_ops.compiled import archive
+from ort_ops.compiled.archive import VERSION, sealed
 from tests.support import compiled, engines, models, old_runtime, user_ops
 
 
@@ -112,24 +111,21 @@ def test_a_card_or_a_driver_that_it_has_no_code_for_is_refused(properties, messa
         compiled.session_of(folder)
 
 
-def sealed(content, version=archive.VERSION):
-    return content + archive.TRAILER.pack(len(content), zlib.crc32(content), version, archive.MAGIC)
-
-
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda content: b"", "holds no compiled model"),
-        (lambda content: sealed(content)[:-100], "holds no compiled model"),
-        (lambda content: sealed(content).replace(b"\x7fELF", b"\x7fELG", 1), "it is damaged"),
-        (lambda content: sealed(content, archive.VERSION + 1), "its format is newer"),
-        (lambda content: sealed(content[:-64]), "ends early|out of range"),
-        (lambda content: sealed(content + bytes(8)), "goes on after its end"),
+        (lambda runtime, content: runtime, "holds no compiled model"),
+        (lambda runtime, content: sealed(runtime, content)[:-100], "holds no compiled model"),
+        (lambda runtime, content: sealed(runtime, content).replace(b"Engine_0", b"Engine_9"), "it is damaged"),
+        (lambda runtime, content: sealed(runtime, content).replace(b"nvidia-smi", b"nvidia-sma"), "it is damaged"),
+        (lambda runtime, content: sealed(runtime, content, VERSION + 1), "its format is newer"),
+        (lambda runtime, content: sealed(runtime, content[:-64]), "ends early|out of range"),
+        (lambda runtime, content: sealed(runtime, content + bytes(8)), "goes on after its end"),
     ],
 )
 def test_a_damaged_or_newer_library_is_refused(damage, message, folder):
     runtime, content, _ = compiled.split_library(folder)
-    (folder / "libort_ops.so").write_bytes(runtime + damage(content))
+    (folder / "libort_ops.so").write_bytes(damage(runtime, content))
     with pytest.raises(Exception, match=rf"cannot use .*libort_ops\.so'.*({message})"):
         compiled.session_of(folder)
 
@@ -153,3 +149,18 @@ def test_a_norm_that_was_spelled_out_runs_from_its_body(stock, tmp_path):
     compiled.compiled(model, tmp_path / "out")
     assert b"SimplifiedLayerNormalization" in (tmp_path / "out/model.onnx").read_bytes()
     engines.assert_close(stock(tmp_path / "out/model.onnx", feeds), stock(model, feeds))
+
+
+@pytest.mark.parametrize("rows", [4096, 70_000])
+def test_other_weights_are_refused_whether_they_are_read_whole_or_sampled(rows, tmp_path):
+    table = np.zeros((rows, 64), np.float32)
+    model = engines.model_of("g (int64[2] x) => (float[2, 64] y) { a = Gather(w, x)  y = Neg(a) }", w=table)
+    compiled.compiled(model, tmp_path / "out")
+    folder = compiled.for_emulator(tmp_path / "out", tmp_path / "copy")
+    compiled.session_of(folder)
+    changed = table.copy()
+    changed[rows // 2 :: 50, 0] = 1
+    for weights in (changed, table[:-1]):
+        weights.tofile(folder / "model.onnx.data")
+        with pytest.raises(Exception, match="the weights beside it are damaged"):
+            compiled.session_of(folder)

@@ -147,11 +147,11 @@ def for_emulator(folder, to, names=NAMES):
     """A copy of the folder, with a library that this process has not loaded."""
     installed()
     shutil.copytree(folder, to)
-    content = (to / "libort_ops.so").read_bytes()
+    runtime, content, version = split_library(to)
     for old, new in names.items():
-        assert content.count(old) == 1
-        content = content.replace(old, new)
-    (to / "libort_ops.so").write_bytes(content)
+        assert runtime.count(old) == 1
+        runtime = runtime.replace(old, new)
+    (to / "libort_ops.so").write_bytes(archive.sealed(runtime, content, version))
     return to
 
 

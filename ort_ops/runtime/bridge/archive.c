@@ -94,6 +94,11 @@ static Numbers numbers(Reader* reader, uint64_t most) {
   return (Numbers){reader->fault ? 0 : count, first};
 }
 
+static Fingerprint fingerprint(Reader* reader) {
+  const uint64_t size_bytes = number(reader, INT64_MAX);
+  return (Fingerprint){size_bytes, number(reader, UINT32_MAX)};
+}
+
 typedef struct {
   size_t outputs, kernels;
   bool refuses;
@@ -191,8 +196,8 @@ const char* read_archive(Archive* archive, const int64_t* words, size_t count) {
   Reader whole = {words, words + count, archive}, *reader = &whole;
   *archive = (Archive){0};
   archive->domain = text(reader);
-  archive->model_bytes = number(reader, INT64_MAX);
-  archive->model_checksum = number(reader, UINT32_MAX);
+  archive->model = fingerprint(reader);
+  archive->weights = fingerprint(reader);
   archive->cuda_version = number(reader, INT32_MAX);
 #define READ_EACH(list, list_count, read)                                        \
   archive->list_count = count_of(reader);                                        \

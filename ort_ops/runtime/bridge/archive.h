@@ -7,11 +7,17 @@
 
 enum { ARCHIVE_VERSION = 1 };
 
-// The last bytes of the file.
+// The last bytes of the file. The size is the archive's, and the checksum covers the runtime too.
 typedef struct {
   uint64_t size_bytes, checksum, version;
   char magic[8];
 } Trailer;
+
+// Of a file beside the library. A large one is only sampled, since reading it all would slow every start.
+enum { SAMPLES = 256, SAMPLE_BYTES = 64 << 10 };
+typedef struct {
+  uint64_t size_bytes, checksum;
+} Fingerprint;
 
 typedef struct {
   size_t count;
@@ -59,7 +65,7 @@ typedef struct {
 
 typedef struct {
   const char* domain;
-  uint64_t model_bytes, model_checksum;
+  Fingerprint model, weights;
   int cuda_version;
   size_t stage_count, operator_count, card_count;
   StoredStage* stages;

@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const char MODEL[] = "model.onnx", ON_GPU[] = "CUDAExecutionProvider", ON_CPU[] = "CPUExecutionProvider";
+static const char ON_GPU[] = "CUDAExecutionProvider", ON_CPU[] = "CPUExecutionProvider";
 
 typedef struct Compiled Compiled;
 
@@ -47,19 +47,27 @@ bool say(Message* message, const char* format, ...) {
   return false;
 }
 
+static uint32_t checksum_of_part(uint32_t sum, FILE* file, off_t start, size_t size_bytes) {
+  char chunk[1 << 14];
+  if (fseeko(file, start, SEEK_SET)) return sum;
+  for (size_t got; (got = fread(chunk, 1, size_bytes < sizeof chunk ? size_bytes : sizeof chunk, file)); size_bytes -= got) sum = checksum(sum, chunk, got);
+  return sum;
+}
+
 static const char* read_file(FILE* file, const Archive** found) {
   Trailer trailer = {0};
   if (fseeko(file, -(off_t)sizeof trailer, SEEK_END) || !fread(&trailer, sizeof trailer, 1, file)) return "it cannot be read";
-  const char* fault = check_trailer(&trailer, ftello(file));
+  const off_t file_bytes = ftello(file);
+  const char* fault = check_trailer(&trailer, file_bytes);
   if (fault) return fault;
   for (const Compiled* each = met; each; each = each->next) {
     if (!memcmp(&each->trailer, &trailer, sizeof trailer)) return *found = &each->archive, NULL;
   }
   Compiled* compiled = calloc(1, sizeof(Compiled) + trailer.size_bytes);
   if (!compiled) return "there is no memory for it";
-  const bool is_whole = !fseeko(file, -(off_t)(sizeof trailer + trailer.size_bytes), SEEK_END) &&
-                        fread(compiled->words, 1, trailer.size_bytes, file) == trailer.size_bytes &&
-                        checksum(0, compiled->words, trailer.size_bytes) == trailer.checksum;
+  const uint32_t of_runtime = checksum_of_part(0, file, 0, file_bytes - sizeof trailer - trailer.size_bytes);
+  const bool is_whole = fread(compiled->words, 1, trailer.size_bytes, file) == trailer.size_bytes &&
+                        checksum(of_runtime, compiled->words, trailer.size_bytes) == trailer.checksum;
   if ((fault = is_whole ? read_archive(&compiled->archive, compiled->words, trailer.size_bytes / 8) : "it is damaged")) {
     close_archive(&compiled->archive);
     free(compiled);
@@ -71,17 +79,25 @@ static const char* read_file(FILE* file, const Archive** found) {
   return NULL;
 }
 
-// Another model names another domain, so ONNX Runtime would run its bodies, slowly and without a word.
-static const char* check_model_beside(const char* library, const Archive* archive) {
-  const char* name = strrchr(library, '/');
-  char path[strlen(library) + sizeof MODEL], chunk[1 << 14];
-  snprintf(path, sizeof path, "%.*s%s", name ? (int)(name + 1 - library) : 0, library, MODEL);
-  FILE* file = fopen(path, "rbe");
-  if (!file) return NULL;  // A server may keep its libraries apart from its models.
-  uint64_t size_bytes = 0, sum = 0;
-  for (size_t got; size_bytes <= archive->model_bytes && (got = fread(chunk, 1, sizeof chunk, file)); size_bytes += got) sum = checksum(sum, chunk, got);
+// A file that is not there passes: a server may keep its libraries apart from its models.
+static bool is_as_compiled(const char* library, const char* name, Fingerprint expected) {
+  const char* end = strrchr(library, '/');
+  char path[strlen(library) + strlen(name) + 1];
+  snprintf(path, sizeof path, "%.*s%s", end ? (int)(end + 1 - library) : 0, library, name);
+  FILE* file = expected.size_bytes ? fopen(path, "rbe") : NULL;
+  if (!file) return true;
+  const bool has_size = !fseeko(file, 0, SEEK_END) && (uint64_t)ftello(file) == expected.size_bytes;
+  const uint64_t spread = (expected.size_bytes + SAMPLES - 1) / SAMPLES, step = spread > SAMPLE_BYTES ? spread : SAMPLE_BYTES;
+  uint32_t sum = 0;
+  for (uint64_t start = 0; has_size && start < expected.size_bytes; start += step) sum = checksum_of_part(sum, file, start, SAMPLE_BYTES);
   fclose(file);
-  return size_bytes == archive->model_bytes && sum == archive->model_checksum ? NULL : "the model.onnx beside it is damaged, or is not the one that it was compiled with";
+  return has_size && sum == expected.checksum;
+}
+
+// Another model names another domain, so ONNX Runtime would run its bodies, slowly and without a word.
+static const char* check_files_beside(const char* library, const Archive* archive) {
+  if (!is_as_compiled(library, "model.onnx", archive->model)) return "the model.onnx beside it is damaged, or is not the one that it was compiled with";
+  return is_as_compiled(library, "model.onnx.data", archive->weights) ? NULL : "the weights beside it are damaged, or are another model's";
 }
 
 static bool read_own_file(Message* why_not) {
@@ -93,7 +109,7 @@ static bool read_own_file(Message* why_not) {
   if (file) fclose(file);
   // ONNX Runtime unloads a library with the last options that hold it, but our threads and kernels live on.
   if (archive) dlopen(self.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_NODELETE);
-  if (archive) fault = check_model_beside(self.dli_fname, archive);
+  if (archive) fault = check_files_beside(self.dli_fname, archive);
   return !fault || say(why_not, "ort_ops cannot use '%s': %s. Run `ort-ops compile` again, and copy the folder whole.", self.dli_fname, fault);
 }
 
