@@ -1,7 +1,12 @@
 """Products through cuBLASLt, or the emulator's stand-in for it."""
 
+import ctypes
 import functools
 import random
+import subprocess
+import sys
+import time
+from pathlib import Path
 from unittest import mock
 
 import ml_dtypes
@@ -14,6 +19,7 @@ from ort_ops.plan.recording import record
 from ort_ops.runtime.bridge.library import library
 from ort_ops.runtime.execute import run_numpy
 from ort_ops.schedule.card import H100
+from tests.support import emulator
 from tests.support.kernels import on_kernels, run_kernels, words_of
 from tests.support.products import assert_close, library_counts, normal, product_of
 
@@ -264,6 +270,14 @@ def run_rows(rows, columns, **attributes):
     assert_close(run_kernels("emulator", op, inputs), run_numpy(op, inputs))
 
 
+def time_anew(rows, columns, timed=True):
+    library().bridge_warm_libraries(True)
+    try:
+        run_rows(rows, columns, timed=timed)
+    finally:
+        library().bridge_warm_libraries(False)
+
+
 def test_the_heuristics_are_asked_once_for_a_range_of_rows(counts):
     before = counts.heuristics
 
@@ -276,13 +290,49 @@ def test_the_heuristics_are_asked_once_for_a_range_of_rows(counts):
 @pytest.mark.parametrize(("timed", "columns", "expected"), [(True, 112, 2), (False, 120, 0)])
 def test_warming_adopts_the_fastest_algorithm_where_timing_is_allowed(counts, timed, columns, expected):
     counts.slow_algorithms = 0b011
-    library().bridge_warm_libraries(True)
     try:
-        run_rows(3, columns, timed=timed)
+        time_anew(3, columns, timed)
     finally:
-        library().bridge_warm_libraries(False)
         counts.slow_algorithms = 0
 
     run_rows(3, columns, timed=timed)
 
     assert counts.last_algorithm == expected
+
+
+def test_timing_is_tried_again_once_the_card_is_quiet(counts):
+    disturbed = ctypes.c_long.in_dll(emulator.gpu().library, "disturbed_timings")
+    disturbed.value, counts.slow_algorithms = 41, 0b011  # The first attempt takes 10 rounds of 4 timings.
+    try:
+        time_anew(3, 128)
+        deadline = time.monotonic() + 60
+        while disturbed.value and time.monotonic() < deadline:
+            time.sleep(0.01)
+        time_anew(3, 136)  # Jobs run one at a time.
+        run_rows(3, 128, timed=True)
+    finally:
+        disturbed.value = counts.slow_algorithms = 0
+
+    assert counts.last_algorithm == 2
+
+
+def test_a_process_and_its_forked_child_end_while_timings_wait():
+    program = """if True:
+        import ctypes, os, sys
+        from ort_ops.runtime.bridge.library import library
+        from tests.support import emulator
+        from tests.support.products import normal, product_of
+
+        ctypes.c_long.in_dll(emulator.gpu().library, "disturbed_timings").value = 10**6
+        library().bridge_warm_libraries(True)
+        for rows in range(200, 208):
+            op, *inputs = product_of(lambda r: [normal((rows, 8), "f4"), normal((8, 8), "f4")], timed=True)
+            emulator.run(op, inputs)
+        if child := os.fork():
+            sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        library().bridge_warm_libraries(False)
+        library().bridge_stop_timing()
+        os._exit(0)  # ONNX Runtime's own exit handlers hang in a child.
+    """
+
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60, cwd=Path(__file__).parents[2])

@@ -7,7 +7,9 @@
 #include <string.h>
 #include <time.h>
 
-enum { MOST_WAITING = 128, MOST_REPEATS = 8, FEWEST_ROUNDS = 4, MOST_ROUNDS = 24, HOLD_NANOSECONDS = 200000 };
+enum { MOST_WAITING = 128, MOST_REPEATS = 8, FEWEST_ROUNDS = 4, MOST_ROUNDS = 10, HOLD_NANOSECONDS = 200000 };
+// A job that finds the card busy is tried again, after a pause that doubles each time: for over an hour in all.
+enum { MOST_ATTEMPTS = 16, FIRST_PAUSE_MILLISECONDS = 125 };
 // Like layers make many calls in one run, so it takes this many to show that a size recurs. So does a capture.
 enum { RECURRING_CALLS = 512 };
 // Every element is a small number that is no zero: the card multiplies zeros faster.
@@ -16,17 +18,20 @@ enum { FILL = 0x2d };
 static const double MOST_BYTES = 192 << 20, MOST_OPERATIONS = 1e12;
 // One timing holds about this many operations, in repeats of small work.
 static const double OPERATIONS_A_TIMING = 2e10;
-static const float MARGIN = 0.97f;
+static const float MARGIN = 0.97f, EVENT_ERROR_MILLISECONDS = 0.001f;
 
 struct Bench {
   const Gpu* gpu;
   void *stream, *events[2], *memory;
+  bool was_busy;
 };
 
 typedef struct {
   const Gpu* gpu;
   void (*run)(Bench*, const void*);
-  void* item;
+  void* item;  // Null where there is no job.
+  int attempts;
+  int64_t due_milliseconds;
 } Job;
 
 typedef struct {
@@ -42,7 +47,6 @@ typedef struct {
 
 static atomic_int warming;
 static Job jobs[MOST_WAITING];
-static size_t first_job, job_count;  // The first is the one that is being timed.
 static pthread_t thread;
 static bool has_thread;
 static atomic_bool stopping;
@@ -80,19 +84,19 @@ static bool time_once(const Bench* bench, const Work* work, int number, Candidat
   return true;
 }
 
-// Other work on the card only ever adds to a time. So a rival has to beat the first candidate's best time twice, and
-// that counts only once a second timing has confirmed it. Returns 0 if the card is never quiet enough.
-static int winner_of(const Bench* bench, const Work* work, Candidate* candidates, int count) {
+// Other work on the card only ever adds to a time. So the times count once a second timing has confirmed each best one.
+static int winner_of(Bench* bench, const Work* work, Candidate* candidates, int count) {
   for (int round = 1; round <= MOST_ROUNDS; ++round) {
     int leader = 0;
-    for (int n = 0; n < count; ++n) {
-      if (stopping || (candidates[n].runs && !time_once(bench, work, n, &candidates[n]))) return 0;
-      if (candidates[n].second < candidates[leader].second) leader = n;
+    bool confirmed = round >= FEWEST_ROUNDS;
+    for (Candidate* each = candidates; each < candidates + count; ++each) {
+      if (stopping || (each->runs && !time_once(bench, work, each - candidates, each))) return 0;
+      if (each->second < candidates[leader].second) leader = each - candidates;
+      confirmed &= each->second * MARGIN <= each->best + EVENT_ERROR_MILLISECONDS;
     }
-    if (round >= FEWEST_ROUNDS && candidates[0].second * MARGIN <= candidates[0].best) {
-      return candidates[leader].second < candidates[0].best * MARGIN ? leader : 0;
-    }
+    if (confirmed) return candidates[leader].second < candidates[0].best * MARGIN ? leader : 0;
   }
+  bench->was_busy = true;
   return 0;
 }
 
@@ -106,10 +110,11 @@ int fastest(Bench* bench, int count, double operations, int (*queue)(void*, int,
   return candidates[0].runs ? winner_of(bench, &work, candidates, count) : 0;
 }
 
-static void run_job(const Job* job) {
+// Returns whether the card was too busy.
+static bool run_job(const Job* job) {
   const Gpu* gpu = job->gpu;
   Bench bench = {gpu};
-  if (gpu->cuCtxPushCurrent(gpu->context)) return;
+  if (gpu->cuCtxPushCurrent(gpu->context)) return false;
   gpu->cuThreadExchangeStreamCaptureMode(&(int){RELAXED_CAPTURE});  // Or it would end the captures of other threads.
   if (!gpu->cuStreamCreate(&bench.stream, STREAM_NON_BLOCKING) && !gpu->cuEventCreate(&bench.events[0], EVENT_BLOCKING) &&
       !gpu->cuEventCreate(&bench.events[1], EVENT_BLOCKING)) {
@@ -120,20 +125,39 @@ static void run_job(const Job* job) {
   for (int n = 0; n < 2 && bench.events[n]; ++n) gpu->cuEventDestroy(bench.events[n]);
   if (bench.stream) gpu->cuStreamDestroy(bench.stream);
   gpu->cuCtxPopCurrent(&(void*){NULL});
+  return bench.was_busy;
+}
+
+static int64_t milliseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_REALTIME, &now);
+  return now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
+
+// New jobs come first. The caller holds `lock`.
+static Job* next_job(void) {
+  Job* next = NULL;
+  for (Job* each = jobs; each < jobs + MOST_WAITING; ++each) {
+    if (each->item && (!next || each->due_milliseconds < next->due_milliseconds)) next = each;
+  }
+  return next;
 }
 
 static void* work(void* unused) {
   pthread_mutex_lock(&lock);
   while (!stopping) {
-    if (job_count) {
-      pthread_mutex_unlock(&lock);
-      run_job(&jobs[first_job]);
-      free(jobs[first_job].item);
-      pthread_mutex_lock(&lock);
-      first_job = (first_job + 1) % MOST_WAITING, --job_count;
-      pthread_cond_broadcast(&changed);
-    } else {
+    Job* job = next_job();
+    if (!job) {
       pthread_cond_wait(&changed, &lock);
+    } else if (job->due_milliseconds > milliseconds()) {
+      pthread_cond_timedwait(&changed, &lock, &(struct timespec){job->due_milliseconds / 1000, job->due_milliseconds % 1000 * 1000000});
+    } else {
+      pthread_mutex_unlock(&lock);
+      const bool was_busy = run_job(job);
+      pthread_mutex_lock(&lock);
+      job->due_milliseconds = milliseconds() + (FIRST_PAUSE_MILLISECONDS << job->attempts);
+      if (++job->attempts == MOST_ATTEMPTS || !was_busy) free(job->item), job->item = NULL;
+      pthread_cond_broadcast(&changed);
     }
   }
   pthread_mutex_unlock(&lock);
@@ -152,6 +176,7 @@ EXPORT void bridge_stop_timing(void) {
 // A child of fork has no such thread, and cannot use CUDA.
 static void forget(void) {
   lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+  changed = (pthread_cond_t)PTHREAD_COND_INITIALIZER;  // A broadcast would wait for that thread to wake.
   has_thread = false, stopping = true;
 }
 
@@ -169,9 +194,11 @@ static bool start(void) {
 bool time_later(const Gpu* gpu, void (*job)(Bench*, const void*), const void* item, size_t size_bytes) {
   void* copy = NULL;
   pthread_mutex_lock(&lock);
-  const bool queued = !stopping && job_count < MOST_WAITING && (has_thread || start()) && (copy = malloc(size_bytes));
+  Job* vacant = jobs;
+  while (vacant < jobs + MOST_WAITING && vacant->item) ++vacant;
+  const bool queued = !stopping && vacant < jobs + MOST_WAITING && (has_thread || start()) && (copy = malloc(size_bytes));
   if (queued) {
-    jobs[(first_job + job_count++) % MOST_WAITING] = (Job){gpu, job, memcpy(copy, item, size_bytes)};
+    *vacant = (Job){gpu, job, memcpy(copy, item, size_bytes)};
     pthread_cond_broadcast(&changed);
   }
   pthread_mutex_unlock(&lock);
@@ -181,6 +208,6 @@ bool time_later(const Gpu* gpu, void (*job)(Bench*, const void*), const void* it
 EXPORT void bridge_warm_libraries(bool begins) {
   warming += begins ? 1 : -1;
   pthread_mutex_lock(&lock);
-  while (!begins && job_count && !stopping) pthread_cond_wait(&changed, &lock);
+  for (const Job* job; !begins && !stopping && (job = next_job()) && !job->attempts;) pthread_cond_wait(&changed, &lock);
   pthread_mutex_unlock(&lock);
 }

@@ -22,6 +22,7 @@ static inline uint32_t hash_of(const void* problem, size_t size_bytes) {
 bool recurs(const Gpu* gpu, uint64_t calls, void* stream);
 
 // Has the thread call `job` on a copy of `item`, with the device's context current. False if too many jobs wait.
+// A job whose timings other work disturbed is called again later.
 bool time_later(const Gpu* gpu, void (*job)(Bench*, const void* item), const void* item, size_t size_bytes);
 
 // For a job, once: device memory that lasts until it returns, and holds small floats. Null if that is too much to take.
@@ -31,7 +32,7 @@ void* bench_memory(Bench* bench, size_t size_bytes);
 // `operations`, on a stream, and returns 0 if it could.
 int fastest(Bench* bench, int count, double operations, int (*queue)(void* context, int candidate, void* stream), void* context);
 
-// From a call with `true` to one with `false`, every call recurs. The latter waits for all jobs.
+// From a call with `true` to one with `false`, every call recurs. The latter waits until each job has been tried.
 EXPORT void bridge_warm_libraries(bool begins);
 
 // Ends the thread, for good.

@@ -1,7 +1,6 @@
 // A stand-in for cuBLASLt, which refuses what the library's manual forbids. It is part of driver.cpp.
 
 #include <cmath>
-#include <thread>
 
 extern "C" {
 // For tests to read and set. An algorithm is its number among the heuristics' answers.
@@ -170,7 +169,7 @@ int cublasLtMatmul(void* handle, Operation* given, const float* alpha, char* at_
     if (!in_bounds(workspace, workspace_bytes)) return ILLEGAL_ADDRESS;
     if (operation.epilogue & BIAS && !in_bounds(operation.bias, all[3].layout.rows * bytes(all[3].layout))) return ILLEGAL_ADDRESS;
     if (workspace_bytes) workspace[0] = workspace[workspace_bytes - 1] = 0xa5;
-    if (const long slow = emulator_products.slow_algorithms) std::this_thread::sleep_for(std::chrono::microseconds(slow >> chosen.number & 1 ? 1500 : 0));
+    milliseconds_spent += 1 + (emulator_products.slow_algorithms >> chosen.number & 1);
     return multiply(operation, scales[0], scales[1], all[0], all[1], all[2], all[3]), 0;
   });
 }

@@ -182,7 +182,7 @@ int run(const Descriptor& plan, const Descriptor& pack) {
   if (memory.fault || !lt::in_bounds(workspace, workspace_of(plan))) return memory.fault ?: ILLEGAL_ADDRESS;
   memset(workspace, 0xa5, workspace_of(plan));
   for (size_t n = 0; n < sums.size(); ++n) lt::write(type, result + n * lt::bytes(type), sums[n]);
-  if (emulator_convolutions.slow_engines >> engine & 1) std::this_thread::sleep_for(std::chrono::microseconds(1500));
+  milliseconds_spent += 1 + (emulator_convolutions.slow_engines >> engine & 1);
   return 0;
 }
 

@@ -1,19 +1,20 @@
 // The driver's streams, events and graphs. Work runs as it is queued, unless its stream is being captured.
 
 #include <atomic>
-#include <chrono>
 #include <functional>
 #include <vector>
 
 typedef std::function<int()> Work;  // Returns a status.
 typedef std::vector<Work> Graph;    // A node is its place in this, plus one.
-typedef std::chrono::steady_clock::time_point Event;
+typedef double Event;
 
 namespace {
 
 thread_local void* captured_stream;
 thread_local Graph* captured;
 thread_local size_t last_node;
+// What events read. Only the stand-ins for NVIDIA's libraries take any time.
+thread_local double milliseconds_spent;
 
 }  // namespace
 
@@ -23,6 +24,9 @@ extern "C" {
 struct {
   std::atomic_long direct, captures, updates, replays, graphs;
 } emulator_counts;
+
+// Set by a test: so many timings to come are too long, each by another amount.
+std::atomic_long disturbed_timings;
 
 // Set by a test: the caller's own capture, under which work still runs.
 int capturing;
@@ -78,12 +82,12 @@ int cuLaunchHostFunc(void* stream, void (*function)(void*), void* item) { return
 int cuEventCreate(Event** event, unsigned) { return *event = new Event, 0; }
 int cuEventDestroy_v2(Event* event) { return delete event, 0; }
 int cuEventRecord(Event* event, void* stream) {
-  const Work work = [=] { return *event = std::chrono::steady_clock::now(), 0; };
+  const Work work = [=] { return *event = milliseconds_spent, 0; };
   return captured && stream == captured_stream ? enqueue(stream, work) : work();
 }
 int cuEventQuery(Event* event) { return !event; }
 int cuEventSynchronize(Event* event) { return !event; }
 int cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {
-  return *milliseconds = std::chrono::duration<float, std::milli>(*end - *start).count(), 0;
+  return *milliseconds = *end - *start + (disturbed_timings ? 100 * disturbed_timings-- : 0), 0;
 }
 }
