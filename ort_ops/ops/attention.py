@@ -1,6 +1,7 @@
 """Attention: two matrix products with a softmax between them, and the steps around them, as one stage."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +22,7 @@ from ort_ops.ops.base import HostValue, Op, zeros
 from ort_ops.ops.fused import MAX_DEVICE_INPUTS, Program, as_data
 from ort_ops.ops.standard.formula import Term, term
 from ort_ops.ops.standard.reductions import folded
-from ort_ops.ops.table import Kind
+from ort_ops.ops.table import Kind, Step
 
 HOST_SLOTS = 24
 
@@ -127,26 +128,34 @@ class Attention(Op):
         if self.spreads and not _equal(weights.shape[-1], values.shape[-2]):
             return None
         *outer, _, width = result = _product_shape(weights, values)
-        if not _reshapes_scores(call.program):
-            grid = (*result[:-1], weights.shape[-1])  # Whatever broadcasts the scores can broadcast their factors.
+        steps = _between_products(call.program)
+        if all(map(_keeps_axes, steps.values())):
+            grid = finest = (*result[:-1], weights.shape[-1])  # What broadcasts the scores can broadcast their factors.
         else:
             pairs = [(scores.count, product(grid)), (scores.shape[-1], grid[-1]), (product(outer), product(grid[:-2]))]
             pairs += [(weights.count, product(grid)), *zip(weights.shape[-2:], grid[-2:], strict=True)]
             if not all(_equal(left, right) for left, right in pairs):
                 return None
+            # Where the products see batch and heads as one axis, a mask that is the same for all heads parts them.
+            finest = max([grid, *(trial.shape_of(n) for n in steps if _keeps_axes(steps[n]))], key=len)
+            if not (finest is grid or all(map(assume, map(operator.eq, finest[-2:], grid[-2:])))):
+                finest = grid
         if values.dtype != queries.dtype or is_empty((*grid, *result)):
             return None
         (*batch, rows, columns), size, rank = grid, queries.shape[-1], len(grid)
         keys = maps.transpose(maps.broadcast(keys, (*batch, size, columns)), [*range(rank - 2), rank - 1, rank - 2])
+        factors = maps.broadcast(queries, (*batch, rows, size)), keys, maps.broadcast(values, (*outer, columns, width))
+        parted = finest[:-2]
+        stacked_queries, keys, values = (maps.reshape(each, (*parted, *each.shape[-2:])) for each in factors)
 
         maps.made.clear()
         call.give(1, zeros(maps, values.dtype, result))
         shape = call[RESULT].shape
         return Problem(
-            maps.broadcast(queries, (*batch, rows, size)),
+            stacked_queries,
             keys,
-            maps.reshape(maps.broadcast(values, (*outer, columns, width)), (*batch, columns, width)),
-            lambda sums: maps.reshape(with_sums(sums)[SCORES], grid),
+            values,
+            lambda sums: maps.reshape(with_sums(maps.reshape(sums, grid))[SCORES], (*parted, rows, columns)),
             self.guarded,
             self.zeroes_shut_rows,
             shape,
@@ -187,20 +196,20 @@ def _decoded(text: str) -> Program:
     return Program.decode(text, HOST_SLOTS)
 
 
-def _reshapes_scores(program: Program) -> bool:
-    """Whether anything reshapes what lies between the two products."""
-    number = program.host_inputs + program.device_inputs
-    between, number = {number - 2}, number + len(program.constants)
+def _between_products(program: Program) -> dict[int, Step]:
+    """The steps that lead from the first product to the second, by the numbers of their results."""
+    first = program.host_inputs + program.device_inputs - 2
+    found: dict[int, Step] = {}
+    number = first + 2 + len(program.constants)
     for step in program.steps:
-        if not between.isdisjoint(step.inputs):
-            if (
-                table.OPERATORS[step.op_type].kind not in (Kind.POINTWISE, Kind.REDUCTION)
-                and step.op_type != "Identity"
-            ):
-                return True
-            between.add(number)
+        if any(each == first or each in found for each in step.inputs):
+            found[number] = step
         number += step.output_count
-    return False
+    return found
+
+
+def _keeps_axes(step: Step) -> bool:
+    return table.OPERATORS[step.op_type].kind in (Kind.POINTWISE, Kind.REDUCTION) or step.op_type == "Identity"
 
 
 class _Call:
@@ -220,6 +229,10 @@ class _Call:
     def give(self, which: int, result: Tensor) -> None:
         """Supplies the first or the second product."""
         self._values[self._first_product + which] = result
+
+    def shape_of(self, number: int) -> Shape:
+        """Of a value that has been computed."""
+        return self._values[number].shape
 
     def __getitem__(self, place: int) -> Tensor:
         program, values, t = self.program, self._values, self._t

@@ -57,6 +57,16 @@ def test_a_mask_that_enlarges_the_scores_broadcasts_the_operands():
     assert reshaped is None
 
 
+def test_a_mask_parts_the_batch_from_the_heads():
+    x, mask = normal((1, 6, 3, 8)), normal((2, 1, 1, 1, 3))
+
+    def scores(r, s):
+        return r.Reshape(r.Add(r.Reshape(s, [2, 1, 3, 3, 3]), mask), [1, 6, 3, 3])
+
+    with expression_pool():
+        assert problem_of(*attention_of(lambda r: (x, x, x), scores)).keys.shape == (2, 1, 3, 3, 8)
+
+
 def test_values_of_another_length_are_refused():
     op, *inputs = attention_of(lambda r: (normal((1, 2, 3, 8)), normal((1, 2, 4, 8)), normal((1, 2, 5, 8))))
     with pytest.raises(InvalidInput, match="cannot be multiplied"):
