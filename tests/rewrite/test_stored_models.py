@@ -128,3 +128,16 @@ def test_an_import_that_onnx_runtime_added_is_no_newer_version():
     model = models.parse("g (float[2] x) => (int8[2] y) { y = Cast<to = 3>(x) }", imports=', "ort_ops" : 1000')
     rewritten = ort_ops.rewrite(model, select="all").model
     assert {opset.domain: opset.version for opset in rewritten.opset_import} == {"": 18, "ort_ops": 2}
+
+
+@pytest.mark.parametrize("machine", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_stored_file_gets_the_engine_of_its_original(machine):
+    model = models.parse("""g (float[n,3] x, float[3,3] w) => (float[n,3] y) {
+        a = Abs(x) b = Neg(a) p = MatMul(b, w) r = Relu(p) y = Floor(r)
+    }""")
+    stored, feeds = ort_ops.rewrite(model).model, {"x": X, "w": -np.eye(3, dtype=np.float32)}
+    with emulated.providers_of(machine) as providers:
+        sessions = [ort_ops.InferenceSession(each.SerializeToString(), providers=providers) for each in (model, stored)]
+        models.assert_same(sessions[1].run(None, feeds), [np.floor(abs(X))])
+    assert models.ours(stored) == ["Fused"] * 2 and not sessions[1].report.stock_nodes
+    assert sessions[1].report.engines == sessions[0].report.engines != []
