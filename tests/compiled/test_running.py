@@ -124,3 +124,11 @@ def test_enable_cuda_graph_replays_a_compiled_model(tmp_path):
         x.update_inplace(feed := noise(3, 5, seed=seed))
         session.run_with_iobinding(binding)
         assert_close([y.numpy(), z.numpy()], models.plain_session(model).run(None, {"x": feed}))
+
+
+@pytest.mark.gpu
+def test_ptx_for_the_oldest_card_runs_on_this_one(tmp_path):
+    compiled.compiled(model := engines.model_of(engines.CHAIN), tmp_path / "out", "cuda", ["sm_75"])
+    session = compiled.session_on("cuda", tmp_path / "out")
+    for shape in [(300, 500)] * 5:
+        assert_like_stock(session, model, x=noise(*shape))

@@ -37,8 +37,9 @@ uint32_t checksum(uint32_t so_far, const void* data, size_t size_bytes) {
 const char* check_trailer(const Trailer* trailer, size_t file_bytes) {
   if (memcmp(trailer->magic, "ort_ops", sizeof trailer->magic)) return "it holds no compiled model, so it was cut off or stripped, or works from Python only: call ort_ops.register";
   if (trailer->version > ARCHIVE_VERSION) return "its format is newer than the runtime that this process has loaded";
+  if (trailer->version < ARCHIVE_VERSION) return "its format is older than the runtime that this process has loaded";
   const bool fits = trailer->size_bytes % 8 == 0 && trailer->size_bytes <= file_bytes - sizeof(Trailer);
-  return trailer->version && fits ? NULL : "it is damaged";
+  return fits ? NULL : "it is damaged";
 }
 
 // After the first fault, every read gives zero or nothing, so the callers need no checks of their own.
