@@ -44,16 +44,16 @@ def prepare_convolution(op: Convolution, operands: Operands) -> Write:
         output = Buffer(result.dtype, device.output(0, result.dtype, result.shape), result.count)
         kernels = schedule.choose(chooser, op, geometry, image.dtype)
         if kernels and is_in_place:
-            return _generate(device, kernels, geometry, image, weight, Target(result, output))
+            return _generate(device, kernels, op, geometry, image, weight, Target(result, output))
         program, taken = Program.decode(op.epilogue), schedule.LibraryEpilogue()
         if not kernels:
             shapes = [geometry.shape, *(each.shape for each in tensors[2:])]
-            taken = schedule.library_epilogue(op, program, shapes, geometry.kernel)
+            taken = schedule.library_epilogue(op, shapes, geometry.kernel)
         sums, count = output, product(geometry.shape)
         if taken.steps < len(program.steps):
             sums = Buffer(image.dtype, device.scratch(maximum(count * image.dtype.itemsize, 1)), count)
         if kernels:
-            _generate(device, kernels, geometry, image, weight, Target(held, sums))
+            _generate(device, kernels, op, geometry, image, weight, Target(held, sums))
         else:
             _call(device, op, geometry, taken, [each.form for each in tensors], sums)
         if sums is not output:
@@ -106,7 +106,9 @@ def _generate(device: Device, kernels: schedule.Kernels, *problem: Any) -> None:
         device.launch(dataclasses.replace(launch, blocks=launch.blocks * is_taken))
 
 
-def _depthwise(how: schedule.Depthwise, geometry: Geometry, image: Buffer, weight: Buffer, target: Target) -> Kernel:
+def _depthwise(
+    how: schedule.Depthwise, op: Convolution, geometry: Geometry, image: Buffer, weight: Buffer, target: Target
+) -> Kernel:
     kernel, looped = Kernel(how.threads), geometry.windows[: -how.unrolled]
     *_, down, across = _ONE_PIXEL, *geometry.windows[-how.unrolled :]
     patches = [ceiling_divide(down.count, how.down), ceiling_divide(across.count, how.across)][-how.unrolled :]
@@ -121,12 +123,15 @@ def _depthwise(how: schedule.Depthwise, geometry: Geometry, image: Buffer, weigh
         _sliding(kernel, geometry, image, weight, counts),
     )
     head = f"const Depthwise<{C_TYPES[image.dtype]}, {', '.join(map(str, shape))}> at(block, {', '.join(structures)});"
-    lines = [head, *_epilogue(kernel, geometry, target, how.down * how.across, how.lanes)]
-    kernel.add("depthwise", ceiling_divide(threads, how.threads), lines)
+    blocks = ceiling_divide(threads, how.threads)
+    lines = [_ordered(kernel, op, blocks), head, *_epilogue(kernel, geometry, target, how.down * how.across, how.lanes)]
+    kernel.add("depthwise", blocks, lines)
     return kernel
 
 
-def _implicit(tile: schedule.Tile, geometry: Geometry, image: Buffer, weight: Buffer, target: Target) -> Kernel:
+def _implicit(
+    tile: schedule.Tile, op: Convolution, geometry: Geometry, image: Buffer, weight: Buffer, target: Target
+) -> Kernel:
     kernel, dtype = Kernel(tile.threads, tile.resident, prefetches=True, cluster=tile.splits), image.dtype
     kernel.include("mma", "wgmma", "cluster")
     line, rows = tile.line(geometry), tile.all_rows(geometry)
@@ -144,6 +149,7 @@ def _implicit(tile: schedule.Tile, geometry: Geometry, image: Buffer, weight: Bu
     sliding = _sliding(kernel, geometry, image, weight, [*geometry.shape[1:-2], line])
     constants = ", ".join(f"{name.upper()} = {each}" for name, each in fields.items())
     lines = [
+        _ordered(kernel, op, tile.blocks(geometry), tile.splits),
         f"struct Tiling {{ enum : u32 {{ {constants} }}; }};",
         f"typedef Implicit<{C_TYPES[dtype]}, Tiling> Tile;",
         f"const Tile tile(block, {kernel.structure('ImplicitGrid', grid)}, {sliding});",
@@ -153,6 +159,12 @@ def _implicit(tile: schedule.Tile, geometry: Geometry, image: Buffer, weight: Bu
     ]
     kernel.add("implicit", tile.blocks(geometry), lines, tile.shared_bytes(dtype))
     return kernel
+
+
+def _ordered(kernel: Kernel, op: Convolution, blocks: Size, cluster: int = 1) -> str:
+    """The line that turns the order of the clusters around. The direction is an argument, so both share a kernel."""
+    last = kernel.word(blocks - cluster)
+    return f"if ({kernel.word(int(op.backwards))}) block = (u32){last} - block + block % {cluster} * 2;"
 
 
 def _sliding(kernel: Kernel, geometry: Geometry, image: Buffer, weight: Buffer, counts: Sequence[Size]) -> str:

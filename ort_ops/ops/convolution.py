@@ -60,8 +60,8 @@ class Convolution(Op):
     one filter a group. Products are summed in float32 and rounded to the type of the image. The epilogue is a program
     of `Fused` with one output, whose first input is those sums.
 
-    `tf32` and `timed` are as in `Product`. The other attributes are ONNX's, but that a transposed convolution has its
-    output padding taken off its last `pads`.
+    `tf32` and `timed` are as in `Product`. `backwards` asks that the work start at the end of the batch. The other
+    attributes are ONNX's, but that a transposed convolution has its output padding taken off its last `pads`.
     """
 
     epilogue: str
@@ -74,6 +74,7 @@ class Convolution(Op):
     depthwise: bool = False
     tf32: bool = False
     timed: bool = False
+    backwards: bool = False
 
     max_inputs = MAX_DEVICE_INPUTS
 

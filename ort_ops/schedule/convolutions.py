@@ -215,9 +215,9 @@ class LibraryEpilogue(NamedTuple):
     relu: bool = False
 
 
-def library_epilogue(op: Convolution, program: Program, shapes: Sequence[Shape], kernel: Ints) -> LibraryEpilogue:
-    """What cuDNN has compiled kernels for, which all start with a bias. `shapes` are those of the program's inputs."""
-    found, value, sums = LibraryEpilogue(), 0, shapes[0]
+def library_epilogue(op: Convolution, shapes: Sequence[Shape], kernel: Ints) -> LibraryEpilogue:
+    """What cuDNN has compiled kernels for, which all start with a bias. `shapes` are those of the epilogue's inputs."""
+    program, found, value, sums = Program.decode(op.epilogue), LibraryEpilogue(), 0, shapes[0]
     for number, step in enumerate(() if op.transposed else program.steps, 1):
         others = [each for each in step.inputs if each != value]
         if (

@@ -126,7 +126,9 @@ TILES = [
 @pytest.mark.parametrize(("tile", "dtype"), TILES, ids=str)
 def test_each_tile(machine, tile, dtype):
     """More steps than stages, and a partial tile each way."""
-    op, *inputs = case((1, 12, tile.rows // 10, 40), (tile.columns + 8, 3, 3, 40), dtype, pads=1, tf32=True)
+    op, *inputs = case(
+        (1, 12, tile.rows // 10, 40), (tile.columns + 8, 3, 3, 40), dtype, pads=1, tf32=True, backwards=True
+    )
 
     with mock.patch.object(schedule, "choose", lambda *_: [(tile, 1)]):
         kernels.assert_same_bits(

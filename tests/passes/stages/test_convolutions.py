@@ -265,7 +265,7 @@ def test_a_value_that_is_read_elsewhere_ends_the_epilogue():
 
     stages = Rewritten(model_of(text, w=(8, 8, 3, 3))).check().stages
 
-    assert [each for each in stages if "Conv" in each] == [("Conv",), ("Conv", "Relu")]
+    assert [each for each in stages if "Conv" in each] == [("Conv", "Relu"), ("Conv",)]
 
 
 def test_a_convolution_in_a_loop_is_taken():

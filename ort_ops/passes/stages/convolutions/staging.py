@@ -10,7 +10,6 @@ from ort_ops import dtypes
 from ort_ops.graph import editing
 from ort_ops.graph.bodies import make_node
 from ort_ops.ops.convolution import Convolution
-from ort_ops.ops.fused import Program
 from ort_ops.ops.table import Kind, reads_sizes
 from ort_ops.passes import cost
 from ort_ops.passes.fusion import regions
@@ -18,8 +17,9 @@ from ort_ops.passes.fusion.groups import Group
 from ort_ops.passes.fusion.units import Unit, translate
 from ort_ops.passes.report import FusedRegion
 from ort_ops.passes.stages.convolutions.lowering import SLIDING
-from ort_ops.passes.state import State
+from ort_ops.passes.state import State, Target
 from ort_ops.schedule import convolutions as schedule
+from ort_ops.shapes import Facts
 
 _MOST_STEPS = 16
 
@@ -27,43 +27,62 @@ _MOST_STEPS = 16
 def make_stages(state: State, leave: Container[ir.Node]) -> bool:
     changed = False
     for graph in editing.all_graphs(state.model.graph):
+        # The nodes that a stage may still take in. The last stage is first, so that it gets a sum of two convolutions.
         order = {node: place for place, node in enumerate(graph)}
-        # Backwards, so that a sum of two convolutions goes to the later one.
-        for node in [node for node in reversed(graph) if SLIDING in node.meta]:
-            state.report.regions.append(_Stage(node, state, leave, order).insert(graph))
-            changed = True
+        free = {node for node in order if node not in leave}
+        stages = [_Stage(node, state, free, order) for node in reversed(graph) if SLIDING in node.meta]
+        _alternate(stages[::-1], state.facts)
+        state.report.regions += [stage.insert(graph) for stage in stages][::-1]
+        changed |= bool(stages)
     return changed
 
 
+def _alternate(stages: list["_Stage"], facts: Facts) -> None:
+    """Has each stage start where its largest input was last touched, since that end is still in the cache."""
+    backwards: set[ir.Value] = set()
+    for stage in stages:
+        tensors = [value for value in (stage.factors[0], *stage.others) if not facts[value].fixed] or stage.factors
+        if max(tensors, key=facts.count) in backwards:
+            backwards -= {*tensors}
+        else:
+            stage.op = dataclasses.replace(stage.op, backwards=True)
+            backwards |= {*tensors, stage.units[-1].outputs[0] if stage.units else stage.sums}
+
+
 class _Stage:
-    def __init__(self, node: ir.Node, state: State, leave: Container[ir.Node], order: dict[ir.Node, int]) -> None:
-        self.node, self.state, self.facts, self.leave, self.order = node, state, state.facts, leave, order
+    def __init__(self, node: ir.Node, state: State, free: set[ir.Node], order: dict[ir.Node, int]) -> None:
+        self.node, self.state, self.facts, self.free, self.order = node, state, state.facts, free, order
         transposes: list[Any] = [value and value.producer() for value in node.inputs]
         self.factors: list[ir.Value] = [each.inputs[0] for each in transposes]
         self.core: list[ir.Node] = [*transposes, node, *node.outputs[0].consumers()]
         self.sums = self.core[-1].outputs[0]
+        target = state.settings.engine
+        assert target is not None
+        self._take(self._epilogue(), target)
+        dtype, weight = dtypes.from_onnx(self.facts.dtype(self.sums) or 0), self.facts.guess(self.factors[1]) or ()
+        if not schedule.is_generated(self.op, dtype, weight, target.architecture):
+            # Regions take the rest, along with what comes after it.
+            shapes = [self.facts.guess(value) or () for value in (self.sums, *self.others)]
+            taken = schedule.library_epilogue(self.op, shapes, weight[1:-1])
+            self._take(self._private(self.units[: taken.steps]), target)
+        free -= {unit.nodes[0] for unit in self.units}
+
+    def _take(self, units: list[Unit], target: Target) -> None:
+        """Makes them the epilogue, whose inputs are the sums and then the `others`."""
+        group = Group([units[-1].outputs[0] if units else self.sums], 0, units=dict.fromkeys(units))
+        self.units, self.others = units, [value for value in group.inputs()[1] if value is not self.sums]
+        epilogue, sliding = regions.program(group, [self.sums, *self.others]), self.node.meta[SLIDING]
+        self.op = Convolution(epilogue.encode(), **dataclasses.asdict(sliding), tf32=target.tf32, timed=target.timed)
 
     def insert(self, graph: ir.Graph) -> FusedRegion:
-        state, target = self.state, self.state.settings.engine
-        assert target is not None
-        sliding = dataclasses.asdict(self.node.meta[SLIDING])
-        op = Convolution(Program(0, 1, (), (), (0,)).encode(), **sliding, tf32=target.tf32, timed=target.timed)
-        units = self._epilogue()
-        program, others = self._program(units)
-        dtype, weight = dtypes.from_onnx(self.facts.dtype(self.sums) or 0), self.facts.guess(self.factors[1]) or ()
-        if not schedule.is_generated(op, dtype, weight, target.architecture):
-            # Regions take the rest, along with what comes after it.
-            shapes = [self.facts.guess(value) or () for value in (self.sums, *others)]
-            units = self._private(units[: schedule.library_epilogue(op, program, shapes, weight[1:-1]).steps])
-            program, others = self._program(units)
-
-        members, inputs = [*self.core, *(unit.nodes[0] for unit in units)], [*self.factors, *others]
+        """It must come after the stages that read its result."""
+        state, units = self.state, self.units
+        members, inputs = [*self.core, *(unit.nodes[0] for unit in units)], [*self.factors, *self.others]
         result, name = members[-1].outputs[0], editing.label(self.node)
-        op = dataclasses.replace(op, epilogue=program.encode())
-        stage = make_node(op, inputs, 1, state.bodies.names.node(f"{name}/stage"))
+        stage = make_node(self.op, inputs, 1, state.bodies.names.node(f"{name}/stage"))
         state.bodies.attach(stage, members, inputs, [result], constant=self.facts.constant)
         graph.insert_after(members[-1], stage)
-        self.order[stage], self.facts[stage.outputs[0]] = self.order[members[-1]], self.facts[result]
+        self.facts[stage.outputs[0]] = self.facts[result]
         stage.outputs[0].name = state.bodies.names.value(f"{result.name}/unfused")
         regions.hand_over(result, stage.outputs[0], self.facts, name_sizes=False)
         for member in members[len(self.core) - 1 : -1]:
@@ -79,7 +98,7 @@ class _Stage:
         units: list[Unit] = []
         waiting = set(self.sums.consumers())
         while (waiting := {each for each in waiting if not reads_sizes(each)}) and len(units) < _MOST_STEPS:
-            if not all(each in self.order and each not in self.leave for each in waiting):
+            if not waiting <= self.free:
                 break
             node = min(waiting, key=self.order.__getitem__)
             unit = translate(node, self.facts, self.state.opset, allow_contrib=True)
@@ -114,9 +133,3 @@ class _Stage:
 
     def _is_fixed(self, node: ir.Node) -> bool:
         return all(self.facts[value].fixed for value in node.outputs)
-
-    def _program(self, units: list[Unit]) -> tuple[Program, list[ir.Value]]:
-        """Its first input is the sums. The list holds the others."""
-        group = Group([units[-1].outputs[0] if units else self.sums], 0, units=dict.fromkeys(units))
-        tensors = [self.sums, *(value for value in group.inputs()[1] if value is not self.sums)]
-        return regions.program(group, tensors), tensors[1:]
