@@ -11,6 +11,7 @@ from ort_ops.passes.state import Goal, Settings, Target
 from ort_ops.storage import files
 from tests.support import models
 from tests.support.fusing import random_feeds
+from tests.support.random_networks import random_network
 
 SIZES = {"n": 2, "d": 5, "h": 9, "w": 10}
 
@@ -301,3 +302,8 @@ def test_the_report_says_what_stays_stock(node, dtype, reason):
     (decision,) = report.declined
     assert reason in decision.reason
     assert not report.regions
+
+
+@pytest.mark.parametrize("seed", [*range(10), 104, 175])
+def test_random_networks_keep_their_results(seed):
+    Rewritten(random_network(seed)).check(d=3, h=5, w=4).check(n=1, d=1, h=2, w=7)

@@ -31,8 +31,9 @@ def make_stages(state: State, leave: Container[ir.Node]) -> bool:
         order = {node: place for place, node in enumerate(graph)}
         free = {node for node in order if node not in leave}
         stages = [_Stage(node, state, free, order) for node in reversed(graph) if SLIDING in node.meta]
-        _alternate(stages[::-1], state.facts)
-        state.report.regions += [stage.insert(graph) for stage in stages][::-1]
+        stages.sort(key=lambda stage: stage.place)
+        _alternate(stages, state.facts)
+        state.report.regions += [stage.insert(graph) for stage in reversed(stages)][::-1]
         changed |= bool(stages)
     return changed
 
@@ -46,7 +47,7 @@ def _alternate(stages: list["_Stage"], facts: Facts) -> None:
             backwards -= {*tensors}
         else:
             stage.op = dataclasses.replace(stage.op, backwards=True)
-            backwards |= {*tensors, stage.units[-1].outputs[0] if stage.units else stage.sums}
+            backwards |= {*tensors, *stage.members[-1].outputs}
 
 
 class _Stage:
@@ -65,7 +66,9 @@ class _Stage:
             shapes = [self.facts.guess(value) or () for value in (self.sums, *self.others)]
             taken = schedule.library_epilogue(self.op, shapes, weight[1:-1])
             self._take(self._private(self.units[: taken.steps]), target)
-        free -= {unit.nodes[0] for unit in self.units}
+        self.members = [*self.core, *(unit.nodes[0] for unit in self.units)]
+        self.place = order[self.members[-1]]
+        free -= {*self.members}
 
     def _take(self, units: list[Unit], target: Target) -> None:
         """Makes them the epilogue, whose inputs are the sums and then the `others`."""
@@ -75,9 +78,9 @@ class _Stage:
         self.op = Convolution(epilogue.encode(), **dataclasses.asdict(sliding), tf32=target.tf32, timed=target.timed)
 
     def insert(self, graph: ir.Graph) -> FusedRegion:
-        """It must come after the stages that read its result."""
+        """The stages that read its result must be in place, since they hold the old value."""
         state, units = self.state, self.units
-        members, inputs = [*self.core, *(unit.nodes[0] for unit in units)], [*self.factors, *self.others]
+        members, inputs = self.members, [*self.factors, *self.others]
         result, name = members[-1].outputs[0], editing.label(self.node)
         stage = make_node(self.op, inputs, 1, state.bodies.names.node(f"{name}/stage"))
         state.bodies.attach(stage, members, inputs, [result], constant=self.facts.constant)
