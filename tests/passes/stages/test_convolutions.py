@@ -230,6 +230,10 @@ def test_norms_scales_and_zero_margins_fold_into_the_layer(bias):
     assert sorted(rewritten.stages) == [("Conv", "Add", "Relu"), ("Transpose",), ("Transpose",)]
 
 
+def test_zero_margins_between_two_layers_fold_into_the_second():
+    assert Rewritten(between("b = Pad(a, k)", k=[0, 0, 1, 2, 0, 0, 0, 1])).check().count("Pad") == 0
+
+
 def test_a_weight_that_is_fed_is_laid_out_in_each_run():
     text = """g (float[n, 8, h, w] x, float[8, 8, 3, 3] k) => (float[?, ?, ?, ?] y) {
       a = Conv(x, k)

@@ -14,7 +14,7 @@ from ort_ops.ops.convolution import AUTO_PADS, IMAGE_TYPES, MAX_AXES
 from ort_ops.ops.table import reads_sizes
 from ort_ops.passes.state import State
 from ort_ops.symbolic.dims import Dims
-from ort_ops.symbolic.site import NO_ANSWER, Site, operator
+from ort_ops.symbolic.site import NO_ANSWER, Site, attribute, operator
 
 OP_TYPES = ("Conv", "FusedConv", "ConvTranspose")
 _FEWEST_IN_A_GROUP = 4  # Channels, and filters.
@@ -164,23 +164,33 @@ def _sliding(site: Site, shape: Ints, sizes: Dims) -> Sliding:
 
 
 def _take_margins(layer: Layer, state: State, leave: Container[ir.Node]) -> None:
-    """Reads what is in front of a Pad that puts zeros around the spatial axes."""
-    pad, sliding, rank = layer.image.producer(), layer.sliding, len(layer.weight_shape)
-    if pad is None or operator(pad) != "Pad" or pad in leave or sliding.transposed or sliding.auto_pad != "NOTSET":
+    pad, sliding = layer.image.producer(), layer.sliding
+    if pad is None or pad in leave or not (margins := margins_for(layer.node, state.site(pad))):
         return
-    site = state.site(pad)
+    if len(margins) == len(sliding.pads):
+        layer.image, layer.sizes = pad.inputs[0] or layer.image, state.site(pad).dims()[2:]
+        layer.sliding = dataclasses.replace(sliding, pads=tuple(map(int.__add__, sliding.pads, margins)))
+
+
+def margins_for(reader: ir.Node, site: Site) -> list[int]:
+    """The pads that `reader` can take over from the node before it: that is a Pad of zeros around the spatial axes."""
+    if (
+        site.op != "Pad"
+        or operator(reader) not in ("Conv", "FusedConv")
+        or attribute(reader, "auto_pad", "NOTSET") not in ("NOTSET", "VALID")
+    ):
+        return []
     try:
-        amounts, dims = site.numbers(1, "pads") or [], site.dims(0, rank)
+        amounts, rank = site.numbers(1, "pads") or [], len(site.dims())
         filler = site.constant(2).any() if site.has(2) else site.attribute("value", 0)
     except NO_ANSWER:
-        return
+        return []
     if site.attribute("mode", "constant") != "constant" or filler or site.has(3) or len(amounts) != 2 * rank:
-        return
+        return []
     # A Pad makes something of an empty axis, which a convolution refuses.
-    if min(amounts) < 0 or any(amounts[:2] + amounts[rank : rank + 2]) or 0 in dims[2:] or pad.inputs[0] is None:
-        return
-    pads = tuple(map(int.__add__, sliding.pads, amounts[2:rank] + amounts[rank + 2 :]))
-    layer.image, layer.sizes, layer.sliding = pad.inputs[0], dims[2:], dataclasses.replace(sliding, pads=pads)
+    if min(amounts, default=0) < 0 or any(amounts[:2] + amounts[rank : rank + 2]) or 0 in site.dims()[2:]:
+        return []
+    return amounts[2:rank] + amounts[rank + 2 :]
 
 
 def _only_reader(value: ir.Value) -> ir.Node | None:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from ort_ops import dtypes
 from ort_ops.graph import editing
 from ort_ops.ops.base import Ints
-from ort_ops.ops.table import Kind, entry, form_of
+from ort_ops.ops.table import Kind, entry, form_of, reads_sizes
 from ort_ops.passes.stages.convolutions import layers, norms
 from ort_ops.passes.stages.convolutions.lowering import Lowering
 from ort_ops.passes.stages.convolutions.writing import Writer, to_first, to_last
@@ -51,12 +51,16 @@ class _Layout:
                 self.wanted.update(node.inputs)
         for node in list(self.graph):  # One that an earlier node has taken in has no inputs any more.
             if node in self.leave or not node.inputs or all(map(self.facts.on_host, node.outputs)):
-                if operator(node) == "Shape" and node not in self.leave and node.inputs[0] in self.native:
-                    self._shape(node)
-            elif operator(node) in layers.OP_TYPES:
+                continue
+            if operator(node) in layers.OP_TYPES:
                 self._convolution(node)
             else:
                 self._follow(node)
+        for value, last in list(self.last.items()):
+            if value in self.native or last is self._untransposed(value)[0]:
+                for reader in value.consumers():
+                    if operator(reader) == "Shape" and reader.graph is self.graph and reader not in self.leave:
+                        self._shape(reader)
         return bool(self.native)
 
     def _convolution(self, node: ir.Node) -> None:
@@ -156,6 +160,9 @@ class _Layout:
         node, order = site.node, [side + axis for side in (0, rank) for axis in to_last(rank)]
         axes = self._moved(site, site.numbers(3) or (), rank)
         if not axes and len(site.required(1, "pads")) != 2 * rank:
+            raise Unknown
+        readers = [each for each in node.outputs[0].consumers() if not reads_sizes(each)]
+        if readers and all(layers.margins_for(each, site) for each in readers):
             raise Unknown
         inputs = [self._last(node.inputs[0], rank), *node.inputs[1:]]
         if axes:
