@@ -4,8 +4,11 @@ import pytest
 from tests.support.fusing import fused
 from tests.support.models import Library
 from tests.support.random_regions import assert_agree, random_region, run_stock
+from tests.support.releases import since
 
 ALIASES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+
+pytestmark = since("1.27")  # Stock runs these bodies, which only their overloads tell apart.
 
 
 @pytest.mark.parametrize("seed", range(60))

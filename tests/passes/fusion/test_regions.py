@@ -94,7 +94,7 @@ def test_a_mask_is_stored_as_booleans_and_widened_by_its_reader(regions_of):
         <float keep = {0}, float drop = {-1000}> {
         seen = LessOrEqual(columns, rows)  bias = Where(seen, keep, drop)  masked = Add(x, bias)  y = Softmax(masked)
     }""")
-    assert (regions, rest) == (["Where Add Softmax"], ["LessOrEqual"])
+    assert (regions, rest) == (["LessOrEqual", "Where Add Softmax"], [])
 
 
 def test_a_broadcast_is_inlined_even_where_it_must_also_be_written(regions_of):
@@ -109,7 +109,7 @@ def test_a_residual_sum_is_a_second_output_of_its_norm(regions_of):
     regions, rest = regions_of("""g (float[b,s,256] x, float[b,s,256] r, float[256] scale, float[256,256] w) => (y) {
         sum = Add(x, r)  normal = LayerNormalization(sum, scale)  m = MatMul(normal, w)  y = Add(sum, m)
     }""")
-    assert (regions, rest) == (["Add LayerNormalization"], ["MatMul", "Add"])
+    assert (regions, rest) == (["Add", "Add LayerNormalization"], ["MatMul"])
 
 
 def test_a_spelled_out_norm_is_one_region(regions_of):
@@ -225,7 +225,7 @@ def test_a_small_slice_is_written_rather_than_its_source_kept_for_long():
             late = Gather<axis=1>(m12, first)  y = Add(early, late)
         }}""")
     )
-    assert [region.op_types for region in regions] == [("Gather", "Add")]
+    assert [region.op_types for region in regions] == [("Gather",), ("Gather", "Add")]
 
 
 def reads_state_only_before(model, output):

@@ -5,8 +5,9 @@ import onnx
 import pytest
 
 import ort_ops
-from ort_ops import dtypes
+from ort_ops import dtypes, stock_ort
 from tests.support import models, onnx_cases
+from tests.support.releases import since
 
 EDGE_CASES = models.cases("onnx-edge-cases.jsonl")
 FIVE = {"Cast": "Cast", "Tile": "Tile", "Split": "Split", "OneHot": "OneHot", "NonZero": "WhereIndex"}
@@ -17,6 +18,7 @@ def as_array(value):
 
 
 @pytest.mark.parametrize("op_type", FIVE)
+@since("1.27")
 def test_onnxs_node_tests_pass(op_type, route, device):
     library = models.Library(device)
     tests = [
@@ -41,8 +43,8 @@ def edge_case(case):
     feeds = {name: models.tensor(record) for name, record in case["inputs"].items()}
     expected = None if "error" in case["expected"] else [models.tensor(each) for each in case["expected"].values()]
     model = onnx.parser.parse_model(case["model"])
-    if model.ir_version > onnx.IR_VERSION:
-        pytest.skip("the model is newer than the installed onnx")
+    if model.ir_version > (onnx.IR_VERSION if stock_ort.is_at_least("1.27") else 10):
+        pytest.skip("the model is newer than the installed onnx or ONNX Runtime")
     return model, feeds, expected
 
 
@@ -77,6 +79,7 @@ def test_edge_cases_run_without_the_library_as_the_original_does(case, route):
 
 
 @pytest.mark.parametrize("case", [c for c in EDGE_CASES if "error" not in c["expected"]], ids=lambda c: c["name"])
+@since("1.27")  # An older optimiser merges the chains of Casts that a CPU session leaves to it.
 def test_edge_cases_are_right_in_our_session(case, providers):
     model, feeds, expected = edge_case(case)
     session = ort_ops.InferenceSession(model.SerializeToString(), models.quiet_options(), providers)

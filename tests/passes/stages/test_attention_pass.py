@@ -12,11 +12,14 @@ from ort_ops.passes.state import Goal, Settings, Target
 from tests.support import models
 from tests.support.attention_stages import assert_close, run_staged, staged, stages_of
 from tests.support.fusing import random_feeds
+from tests.support.releases import since
 
 HEADS = "float[B,2,Q,16] q, float[B,2,K,16] k, float[B,2,K,16] v"
 PRODUCT = "kt = Transpose<perm=[0,1,3,2]>(k) s = MatMul(q, kt)"
 FINISH = "p = Softmax<axis=-1>(z) y = MatMul(p, v)"
 SIZES = {"B": 2, "Q": 3, "K": 5}
+
+pytestmark = since("1.27")  # Stock runs these bodies, which only their overloads tell apart.
 
 
 def parse(body, inputs=HEADS, outputs="float[?,?,?,?] y", constants="", opset=18):
