@@ -32,15 +32,13 @@ def write_many_rows(device: Device, chooser: Chooser, op: Product, factor: Lazy,
             shape = (group.columns, product.inner) if right.transposed else (product.inner, group.columns)
             table += [right.address, *shape, right.leading]
     *firsts, column_tiles = itertools.accumulate(product.column_tiles, initial=0)
-    blocks = (
-        minimum(product.row_tiles * column_tiles, product.card.multiprocessors // product.cluster) * product.cluster
-    )
+    blocks = minimum(product.row_tiles * column_tiles, product.card.multiprocessors)
     room = device.scratch((blocks * (1 + len(product.rights)) + 1) * _MAP_BYTES)
     tiling = [round_up(room, _MAP_BYTES), product.rows, product.inner, product.row_tiles, column_tiles]
 
-    kernel, c_type = Kernel(THREADS, 1, prefetches=True, cluster=product.cluster), C_TYPES[factor.dtype]
+    kernel, c_type = Kernel(THREADS, 1, prefetches=True), C_TYPES[factor.dtype]
     kernel.include("mma", "wgmma", "bulk")
-    tile = product.panels, product.stages, len(product.groups), product.members, product.cluster
+    tile = product.panels, product.stages, len(product.groups), product.members
     parameters = ", ".join(map(str, [c_type, *tile, int(product.rights[0].transposed)]))
     prefetches: list[str] = []
     epilogues: list[str] = []

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ort_ops import dtypes
@@ -71,7 +71,7 @@ class Epilogue:
 
 @dataclass(frozen=True)
 class ManyRows:
-    """A tile has `panels` panels of columns, and the rows of `cluster` blocks."""
+    """A tile has `panels` panels of columns."""
 
     epilogue: Epilogue
     groups: tuple[Group, ...]
@@ -79,7 +79,6 @@ class ManyRows:
     rows: Size
     inner: int
     panels: int
-    cluster: int
     card: Card
 
     @property
@@ -88,7 +87,7 @@ class ManyRows:
 
     @property
     def row_tiles(self) -> Size:
-        return ceiling_divide(self.rows, TILE_ROWS * self.cluster)
+        return ceiling_divide(self.rows, TILE_ROWS)
 
     @property
     def column_tiles(self) -> list[int]:
@@ -131,7 +130,7 @@ def many_rows(
     if not groups or len({right.transposed for right in rights}) > 1 or not _is_pointwise(epilogue, groups, rows):
         return None
     widths = [panels for panels in tuning.STAGE_NANOSECONDS if panels % len(groups[0].members) == 0]
-    tilings = {panels: ManyRows(epilogue, groups, rights, rows, inner, panels, 1, card) for panels in widths}
+    tilings = {panels: ManyRows(epilogue, groups, rights, rows, inner, panels, card) for panels in widths}
     costs = {panels: _nanoseconds(tiling) for panels, tiling in tilings.items()}
     costs[_LIBRARY] = _library_nanoseconds(tilings[widths[0]], finished)
     ranked = sorted(costs, key=lambda each: value_of(costs[each]))
@@ -141,8 +140,7 @@ def many_rows(
     else:  # The plan serves all the rows for which its choice is about the best.
         least = functools.reduce(minimum, costs.values())
         assume(costs[ranked[0]] <= least + least // 32)
-    tiling = tilings.get(chooser.pick("many_rows.panels", rivals))
-    return tiling and replace(tiling, cluster=chooser.pick("many_rows.cluster", [1, 2]))
+    return tilings.get(chooser.pick("many_rows.panels", rivals))
 
 
 def _nanoseconds(tiling: ManyRows) -> Size:

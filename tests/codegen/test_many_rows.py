@@ -18,16 +18,15 @@ from tests.support.products import assert_close, normal, product_of
 SMALL_HOPPER = H100._replace(multiprocessors=2)
 
 
-def check(machine, op, *inputs, panels, cluster=1, card=SMALL_HOPPER):
-    with mock.patch.object(Chooser, "pick", autospec=True, side_effect=picking(panels, cluster)):
+def check(machine, op, *inputs, panels, card=SMALL_HOPPER):
+    with mock.patch.object(Chooser, "pick", autospec=True, side_effect=picking(panels)):
         plan = record(op, words_of(op, inputs), card)
     assert plan.kernels[-1].name.startswith("many_rows")
     assert_close(run_plans(machine, op, [plan], inputs)[1], run_numpy(op, inputs))
 
 
-def picking(panels, cluster):
-    forced = {"many_rows.panels": panels, "many_rows.cluster": cluster}
-    return lambda chooser, name, candidates: forced.get(name, next(iter(candidates)))
+def picking(panels):
+    return lambda chooser, name, candidates: panels if name == "many_rows.panels" else next(iter(candidates))
 
 
 def gelu(rows, inner, columns, dtype=np.float16):
@@ -53,12 +52,24 @@ def three(rows, inner, columns, dtype=np.float16):
     return product_of(lambda r: [x, *weights, bias], lambda r, q, k, v, b: [r.Add(q, b), k, r.Relu(v)], count=3)
 
 
+def strided(rows, inner, columns, dtype=np.float16):
+    """The factors are parts of wider matrices. The epilogue reads a column and a mask, and has two outputs."""
+    x, w = normal((rows, inner + 16), dtype), normal((inner, columns + 24), dtype, seed=1, scale=inner**-0.5)
+    column, mask = normal((rows, 1), dtype), normal((rows, columns)) > 0
+
+    def before(r):
+        return [r.Slice(x, [8], [8 + inner], [1]), r.Slice(w, [16], [16 + columns], [1]), column, mask]
+
+    return product_of(before, lambda r, y, column, mask: [r.Where(mask, y, column), r.Cast(r.Neg(y), to=16)])
+
+
 @on_kernels
 @pytest.mark.parametrize(
     ("case", "sizes", "dtype", "panels"),
     [
         (gelu, (130, 200, 264), np.float16, 4),
         (gated, (130, 72, 136), ml_dtypes.bfloat16, 2),
+        (strided, (129, 8, 72), np.float16, 2),
         (three, (129, 8, 200), np.float16, 3),
     ],
 )
@@ -67,10 +78,11 @@ def test_tiles_that_overhang_every_edge(machine, case, sizes, dtype, panels):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("cluster", [1, 2])
-@pytest.mark.parametrize(("case", "panels"), [(gelu, 2), (gelu, 3), (gelu, 4), (gated, 2), (gated, 4), (three, 3)])
-def test_many_tiles_on_a_gpu(case, panels, cluster):
-    check("cuda", *case(4999, 328, 1096), panels=panels, cluster=cluster, card=H100)
+@pytest.mark.parametrize(
+    ("case", "panels"), [(gelu, 2), (gelu, 3), (gelu, 4), (gated, 2), (gated, 4), (three, 3), (strided, 4)]
+)
+def test_many_tiles_on_a_gpu(case, panels):
+    check("cuda", *case(4999, 328, 1096), panels=panels, card=H100)
 
 
 def test_a_plan_serves_the_rows_that_its_tiles_suit():

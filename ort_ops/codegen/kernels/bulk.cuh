@@ -20,10 +20,6 @@ struct Barrier {
 
   DEVICE void start(u32 count) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(count) : "memory"); }
   DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
-  DEVICE void arrive_in(u32 rank) {
-    asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [there]; }"
-                 ::"r"(shared_address(this)), "r"(rank) : "memory");
-  }
   DEVICE void announce(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
   }
@@ -34,9 +30,7 @@ struct Barrier {
   }
 };
 
-DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory"); }
-
-// Comes between `start` and the barrier after which other blocks and the copy engine use them.
+// Comes between `start` and the barrier after which the copy engine uses them.
 DEVICE void show_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 // Fills in a map in shared memory: boxes of a panel, swizzled by 128 bytes, with zeros beyond the matrix.
@@ -59,14 +53,10 @@ DEVICE void adopt_map(const TensorMap* map) { asm volatile("fence.proxy.tensorma
 // Some releases of ptxas let a copy start while the engine still remembers what was at a map's address before.
 DEVICE void await_maps() { asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-// Starts to copy the panel at (row, column), and counts its bytes at `barrier`: in this block, or in the first BLOCKS.
-template <u32 BLOCKS = 1> DEVICE void copy_panel(void* to, const TensorMap* map, u32 row, u32 column, Barrier* barrier) {
-#define COPY(kind, mask)                                                                                                           \
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes" kind " [%0], [%1, {%2, %3}], [%4]" mask \
-               ::"r"(shared_address(to)), "l"(map), "r"(column), "r"(row), "r"(shared_address(barrier)), "h"((u16)((1 << BLOCKS) - 1)) : "memory")
-  if constexpr (BLOCKS == 1) COPY("", ";");
-  else COPY(".multicast::cluster", ", %5;");
-#undef COPY
+// Starts to copy the panel at (row, column), and counts its bytes at `barrier`.
+DEVICE void copy_panel(void* to, const TensorMap* map, u32 row, u32 column, Barrier* barrier) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+               ::"r"(shared_address(to)), "l"(map), "r"(column), "r"(row), "r"(shared_address(barrier)) : "memory");
 }
 
 // True in one lane of a warp that is together.
@@ -94,7 +84,6 @@ struct Barrier {
     emulated_progress();
   }
   void arrive() { settle(1, 0); }
-  void arrive_in(u32 rank) { ((Barrier*)emulated_in_block(this, rank))->arrive(); }
   void announce(u32 more_bytes) { settle(1, more_bytes); }
   void await(u32 parity) {
     while (phase == parity) emulated_yield();
@@ -104,18 +93,15 @@ struct Barrier {
 
 void describe_matrix(TensorMap* map, const Matrix& matrix) { *(Matrix*)map = matrix; }
 
-template <u32 BLOCKS = 1> void copy_panel(void* to, const TensorMap* map, u32 row, u32 column, Barrier* barrier) {
+void copy_panel(void* to, const TensorMap* map, u32 row, u32 column, Barrier* barrier) {
   const Matrix& from = *(const Matrix*)map;
-  for (u32 rank = 0; rank < BLOCKS; ++rank) {
-    uint4* panel = (uint4*)(BLOCKS == 1 ? to : emulated_in_block(to, rank));
-    for (u32 r = 0; r < PANEL; ++r) {
-      for (u32 c = 0; c < 8; ++c) {
-        const bool inside = row + r < from.rows && column + 8 * c < from.columns;
-        panel[8 * r + (c ^ r % 8)] = inside ? *(uint4*)((u16*)from.address + (row + r) * from.stride + column + 8 * c) : uint4{};
-      }
+  for (u32 r = 0; r < PANEL; ++r) {
+    for (u32 c = 0; c < 8; ++c) {
+      const bool inside = row + r < from.rows && column + 8 * c < from.columns;
+      ((uint4*)to)[8 * r + (c ^ r % 8)] = inside ? *(uint4*)((u16*)from.address + (row + r) * from.stride + column + 8 * c) : uint4{};
     }
-    ((Barrier*)(BLOCKS == 1 ? barrier : emulated_in_block(barrier, rank)))->settle(0, -PANEL_BYTES);
   }
+  barrier->settle(0, -PANEL_BYTES);
 }
 
 void store_matrices(void* row, const u32* from) {

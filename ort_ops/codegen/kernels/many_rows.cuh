@@ -11,12 +11,11 @@ constexpr u32 TEAM = 128;
 struct Tiling { i64 maps, rows, inner, row_tiles, column_tiles; };
 
 // The table has the left factor and then the right ones, group by group. `firsts` is each group's first column of tiles.
-// The CLUSTER blocks of a cluster have the rows of one tile, and share the copies of its right factors.
-template <class T, u32 PANELS, u32 STAGES, u32 GROUPS, u32 MEMBERS, u32 CLUSTER, bool TRANSPOSED> struct ManyRows {
+template <class T, u32 PANELS, u32 STAGES, u32 GROUPS, u32 MEMBERS, bool TRANSPOSED> struct ManyRows {
   static constexpr u32 ROWS = 2 * PANEL, MAPS = 1 + GROUPS * MEMBERS, PASSES = PANELS / MEMBERS, SUMS = PANELS * PANEL / 2;
   static constexpr u32 STAGE_BYTES = (2 + PANELS) * PANEL_BYTES;
   // The tiles that run together lie in a band of so many rows of tiles, so that what they read stays in the L2 cache.
-  static constexpr u32 BAND = 16 / CLUSTER;
+  static constexpr u32 BAND = 16;
 
   struct Shared {
     u8 stages[STAGES][2 + PANELS][PANEL_BYTES], results[2][PANELS][PANEL_BYTES];
@@ -42,24 +41,25 @@ template <class T, u32 PANELS, u32 STAGES, u32 GROUPS, u32 MEMBERS, u32 CLUSTER,
   u32 depth_loaded;
 
   DEVICE ManyRows(const Tiling& tiling, const i64* firsts) : tiling(tiling), firsts(firsts), shared(*(Shared*)shared_memory) {
-    team = __shfl_sync(WHOLE_WARP, threadIdx.x / TEAM, 0), tile = blockIdx.x / CLUSTER;
+    team = __shfl_sync(WHOLE_WARP, threadIdx.x / TEAM, 0), tile = blockIdx.x;
     if (threadIdx.x == 0) {
-      UNROLL for (u32 n = 0; n < STAGES; ++n) shared.filled[n].start(1), shared.used[n].start(2 * TEAM / WARP * CLUSTER);
+      UNROLL for (u32 n = 0; n < STAGES; ++n) shared.filled[n].start(1), shared.used[n].start(2 * TEAM / WARP);
       UNROLL for (u32 n = 0; n < 2; ++n) shared.summed[n].start(TEAM), shared.finished[n].start(TEAM);
       show_barriers();
     }
-    if constexpr (CLUSTER > 1) sync_cluster();
-    else __syncthreads();
+    __syncthreads();
   }
 
   DEVICE u32 tiles() const { return (u32)tiling.row_tiles * (u32)tiling.column_tiles; }
 
+  // The last rows come first. The kernel before wrote those last and the next reads them last, which suits the L2 cache.
   DEVICE void locate() {
-    const u32 band = tile / (BAND * (u32)tiling.column_tiles), within = tile - band * BAND * (u32)tiling.column_tiles;
+    const u32 place = tiles() - 1 - tile, band_tiles = BAND * (u32)tiling.column_tiles;
+    const u32 band = place / band_tiles, within = place - band * band_tiles;
     const u32 height = op::minimum(BAND, (u32)tiling.row_tiles - band * BAND), column = within / height;
     group = 0;
     UNROLL for (u32 g = 1; g < GROUPS; ++g) group += column >= (u32)firsts[g];
-    first_row = ((band * BAND + within - column * height) * CLUSTER + blockIdx.x % CLUSTER) * ROWS;
+    first_row = (band * BAND + within - column * height) * ROWS;
     first_column = (column - (u32)firsts[group]) * PASSES * PANEL;
   }
 
@@ -79,32 +79,29 @@ template <class T, u32 PANELS, u32 STAGES, u32 GROUPS, u32 MEMBERS, u32 CLUSTER,
     locate();
   }
 
-  // It waits even when nothing is left to load, so that the block outlasts its cluster's arrivals at its barriers.
   DEVICE void load_stage() {
+    if (tile >= tiles()) return;
     Barrier* filled = shared.filled + loading.stage;
     shared.used[loading.stage].await(loading.parity ^ 1);
-    if (tile < tiles() && elected()) {
+    if (elected()) {
       filled->announce(STAGE_BYTES);
       UNROLL for (u32 p = 0; p < 2; ++p) copy_panel(shared.stages[loading.stage][p], maps, first_row + p * PANEL, depth_loaded, filled);
       UNROLL for (u32 p = 0; p < PANELS; ++p) {
         const u32 column = first_column + p % PASSES * PANEL;
-        if (p % CLUSTER != blockIdx.x % CLUSTER) continue;
-        copy_panel<CLUSTER>(shared.stages[loading.stage][2 + p], maps + 1 + group * MEMBERS + p / PASSES,
-                            TRANSPOSED ? column : depth_loaded, TRANSPOSED ? depth_loaded : column, filled);
+        copy_panel(shared.stages[loading.stage][2 + p], maps + 1 + group * MEMBERS + p / PASSES,
+                   TRANSPOSED ? column : depth_loaded, TRANSPOSED ? depth_loaded : column, filled);
       }
     }
     __syncwarp();
     loading.advance();
     if ((depth_loaded += PANEL) >= (u32)tiling.inner) {
-      depth_loaded = 0, tile += gridDim.x / CLUSTER;
+      depth_loaded = 0, tile += gridDim.x;
       if (tile < tiles()) locate();
     }
   }
 
   DEVICE void release(u32 stage, bool loads) {
-    const u32 lane = threadIdx.x % WARP;
-    if (CLUSTER == 1 && lane == 0) shared.used[stage].arrive();
-    if (CLUSTER > 1 && lane < CLUSTER) shared.used[stage].arrive_in(lane);
+    if (threadIdx.x % WARP == 0) shared.used[stage].arrive();
     if (loads) load_stage();
   }
 
@@ -115,7 +112,7 @@ template <class T, u32 PANELS, u32 STAGES, u32 GROUPS, u32 MEMBERS, u32 CLUSTER,
       _Pragma("unroll 1") for (u32 n = 0; n < STAGES; ++n) load_stage();
     }
     Ring ring;
-    for (u32 own = blockIdx.x / CLUSTER, parity = 0; own < tiles(); own += gridDim.x / CLUSTER, parity ^= 1) {
+    for (u32 own = blockIdx.x, parity = 0; own < tiles(); own += gridDim.x, parity ^= 1) {
       f32 sums[SUMS];
       u32 last = 0;
       _Pragma("unroll 1") for (u32 depth = 0; depth < (u32)tiling.inner; depth += PANEL, ring.advance()) {
@@ -152,10 +149,10 @@ template <class T, u32 PANELS, u32 STAGES, u32 GROUPS, u32 MEMBERS, u32 CLUSTER,
   // The multiplying teams come here for the last tile, and take the first HELPED passes of their own halves.
   template <class Prefetch, class Epilogue> DEVICE void finish(Prefetch prefetch_inputs, Epilogue epilogue) {
     constexpr u32 HELPED = (2 * PASSES + 2) / 3;
-    const u32 step = gridDim.x / CLUSTER, turns = team < 2 ? (tiles() - 1 - blockIdx.x / CLUSTER) / step : 0;
+    const u32 step = gridDim.x, turns = team < 2 ? (tiles() - 1 - blockIdx.x) / step : 0;
     const u32 halves = team < 2 ? team + 1 : 2;
     await_inputs();
-    tile = blockIdx.x / CLUSTER + turns * step;
+    tile = blockIdx.x + turns * step;
     for (u32 parity = turns % 2; tile < tiles(); tile += step, parity ^= 1) {
       locate();
       _Pragma("unroll 1") for (half = 0; half < 2 && team == 2; ++half) {
