@@ -29,14 +29,14 @@ FIRST_WITH_MMA, WITH_GROUPS = 80, 90  # Architectures.
 STEP_BYTES = 128  # As in implicit.cuh.
 
 # These change speed, and never a result. They were fitted on an H100.
-_ENOUGH_BLOCKS = 0.6  # A tile is taken if it gives blocks to this share of the multiprocessors,
-_MOST_SPARE_COLUMNS = 0.25  # and wastes at most this share of its columns.
+_ENOUGH_BLOCKS = 0.6  # A tile is taken if it gives blocks to this share of the multiprocessors.
+_COST_OF_ROWS = 64  # Each tile reads its rows anew, which costs as much as so many more columns.
 _SHARE_FOR_SMALL_TILES = 4  # They read four times as much, and win where large ones use a quarter of the card.
 _FEWEST_STEPS = 8  # Of a block that shares its tile.
 _MOST_SMALL_STEPS = 18  # So few take a small tile less time than a cluster needs to add up its parts.
 _WIDEST_MARGIN = 72  # The rows that a tile holds for its later taps.
-_WIDEST_POINTWISE_BYTES = 1024
-_WIDE_IN_TF32 = 256
+_WIDEST_POINTWISE = 512
+_HEAVY_DEPTH, _HEAVY_WEIGHTS = 256, 1 << 16
 _MOST_UNROLLED_TAPS = 64
 _LEAST_WORKSPACE_BYTES = 4 << 20
 
@@ -53,7 +53,8 @@ class Depthwise(NamedTuple):
 
 class Tile(NamedTuple):
     """The parameters of implicit.cuh. The warps that multiply lie `down` by `across`. A group may have `lag` steps
-    under way. If there are `loaders`, those threads do all the copying.
+    under way. If there are `loaders`, those threads do all the copying. The rows of a `pointwise` layer are just
+    its pixels.
     """
 
     rows: int
@@ -68,6 +69,7 @@ class Tile(NamedTuple):
     splits: int = 1
     taps: int = 1
     dilation: int = 1
+    pointwise: int = 0
 
     @property
     def threads(self) -> int:
@@ -111,21 +113,27 @@ def lanes_of(geometry: Geometry, dtype: DType) -> int:
     return math.gcd(geometry.filters, VECTOR_BYTES // dtype.itemsize)
 
 
-def is_product(dtype: DType, weight: Ints, architecture: int) -> bool:
-    """Whether a layer of one tap is better off as a MatMul: it is bound by arithmetic, or no kernel of ours takes it.
+def _is_heavy(dtype: DType, filters: int, depth: int, architecture: int) -> bool:
+    """Whether a layer is bound by arithmetic at which NVIDIA's libraries beat our kernel by half or more."""
+    has_groups = architecture == WITH_GROUPS and dtype in dtypes.HALVES
+    return not has_groups and depth >= _HEAVY_DEPTH and depth * filters >= _HEAVY_WEIGHTS
 
-    `weight` is its shape in ONNX. Ours costs nothing at a new size, and takes any epilogue.
-    """
-    is_wide = min(weight[:2]) * dtype.itemsize > _WIDEST_POINTWISE_BYTES
-    return is_wide or architecture < FIRST_WITH_MMA or weight[1] * dtype.itemsize % VECTOR_BYTES != 0
+
+def is_product(dtype: DType, filters: int, channels: int, architecture: int) -> bool:
+    """Whether a 1x1 layer is better off as a MatMul. Our kernel costs nothing at a new size, and takes any epilogue."""
+    is_taken = architecture >= FIRST_WITH_MMA and channels * dtype.itemsize % VECTOR_BYTES == 0
+    return (
+        not is_taken or min(filters, channels) > _WIDEST_POINTWISE or _is_heavy(dtype, filters, channels, architecture)
+    )
 
 
 def is_generated(op: Convolution, dtype: DType, weight: Ints, architecture: int) -> bool:
     """Whether a kernel of ours runs it, for a weight of this shape. Such a kernel takes any epilogue."""
     is_dense = op.group == 1 and not op.transposed and weight[-1] * dtype.itemsize % VECTOR_BYTES == 0
-    # Rounding the factors to TF32 makes ours take 1.6 times as long as cuDNN's, which shows in wide layers of images.
-    is_wide = dtype == dtypes.FLOAT32 and op.tf32 and len(weight) > 3 and min(weight[0], weight[-1]) >= _WIDE_IN_TF32
-    return op.depthwise or (is_dense and architecture >= FIRST_WITH_MMA and not (is_wide and max(weight[1:-1]) > 1))
+    # Signals seldom have the same length twice. Without tensor cores, cuDNN turns the tensors channels-first and back.
+    suits_cudnn = len(op.strides) > 1 and (op.tf32 or dtype in dtypes.HALVES)
+    is_left = suits_cudnn and _is_heavy(dtype, weight[0], math.prod(weight[1:]), architecture)
+    return op.depthwise or (is_dense and architecture >= FIRST_WITH_MMA and not is_left)
 
 
 def choose(chooser: Chooser, op: Convolution, geometry: Geometry, dtype: DType) -> Kernels:
@@ -137,8 +145,7 @@ def choose(chooser: Chooser, op: Convolution, geometry: Geometry, dtype: DType) 
         return []
     filters, card = geometry.filters, chooser.card
     has_groups, is_half = card.architecture == WITH_GROUPS, dtype in dtypes.HALVES
-    widths = (width for width in (128, 64) if -filters % width <= _MOST_SPARE_COLUMNS * (filters + -filters % width))
-    columns = next(widths, 32)
+    columns = min((128, 64, 32), key=lambda width: -(-filters // width) * (width + _COST_OF_ROWS))
     large = _GROUP_TILES[columns] if has_groups and is_half else _WARP_TILES[columns if is_half else min(columns, 64)]
     if chooser.general:
         # The sizes decide between two tiles as the plan runs.
@@ -147,6 +154,8 @@ def choose(chooser: Chooser, op: Convolution, geometry: Geometry, dtype: DType) 
     else:
         tiles = _fitted(large, has_groups and (is_half or op.tf32) and columns, geometry, dtype, card)
         options = [(tiles[chooser.pick("convolution.tile", range(len(tiles)))], 1)]
+        if geometry.kernel == op.strides == (1,) * len(op.strides) and not any(op.pads):
+            options = [(options[0][0]._replace(pointwise=1), 1)]
     if not (is_half or op.tf32):
         options = [(tile._replace(unit="BY_THREAD"), is_taken) for tile, is_taken in options]
     return [(tile, is_taken) for tile, is_taken in options if not is_literal(is_taken, 0)]

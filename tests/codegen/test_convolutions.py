@@ -92,6 +92,7 @@ GENERATED = {
     "ragged": case((2, 7, 6, 24), (40, 3, 2, 24), HALF, "bias residual Relu", strides=(2, 1), pads=(1, 0, 2, 1)),
     "volume": case((1, 4, 5, 4, 8), (8, 2, 3, 2, 8), BRAIN, "Neg", strides=2, auto_pad="SAME_LOWER"),
     "one filter": case((2, 37, 12), (1, 3, 12), SINGLE, dilations=5, pads=(6, 1), tf32=True),
+    "pointwise": case((3, 5, 7, 136), (24, 1, 1, 136), HALF, "residual"),
     "exact": case((2, 37, 12), (36, 3, 12), SINGLE),
     "empty": case((0, 37, 12), (36, 3, 12), SINGLE),
     "depthwise": case((3, 14, 9, 56), (1, 3, 5, 56), HALF, "bias Relu", pads=2, group=56, depthwise=True),

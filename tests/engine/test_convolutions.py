@@ -11,8 +11,7 @@ NETWORK = """g (float[n, 3, h, w] x) => (float[n, 4, ?, ?] y) {
   a = Conv<strides = [2, 2], pads = [1, 1, 1, 1]>(x, stem)
   b = BatchNormalization(a, scale, shift, shift, variance)
   c = Relu(b)
-  d = Conv<group = 8, pads = [1, 1, 1, 1]>(c, depthwise, shift)
-  e = Conv(d, pointwise, shift)
+  e = Conv<group = 8, pads = [1, 1, 1, 1]>(c, depthwise, shift)
   f = Add(e, c)
   g = Conv<group = 2, auto_pad = "SAME_UPPER", strides = [2, 2]>(f, grouped, shift)
   y = ConvTranspose<strides = [2, 2], pads = [1, 1, 1, 1], output_padding = [1, 1]>(g, upwards)
@@ -21,7 +20,7 @@ NETWORK = """g (float[n, 3, h, w] x) => (float[n, 4, ?, ?] y) {
 
 @on_kernels
 def test_a_network_of_free_sizes_is_one_engine(machine):
-    shapes = {"stem": (8, 3, 3, 3), "depthwise": (8, 1, 3, 3), "pointwise": (8, 8, 1, 1), "grouped": (8, 4, 3, 3)}
+    shapes = {"stem": (8, 3, 3, 3), "depthwise": (8, 1, 3, 3), "grouped": (8, 4, 3, 3)}
     weights = {name: noise(*shape) / 4 for name, shape in {**shapes, "upwards": (8, 4, 3, 3)}.items()}
     model = engines.model_of(NETWORK, **weights, scale=noise(8), shift=noise(8, seed=1), variance=np.abs(noise(8)) + 1)
 

@@ -61,8 +61,13 @@ template <class T, class Tiling> struct Implicit {
       row = thread / STEP_VECTORS, place = swizzled(row, thread % STEP_VECTORS);
       vector = first_step * STEP_VECTORS + thread % STEP_VECTORS;
       UNROLL for (u32 n = 0; n < OWN_ROWS; ++n) {
-        corners[n] = Corner<AXES>(tile.first_row + row + n * APART, sliding);
-        if (tile.first_row + row + n * APART >= (index_t)grid.rows) corners[n].leave();
+        const index_t window = tile.first_row + row + n * APART;
+        if constexpr (Tiling::POINTWISE) {
+          corners[n].offset = op::minimum<index_t>(window, grid.rows - 1) * (index_t)grid.depth;
+        } else {
+          corners[n] = Corner<AXES>(window, sliding);
+          if (window >= (index_t)grid.rows) corners[n].leave();
+        }
       }
       UNROLL for (u32 n = 0; n < COLUMNS / APART; ++n) {
         filters[n] = op::minimum<index_t>(tile.first_column + row + n * APART, grid.filters - 1) * (index_t)grid.depth * TAPS;
@@ -72,7 +77,13 @@ template <class T, class Tiling> struct Implicit {
     DEVICE bool holds(u32 n) const { return (n + 1) * APART <= HELD_ROWS || row + n * APART < HELD_ROWS; }
 
     DEVICE void copy(uint4* rings) {
-      if (at.starts_rows()) {
+      if constexpr (Tiling::POINTWISE) {
+        is_live = vector < (u32)grid.depth, in_filter = vector;
+        UNROLL for (u32 n = 0; n < OWN_ROWS; ++n) {
+          copy_async<16>(at.rows(rings) + place + n * COPIERS, pointer<uint4>(sliding.image) + (corners[n].offset + vector), is_live);
+        }
+        vector += STEP_VECTORS;
+      } else if (at.starts_rows()) {
         index_t number = vector;
         const index_t channel = grid.vectors.peel(number);
         const Tap<AXES, AXES - (TAPS > 1)> tap(number, sliding);

@@ -95,7 +95,7 @@ class Lowering:
         if is_pointwise and (
             sliding.transposed
             or set(self.layer.sizes) == {1}
-            or schedule.is_product(self.layer.dtype, shape, self.architecture)
+            or schedule.is_product(self.layer.dtype, shape[0], shape[1], self.architecture)
         ):
             matrix = write.reshaped(weight, *shape[:2])
             sums = write("MatMul", x, matrix if sliding.transposed else write.transposed(matrix, (1, 0)))
