@@ -12,13 +12,14 @@ from ort_ops.indexmap.lazy import Lazy
 from ort_ops.indexmap.maps import IndexMaps, stored
 from ort_ops.indexmap.nodes import BY_ITEM, Node, reachable
 from ort_ops.indexmap.scalar import Buffer, Fold, Given, Load, Scalar
-from ort_ops.indexmap.sizes import Size, ceiling_divide
+from ort_ops.indexmap.sizes import Size, ceiling_divide, pinned
 from ort_ops.ops.product import Factors, Product
-from ort_ops.schedule.card import VECTOR_BYTES
+from ort_ops.schedule import tuning
+from ort_ops.schedule.card import VECTOR_BYTES, WARP, WARPS
 from ort_ops.schedule.choices import Chooser
 from ort_ops.schedule.few_rows import FewRows, few_rows, rows_in_memory
-from ort_ops.schedule.parts import Target, lane_index
-from ort_ops.schedule.product_tiles import RowTiling, TensorTiling, Tiling, left_layout, tiling_for
+from ort_ops.schedule.parts import RowLayout, Target, lane_index
+from ort_ops.schedule.product_tiles import RowTiling, TensorTiling, Tiling, held_layout, left_layout, tiling_for
 
 _AWAIT = "await_inputs();"
 
@@ -40,7 +41,7 @@ def write_few_rows(device: Device, chooser: Chooser, op: Product, maps: IndexMap
     kernel = Kernel(tiling.threads, tiling.resident, prefetches=True, cluster=tiling.cluster)
     kernel.include("cluster", "few_rows")
     if isinstance(tiling, RowTiling):
-        name, parameters = "Row", [product.width, tiling.pieces, tiling.depth, tiling.early]
+        name, parameters = "Row", [product.width, tiling.pieces, tiling.depth]
         kernel.include("rows")
         prologue = _left_to_shared(kernel, tiling, carried)
     else:
@@ -98,13 +99,25 @@ def _epilogue(kernel: Kernel, tiling: Tiling, outputs: Sequence[Buffer]) -> tupl
     return body.lines[:first], body.lines[first:second], body.lines[second:]
 
 
+def _rows_of_left(kernel: Kernel, product: FewRows, layout: RowLayout) -> tuple[Body, list[Scalar]]:
+    """The prologue's values on rows.cuh, after the wait, with their loads under way."""
+    kernel.covers(product.left.count)
+    values = product.read_prologue(layout.row, layout.first_column + lane_index(layout.lanes))
+    body = Body(kernel, layout.items, layout.lanes)
+    body.compute(_loads(values, product.constants))
+    body.lines.append(_AWAIT)
+    body.compute(_loads(values))
+    return body, values
+
+
+def _rows_head(layout: RowLayout, block: str, rows: int | str) -> str:
+    bits, vectors = pinned(layout.thread_bits), pinned(layout.length) // layout.lanes
+    return f"Rows<{layout.items}> at({block}, {rows}, {vectors}, {bits}, {1 << bits});"
+
+
 def _left_to_shared(kernel: Kernel, tiling: RowTiling, carried: Sequence[Target]) -> list[str]:
     product, layout = tiling.product, left_layout(tiling.product, tiling.rows, tiling.threads)
-    kernel.covers(product.left.count)
-    left, *values = product.read_prologue(layout.row, layout.first_column + lane_index(layout.lanes))
-    body = Body(kernel, layout.items, layout.lanes)
-    body.compute(_loads([left, *values], product.constants))
-    body.lines.append(_AWAIT)
+    body, (left, *values) = _rows_of_left(kernel, product, layout)
     (text,) = body.compute([left])
     size, c_type = layout.lanes * product.dtype.itemsize, C_TYPES[product.dtype]
     to = f"left + at.row * {product.inner} + at.vector(i) * LANES"
@@ -113,12 +126,11 @@ def _left_to_shared(kernel: Kernel, tiling: RowTiling, carried: Sequence[Target]
     when = flag("at.live(i) && tile.writes_left()", BY_ITEM)
     for target, value in zip(carried, values, strict=True):
         body.store(target.buffer, layout.row * product.inner + layout.first_column, value, when)
-    bits = layout.thread_bits
-    assert isinstance(bits, int)
-    vectors, passes = product.inner // layout.lanes, -(-(tiling.rows << bits) // tiling.threads)
-    sweeps = block("do", body.lines, " while (at.next_sweep());") if vectors > layout.items << bits else body.lines
-    head = f"Rows<{layout.items}> at(pass, {tiling.rows}, {vectors}, {bits}, {1 << bits});"
-    return [f"{c_type}* left = at.left();", *block(f"for (u32 pass = 0; pass < {passes}; ++pass)", [head, *sweeps])]
+    sharing = 1 << pinned(layout.thread_bits)
+    is_held = product.inner <= layout.items * layout.lanes * sharing
+    sweeps = body.lines if is_held else block("do", body.lines, " while (at.next_sweep());")
+    passes = f"for (u32 pass = 0; pass < {ceiling_divide(tiling.rows * sharing, tiling.threads)}; ++pass)"
+    return [f"{c_type}* left = at.left();", *block(passes, [_rows_head(layout, "pass", tiling.rows), *sweeps])]
 
 
 def _left_to_registers(kernel: Kernel, tiling: TensorTiling, carried: Sequence[Target]) -> list[str]:
@@ -172,8 +184,23 @@ def _in_memory(device: Device, chooser: Chooser, product: FewRows, carried: Sequ
         buffer = Buffer(left.dtype, device.scratch(left.count * left.dtype.itemsize), left.count)
         targets.append(Target(left, buffer))
         home = stored(buffer, left.shape)
-    write_targets(device, chooser, targets)
+    if layout := held_layout(product, tuning.NORM_THREADS // WARP, tuning.NORM_THREADS):
+        _write_norm(device, product, layout, targets)
+    else:
+        write_targets(device, chooser, targets)
     return home
+
+
+def _write_norm(device: Device, product: FewRows, layout: RowLayout, targets: Sequence[Target]) -> None:
+    """The time of so small a norm is all latency, which a kernel that fetches its constants early halves."""
+    kernel = Kernel(tuning.NORM_THREADS, prefetches=True)
+    body, (left, *carried) = _rows_of_left(kernel, product, layout)
+    for target, value in zip(targets, [*carried, left], strict=False):
+        body.store(target.buffer, layout.row * product.inner + layout.first_column, value, flag("at.live(i)", BY_ITEM))
+    lines = ["let_next_start();", _rows_head(layout, "block", kernel.size(product.rows)), *body.lines]
+    blocks = ceiling_divide(product.rows * (1 << pinned(layout.thread_bits)), tuning.NORM_THREADS)
+    kernel.add("rows", blocks, lines, 8 * WARPS)
+    kernel.launch(device)
 
 
 def _loads(values: Sequence[Scalar], buffers: Collection[Buffer] | None = None) -> list[Scalar]:

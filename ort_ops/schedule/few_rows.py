@@ -80,7 +80,7 @@ class Epilogue:
         return maps.convert(sums, right.dtype)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FewRows:
     """`carried` are the places of the outputs that read no product, and have the left factor's count. No launch writes
     the `constants`.
@@ -130,7 +130,7 @@ class FewRows:
 def few_rows(op: Product, maps: IndexMaps, factors: Factors) -> FewRows | None:
     """None unless the right factors are weights, and each output is pointwise in products or is like the left one."""
     left, constants = factors.left, {each.form for each in factors.weights if isinstance(each.form, Buffer)}
-    if len(left.shape) > 2 or left.shape[0] > tuning.MOST_TENSOR_ROWS:
+    if len(left.shape) > 2 or left.shape[0] > tuning.TENSOR_ROWS[-1]:
         return None
     found = [_weight(right, constants) for right in factors.rights]
     weights = tuple(filter(None, found))

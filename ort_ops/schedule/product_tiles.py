@@ -1,7 +1,8 @@
 """Chooses the kernel and the tiles of a matrix product of few rows."""
 
 import itertools
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 
 from ort_ops import dtypes
 from ort_ops.indexmap.index import axis
@@ -14,7 +15,7 @@ from ort_ops.schedule.card import VECTOR_BYTES, WARP, WARPS, Card
 from ort_ops.schedule.few_rows import FewRows, rows_in_memory
 from ort_ops.schedule.parts import RowLayout, lane_index
 
-_STRIP_BYTES = 33 * VECTOR_BYTES  # As in tile_products.cuh.
+_STRIP_BYTES = WARP * VECTOR_BYTES  # Eight columns of a step of tile_products.cuh.
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Tiling:
     """A `cluster` of blocks of `warps` warps computes `rows` by `columns`, with `depth` steps of weights in flight.
 
     Unless the kernel `computes_left`, an earlier launch writes the left factor, if that is not in memory already.
+    `least_shared_bytes` keeps a second block off a multiprocessor. Blocks that start while other kernels run take
+    whatever room comes free first, and would end up in pairs on half of the card.
     """
 
     product: FewRows
@@ -31,6 +34,7 @@ class Tiling:
     warps: int
     depth: int
     computes_left: bool
+    least_shared_bytes: int = field(default=0, kw_only=True)
 
     @property
     def threads(self) -> int:
@@ -39,7 +43,7 @@ class Tiling:
     @property
     def resident(self) -> int:
         """Registers are left for a block of the next kernel."""
-        return 2 if self.warps <= 8 else 1
+        return 2 if self.warps <= 8 and not self.least_shared_bytes else 1
 
     @property
     def splits(self) -> int:
@@ -74,19 +78,17 @@ class Tiling:
 
     @property
     def shared_bytes(self) -> int:
-        inbox = 4 * self.product.members * self.cluster * self._share * self.lanes if self.cluster > 1 else 0
-        return self.warps * self.region_bytes + -(-inbox // VECTOR_BYTES) * VECTOR_BYTES + self.spare_bytes
+        inbox = 4 * self.product.members * self.rows * self.columns + VECTOR_BYTES if self.cluster > 1 else 0
+        return max(self.warps * self.region_bytes + inbox + self.spare_bytes, self.least_shared_bytes)
 
     @property
     def _share(self) -> int:
-        return -(-self.rows * self.columns // self.lanes // self.cluster)
+        return self.rows * self.columns // self.lanes // self.cluster
 
 
 @dataclass(frozen=True)
 class RowTiling(Tiling):
-    """For row_products.cuh. `early` more steps are fetched into the L2 cache before the launch ahead has ended."""
-
-    early: int = 0
+    """For row_products.cuh."""
 
     @property
     def pieces(self) -> int:
@@ -135,7 +137,7 @@ def left_layout(product: FewRows, rows: int, threads: int) -> RowLayout:
     vectors, most_items = product.inner // lanes, tuning.ROW_ELEMENTS[1] // lanes
     sharing = min(max(threads // rows, -(-vectors // most_items)), vectors, threads)
     bits = (sharing - 1).bit_length()
-    return RowLayout(rows, product.inner, min(-(-vectors >> bits), most_items), lanes, bits)
+    return RowLayout(product.rows, product.inner, min(-(-vectors >> bits), most_items), lanes, bits)
 
 
 def tiling_for(card: Card, product: FewRows) -> Tiling | None:
@@ -150,13 +152,17 @@ def tiling_for(card: Card, product: FewRows) -> Tiling | None:
     return _tensor_tiling(card, product) if has_tensor_cores and (product.tf32 or not is_single) else None
 
 
+def held_layout(product: FewRows, rows: int, threads: int) -> RowLayout | None:
+    """`left_layout`, if the prologue has reductions, and the threads of a row can compute them."""
+    layout = left_layout(product, rows, threads)
+    fits = product.inner <= layout.items * layout.lanes << pinned(layout.thread_bits)
+    return layout if fits and _row_folds(product, layout.lanes) else None
+
+
 def _row_tiling(card: Card, product: FewRows) -> RowTiling | None:
     rows, full = pinned(product.rows), VECTOR_BYTES // product.dtype.itemsize
     layout = left_layout(product, rows, WARPS * WARP)
-    folds = _row_folds(product, layout.lanes)
-    computes_left = folds is not None and (
-        not folds or product.inner <= layout.items * layout.lanes << pinned(layout.thread_bits)
-    )
+    computes_left = _row_folds(product, layout.lanes) == set() or bool(held_layout(product, rows, WARPS * WARP))
     if product.transposed:
         widths = [32, 16, 8] if rows <= 4 else [16, 8]
     else:
@@ -173,36 +179,55 @@ def _row_tiling(card: Card, product: FewRows) -> RowTiling | None:
 
 
 def _tensor_tiling(card: Card, product: FewRows) -> TensorTiling | None:
-    octets = next(n for n in (1, 2, 4, 8) if n == 8 or product.rows <= 8 * n)
-    row_tiles = {
-        8 * n: pinned(-(-product.rows // (8 * n))) if octets == 8 else octets // n for n in (1, 2, 4, 8) if n <= octets
-    }
-    clusters = (1, 2, 4, 8) if card.architecture >= 90 else (1,)
-    best: tuple[float, TensorTiling] | None = None
-    for rows, columns, cluster in itertools.product(row_tiles, (16, 32, 48, 64), clusters):
-        if rows * columns > 2048:
-            continue
-        tiling = TensorTiling(product, rows, columns, cluster, WARPS, 1, False)
-        depth = min(max(card.shared_bytes // 3 // (WARPS * columns // 8 * _STRIP_BYTES), 2), tiling.steps)
-        tiling = replace(tiling, depth=depth, ahead=min(max(96 // rows, 2), tiling.steps, 6))
-        waves = -(-row_tiles[rows] * sum(tiling.column_tiles) * cluster // card.multiprocessors)
-        cost = waves * ((rows + columns) * 64 * WARPS * tiling.steps + 8 * rows * columns + 30000 * (cluster > 1))
-        if tiling.shared_bytes <= card.shared_bytes and (best is None or cost < best[0]):
-            best = cost, tiling
-    if (
-        best is None
-        or row_tiles[best[1].rows] * best[1].rows * product.inner * sum(product.columns) * product.members > 1 << 31
-    ):
+    most_rows = next(count for count in tuning.TENSOR_ROWS if product.rows <= count)
+    costs = {each: _cost(card, each, most_rows) for each in _tensor_tilings(card, product, most_rows)}
+    tiling = min(costs, key=costs.__getitem__)
+    if costs[tiling] > _library_cost(card, product):
         return None
-    tiling = best[1]
-    is_small = tiling.cluster == 1 and tiling.steps * tiling.rows <= 64
-    if (
-        is_small
-        and not rows_in_memory(product.left)
-        and _row_folds(product, VECTOR_BYTES // product.dtype.itemsize) is not None
-    ):
-        return replace(tiling, computes_left=True, ahead=tiling.steps)
-    return tiling
+    is_light = tiling.cluster == tiling.resident == 1 and tiling.steps * tiling.rows <= tuning.HELD_STEPS
+    if not is_light or rows_in_memory(product.left):
+        return tiling
+    if _row_folds(product, VECTOR_BYTES // product.dtype.itemsize) is None:
+        return tiling
+    holding = replace(tiling, computes_left=True, ahead=tiling.steps)
+    return holding if holding.shared_bytes <= card.shared_bytes else tiling
+
+
+def _tensor_tilings(card: Card, product: FewRows, most_rows: int) -> Iterator[TensorTiling]:
+    clusters = (1, 2, 4) if card.architecture >= 90 else (1,)
+    for rows, columns, cluster, is_alone in itertools.product((8, 16, 32, 64), (16, 32, 48, 64), clusters, (1, 0)):
+        if rows > most_rows or (not is_alone and rows * columns > tuning.SUMS_OF_A_PAIRED_BLOCK):
+            continue
+        least = is_alone * (card.shared_bytes // 2 + 2048)
+        tiling = TensorTiling(product, rows, columns, cluster, WARPS, 1, False, least_shared_bytes=least)
+        ring_bytes = min(tuning.RING_BYTES, card.shared_bytes * 3 // 4) // tiling.resident
+        depth = min(max(ring_bytes // (WARPS * columns // 8 * _STRIP_BYTES), 2), tiling.steps)
+        ahead = min(max(128 // tiling.resident // rows, 2), 8 // tiling.resident, tiling.steps)
+        tiling = replace(tiling, depth=depth, ahead=ahead)
+        if tiling.shared_bytes * tiling.resident <= card.shared_bytes:
+            yield tiling
+
+
+def _cost(card: Card, tiling: TensorTiling, rows: int) -> float:
+    """The bytes that the busiest multiprocessor moves, where those that can come early count half."""
+    blocks = -(-rows // tiling.rows) * sum(tiling.column_tiles) * tiling.cluster
+    # Clusters of four cannot use every multiprocessor.
+    waves = -(-blocks // max(card.multiprocessors * (9 if tiling.cluster == 4 else 10) // 10, 1))
+    moved = (tiling.rows + tiling.columns / 2) * 4 * VECTOR_BYTES * tiling.warps * tiling.steps
+    moved += 2 * tiling.rows * tiling.columns * tiling.warps + tuning.CLUSTER_COST * (tiling.cluster > 1)
+    if tiling.resident > 1:
+        return moved * max(waves, 2) * tuning.PAIRED_COST
+    if waves > 1:
+        return (moved + tuning.WAVE_COST) * waves
+    # A short kernel should leave room for the norm before it, or its last blocks start late.
+    is_crowded = tiling.depth == tiling.steps and 8 * blocks > 7 * card.multiprocessors
+    return moved * (tuning.CROWDED_COST if is_crowded else 1)
+
+
+def _library_cost(card: Card, product: FewRows) -> float:
+    """What cuBLASLt takes, in the units of `_cost`."""
+    weight_bytes = product.inner * sum(product.columns) * product.members * product.dtype.itemsize
+    return tuning.CALL_COST * len(product.weights) + tuning.LIBRARY_BYTE_COST * weight_bytes / card.multiprocessors
 
 
 def _row_folds(product: FewRows, lanes: int) -> set[Fold] | None:

@@ -4,22 +4,19 @@
 // ahead has ended. The left factor waits in shared memory. A step is PIECES loads of WIDTH elements: along the
 // columns, or along the inner axis if the weights are TRANSPOSED.
 
-// Weights are read once, so they should leave the caches first.
 template <class Raw> DEVICE Raw load_once(const Raw* from) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (sizeof(Raw) == 16) {
-    u64 policy;
     Raw raw;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-                 : "=r"(raw.x), "=r"(raw.y), "=r"(raw.z), "=r"(raw.w) : "l"(from), "l"(policy));
+                 : "=r"(raw.x), "=r"(raw.y), "=r"(raw.z), "=r"(raw.w) : "l"(from), "l"(evict_first()));
     return raw;
   }
 #endif
   return __ldg(from);
 }
 
-template <class T, class Tile, u32 INNER, bool TRANSPOSED, u32 WIDTH, u32 PIECES, u32 DEPTH, u32 EARLY> struct RowProduct {
+template <class T, class Tile, u32 INNER, bool TRANSPOSED, u32 WIDTH, u32 PIECES, u32 DEPTH> struct RowProduct {
   typedef typename Chunk<WIDTH * sizeof(T)>::type Raw;
   static constexpr u32 ROWS = Tile::ROWS, HELD = TRANSPOSED ? 1 : WIDTH;  // The columns of a piece.
   static constexpr u32 ACROSS = Tile::COLUMNS / (PIECES * HELD), ALONG = WARP / ACROSS;  // The lanes of a warp.
@@ -36,11 +33,6 @@ template <class T, class Tile, u32 INNER, bool TRANSPOSED, u32 WIDTH, u32 PIECES
     const u32 own = tile.first_column + column;
     next = pointer<T>(tile.weights) + (TRANSPOSED ? (u64)own * tile.stride + first : (u64)first * tile.stride + own);
     UNROLL for (u32 d = 0; d < DEPTH; ++d) request(d, d);
-    if (tile.lane % 2 == 0) {
-      for (u32 s = 0; s < EARLY; ++s) UNROLL for (u32 p = 0; p < PIECES; ++p) {
-        if (reads(DEPTH + s, p)) prefetch(piece(p) + s * step());
-      }
-    }
   }
 
   DEVICE T* left() const { return (T*)tile.spare(); }

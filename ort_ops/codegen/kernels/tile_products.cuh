@@ -6,10 +6,20 @@
 // weights are put in the same one. It is the transpose that is computed, so that those bytes are B's registers as they
 // lie, and rows come in eights.
 
+// `copy_async` of a vector that should leave the caches first. The rest of its line comes too, for neighbouring blocks.
+DEVICE void copy_weight(void* to, const void* from, bool when) {
+#ifdef __CUDA_ARCH__
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
+               ::"r"(shared_address(to)), "l"(from), "r"(when ? 16 : 0), "l"(evict_first()) : "memory");
+#else
+  copy_async<16>(to, from, when);
+#endif
+}
+
 template <class T, class Tile, u32 INNER, bool TRANSPOSED, u32 DEPTH, u32 AHEAD> struct TileProduct {
   static constexpr u32 WIDTH = 16 / sizeof(T), STEP = 4 * WIDTH, STRIDE = STEP * Tile::SPLITS;
   static constexpr u32 STEPS = (INNER + STRIDE - 1) / STRIDE, OCTETS = Tile::ROWS / 8, STRIPS = Tile::COLUMNS / 8;
-  static constexpr u32 STRIP = 33;  // The vectors of 8 columns of a step, and one that spreads strips over the banks.
+  static constexpr u32 UNIT = 8 / WIDTH, ACROSS = STRIPS * UNIT;  // The vectors of a strip of 8 columns, and of a row.
 
   const Tile& tile;
   uint4 left[AHEAD][OCTETS];
@@ -19,7 +29,7 @@ template <class T, class Tile, u32 INNER, bool TRANSPOSED, u32 DEPTH, u32 AHEAD>
   }
 
   DEVICE u32 start(u32 s) const { return s * STRIDE + tile.split * STEP; }
-  DEVICE uint4* slot(u32 s) const { return (uint4*)tile.region(tile.warp) + s % DEPTH * STRIPS * STRIP; }
+  DEVICE uint4* slot(u32 s) const { return (uint4*)tile.region(tile.warp) + s % DEPTH * STRIPS * WARP; }
 
   // This lane's part of the left factor. Rows and steps past the end repeat the last.
   DEVICE u32 row(u32 octet) const { return op::minimum<u32>(tile.first_row + 8 * octet + tile.lane / 4, tile.rows - 1); }
@@ -29,20 +39,26 @@ template <class T, class Tile, u32 INNER, bool TRANSPOSED, u32 DEPTH, u32 AHEAD>
     return tile.writes_left() && tile.warp < Tile::TEAM && live(s) && tile.first_row + 8 * octet + tile.lane / 4 < tile.rows;
   }
 
+  // Where a row has strip `n`, and the reverse: the rows that are read together have it in different banks.
+  DEVICE static u32 swizzled(u32 row, u32 n) {
+    constexpr u32 SPAN = 8 / UNIT, SHIFTS = STRIPS % SPAN == 0 ? SPAN : STRIPS % 4 == 0 ? 4 : 2;
+    return n ^ row % SPAN / (SPAN / SHIFTS);
+  }
+
+  // Lanes write consecutive vectors, without which each copy is a request of its own. They choose what to read.
   DEVICE void copy_weights(u32 s) const {
     const T* weights = pointer<T>(tile.weights);
     UNROLL for (u32 n = 0; n < STRIPS; ++n) {
+      const u32 at = n * WARP + tile.lane;
       if constexpr (TRANSPOSED) {
-        const u32 column = tile.first_column + 8 * n + tile.lane / 4;
-        const T* from = weights + (u64)column * tile.stride + start(s) + tile.lane % 4 * WIDTH;
-        copy_async<16>(slot(s) + n * STRIP + tile.lane, from, live(s) && column < tile.columns);
+        const u32 column = tile.first_column + at / 4;
+        copy_weight(slot(s) + at, weights + (u64)column * tile.stride + start(s) + at % 4 * WIDTH, live(s) && column < tile.columns);
       } else {
-        constexpr u32 ACROSS = Tile::COLUMNS / WIDTH;
-        const u32 k = (n * WARP + tile.lane) / ACROSS, v = (n * WARP + tile.lane) % ACROSS;
-        const u32 column = tile.first_column + v * WIDTH;
-        const u32 to = WIDTH == 8 ? v * STRIP + k % 8 / 2 * 8 + k / 8 * 2 + k % 2 : v / 2 * STRIP + k % 4 * 8 + k / 4 * 2 + v % 2;
-        const bool inside = (INNER % STRIDE == 0 || start(s) + k < INNER) && column < tile.columns;
-        copy_async<16>(slot(s) + to, weights + (u64)(start(s) + k) * tile.stride + column, inside);
+        const u32 row = at / ACROSS, v = at % ACROSS;
+        const u32 k = start(s) + (WIDTH == 8 ? row % 8 / 2 * 8 + row / 8 * 2 + row % 2 : row % 4 * 4 + row / 4);
+        const u32 column = tile.first_column + 8 * swizzled(row, v / UNIT) + v % UNIT * WIDTH;
+        const bool inside = (INNER % STRIDE == 0 || k < INNER) && column < tile.columns;
+        copy_weight(slot(s) + at, weights + (u64)k * tile.stride + column, inside);
       }
     }
   }
@@ -55,17 +71,16 @@ template <class T, class Tile, u32 INNER, bool TRANSPOSED, u32 DEPTH, u32 AHEAD>
 
   // A's registers for both halves of a step, from strips `n` and `n + 1`.
   DEVICE void load_weights(u32 (&a)[2][4], u32 s, u32 n) const {
-    const uint4* at = slot(s) + n * STRIP;
     const u32 lane = tile.lane;
-    if constexpr (TRANSPOSED) {
-      UNROLL for (u32 j = 0; j < 2; ++j) {
-        const uint4 own = rounded(at[j * STRIP + lane]);
-        a[0][j] = own.x, a[0][j + 2] = own.y, a[1][j] = own.z, a[1][j + 2] = own.w;
-      }
-    } else UNROLL for (u32 h = 0; h < 2; ++h) {
-      if constexpr (sizeof(T) == 2) load_matrices<4, true>(a[h], at + lane / 8 % 2 * STRIP + 16 * h + lane / 16 * 8 + lane % 8);
-      else UNROLL for (u32 j = 0; j < 4; ++j) {
-        a[h][j] = to_tf32(((const f32*)(at + j % 2 * STRIP))[64 * h + j / 2 * 32 + lane % 4 * 8 + lane / 4]);
+    const auto strip = [&](u32 row, u32 j) { return slot(s) + row * ACROSS + swizzled(row, n + j) * UNIT; };
+    UNROLL for (u32 h = 0; h < 2; ++h) {
+      if constexpr (TRANSPOSED) {
+        const uint4 own = rounded(slot(s)[(n + h) * WARP + lane]);
+        a[0][h] = own.x, a[0][h + 2] = own.y, a[1][h] = own.z, a[1][h + 2] = own.w;
+      } else if constexpr (sizeof(T) == 2) {
+        load_matrices<4, true>(a[h], strip(16 * h + lane / 16 * 8 + lane % 8, lane / 8 % 2));
+      } else {
+        UNROLL for (u32 j = 0; j < 4; ++j) a[h][j] = to_tf32(((const f32*)strip(8 * h + j / 2 * 4 + lane % 4, j % 2))[lane / 4]);
       }
     }
   }
