@@ -11,7 +11,7 @@ from ort_ops.ops.table import OPERATORS
 from ort_ops.symbolic.site import CONTRIB
 from tests.support.facts import assert_facts_hold, run_exposed
 from tests.support.models import CPU
-from tests.support.releases import OLD_ORT
+from tests.support.releases import OLD_ORT, since
 from tests.support.shape_cases import MAKERS, Draw
 
 ONLY_ON_CUDA = [
@@ -41,6 +41,7 @@ def test_every_rule_has_a_maker():
 
 
 @pytest.mark.parametrize("key", ON_CPU, ids=".".join)
+@since("1.27")  # An older one lacks some operators, and crashes on a Resize.
 def test_a_rule_holds_on_the_cpu(key):
     assert_rule_holds(key, 100 if key[1] in INTRICATE.split() else 12, smallest=int(OLD_ORT))
 

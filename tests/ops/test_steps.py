@@ -11,6 +11,7 @@ from ort_ops.runtime.execute import run_numpy
 from tests.support import models
 from tests.support.fusing import fused
 from tests.support.kernels import Region, run_kernels
+from tests.support.releases import since
 
 FLOATS = [0, -0.0, 1, -1, 2, 0.5, 2.5, -3.5, 0.01, 7, -20, 90, -1000, 60000, np.inf, -np.inf, np.nan]
 UNARY = "Neg Abs Sign Relu Floor Ceil Round Sqrt Exp Log Sin Cos Tanh Erf Reciprocal IsNaN IsInf Sigmoid Softplus"
@@ -46,6 +47,7 @@ def differences(device, providers, name, *inputs, **attributes):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("name", f"{UNARY} {BINARY} Clip".split())
+@since("1.27")  # An older one's Erf and PRelu have more quirks.
 def test_special_floats(device, providers, name, dtype):
     a, b = (each.ravel() for each in np.meshgrid(*[np.array(FLOATS, dtype)] * 2))
     inputs = (a, b) if name in BINARY.split() else (np.array(FLOATS, dtype),)

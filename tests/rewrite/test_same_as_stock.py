@@ -7,11 +7,15 @@ import pytest
 
 import ort_ops
 from tests.support.models import Library, cases, parse, plain_session, quiet_options, run, tensor
-from tests.support.releases import OLD_ORT
+from tests.support.releases import OLD_ORT, since
 
 LEVELS = onnxruntime.GraphOptimizationLevel
 
-each_case = pytest.mark.parametrize("case", cases("same-as-stock.jsonl"), ids=lambda case: case["name"])
+CASES = [
+    pytest.param(case, marks=[since("1.27")] * (case["name"] in ("attention_scores", "pad_crops_past_axis")))
+    for case in cases("same-as-stock.jsonl")
+]
+each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 
 
 def assert_right(session, case):

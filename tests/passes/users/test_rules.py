@@ -7,6 +7,7 @@ import pytest
 import ort_ops
 from ort_ops.errors import InvalidInput
 from tests.support import models
+from tests.support.releases import since
 from tests.support.user_ops import X, array_module
 
 calls = []
@@ -32,6 +33,7 @@ def types(model):
 
 
 @pytest.mark.parametrize("select", ["profitable", "all"])
+@since("1.27")  # An older one runs the second node as its body.
 def test_a_pattern_becomes_one_node_that_runs_with_and_without_the_library(route, device, select):
     model = model_of("a = LeakyRelu <alpha = 0.5> (x)  b = Mul (a, x)  c = LeakyRelu (b)  y = Mul (b, c)")
     expected = models.run(models.plain_session(model), FEEDS)
