@@ -16,6 +16,8 @@ import onnx_ir as ir
 MAX_NESTING = 30
 """Of subgraphs and function calls. Protobuf itself gives up at about 32 subgraphs."""
 
+MADE = "ort_ops.made"
+"""In the `meta` of a node that a pass wrote, and that the user therefore does not know."""
 
 # Up to this many, copying a node's inputs costs no more than the rest of an edit.
 _FEW_INPUTS = 32
@@ -125,6 +127,7 @@ class NodeWriter:
         for made in self.nodes:
             wish = f"{label(node)}/{made.op_type}"
             made.name, made.outputs[0].name = names.node(wish), names.value(wish)
+            made.meta[MADE] = True
 
 
 def constant_node(tensor: ir.TensorProtocol, output: ir.Value, name: str | None = None) -> ir.Node:

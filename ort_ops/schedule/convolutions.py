@@ -137,17 +137,18 @@ def is_generated(op: Convolution, dtype: DType, weight: Ints, architecture: int)
 
 
 def choose(chooser: Chooser, op: Convolution, geometry: Geometry, dtype: DType) -> Kernels:
-    """A plan that seldom runs takes cuDNN where it can, so as to compile nothing."""
     if op.depthwise:
         return [(_depthwise(chooser, geometry, dtype), 1)]
     weight = (geometry.filters, *geometry.kernel, geometry.channels // op.group)
-    if chooser.rare or not is_generated(op, dtype, weight, chooser.card.architecture):
+    if not is_generated(op, dtype, weight, chooser.card.architecture):
         return []
     filters, card = geometry.filters, chooser.card
     has_groups, is_half = card.architecture == WITH_GROUPS, dtype in dtypes.HALVES
     columns = min((128, 64, 32), key=lambda width: -(-filters // width) * (width + _COST_OF_ROWS))
     large = _GROUP_TILES[columns] if has_groups and is_half else _WARP_TILES[columns if is_half else min(columns, 64)]
-    if chooser.general:
+    if chooser.rare:
+        options: list[tuple[Tile, Size]] = [(_SMALL, 1)]
+    elif chooser.general:
         # The sizes decide between two tiles as the plan runs.
         is_small = large.blocks(geometry) * _SHARE_FOR_SMALL_TILES < card.multiprocessors
         options = [(large, 1 - indicator(is_small)), (_SMALL, indicator(is_small))]
@@ -209,10 +210,10 @@ def _depthwise(chooser: Chooser, geometry: Geometry, dtype: DType) -> Depthwise:
 def workspace_bytes(op: Convolution, geometry: Geometry, tensors: Sequence[Buffer]) -> Size:
     """For cuDNN, which copies the tensors of all but its best cases into another layout."""
     dtype = tensors[0].dtype
-    is_direct = dtype in dtypes.HALVES and aligned(VECTOR_BYTES // dtype.itemsize, geometry.channels, geometry.filters)
-    return _LEAST_WORKSPACE_BYTES + (
-        0 if is_direct else total(each.count for each in tensors) * dtype.itemsize * 5 // 4
-    )
+    is_direct = dtype in dtypes.HALVES or (op.tf32 and len(op.strides) > 1 and op.group == 1)
+    if is_direct and not op.transposed and aligned(8, geometry.channels, geometry.filters):
+        return _LEAST_WORKSPACE_BYTES
+    return _LEAST_WORKSPACE_BYTES + total(each.count for each in tensors) * dtype.itemsize * 5 // 4
 
 
 class LibraryEpilogue(NamedTuple):

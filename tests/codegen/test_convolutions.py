@@ -9,12 +9,13 @@ import onnx
 import pytest
 
 from ort_ops.cuda.compiler import cubin
+from ort_ops.cuda.cupy_arrays import cupy
 from ort_ops.errors import InvalidInput
 from ort_ops.plan.description import Description, variable
 from ort_ops.plan.general import general_plans
 from ort_ops.plan.recording import record
 from ort_ops.runtime.bridge.library import library
-from ort_ops.runtime.execute import run_numpy
+from ort_ops.runtime.execute import run_cupy, run_numpy
 from ort_ops.schedule import convolutions as schedule
 from ort_ops.schedule.card import H100
 from tests.support import emulator, kernels, models
@@ -205,6 +206,38 @@ def test_calls_of_cudnn(machine, name, request):
     assert_like_twin(machine, *made)
 
     assert machine == "cuda" or request.getfixturevalue("cudnn").last_steps == steps
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(24))
+def test_cudnn_has_an_engine_for_whatever_it_is_left(seed):
+    rng, (dtype, tf32) = np.random.default_rng(seed), [(HALF, 0), (BRAIN, 0), (SINGLE, 0), (SINGLE, 1)][seed % 4]
+    axes, transposed = 1 + seed % 3, bool(rng.integers(2))
+    group, (outer, inner) = rng.choice([1, 3] if transposed else [2, 8]), rng.choice([4, 5, 8, 48], 2)
+    strides, dilations, taps = rng.integers(1, [[3], [3], [5]], (3, axes))
+    pads = rng.integers(0, np.tile(taps, 2)) - np.repeat([0, transposed], axes) * np.tile(strides - 1, 2)
+    image = (3, *rng.integers(9, [3000, 60, 16][axes - 1], axes), group * (outer if transposed else inner))
+    attributes = {"strides": strides, "dilations": dilations, "pads": pads, "group": group, "transposed": transposed}
+    factors = [
+        np.sign(whole(shape, dtype)) * (whole(shape, dtype, 1) == 0) for shape in (image, (group * outer, *taps, inner))
+    ]
+
+    assert_like_twin("cuda", *convolution_of(*(each.astype(dtype) for each in factors), tf32=tf32, **attributes))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("weight", [(16, 3, 16), (1, 3, 16)])
+def test_a_signal_past_32_bits(weight):
+    attributes = {"group": 16, "depthwise": True} if weight[0] == 1 else {}
+    op, piece, filters = convolution_of(whole((1, 1 << 10, 16), HALF), whole(weight, HALF), pads=1, **attributes)
+    cp = cupy()
+    image = cp.zeros((1, (1 << 27) + (1 << 10), 16), HALF)
+    image[:, -piece.shape[1] :] = cp.asarray(piece)
+
+    (result,) = run_cupy(op, [image, cp.asarray(filters)])
+
+    np.testing.assert_array_equal(result[:, -piece.shape[1] :].get(), run_numpy(op, [piece, filters])[0])
+    assert not result[:, : 1 << 20].any()
 
 
 def grouped(length, **attributes):

@@ -47,7 +47,7 @@ def test_every_candidate_is_right(machine):
     assert {name for name, _ in tried} == {
         *("vectors.items", "transpose", "tiles.side", "rows.items", "rows.piece", "columns.items", "columns.threads"),
         *("bands", "bands.items", "copy", "spliced.items", "periodic.steps", "one_hot", "compact.items"),
-        "scan.items",
+        *("scan.items", "convolution.tile", "depthwise.side"),
     }
 
 

@@ -3,9 +3,22 @@
 import numpy as np
 
 from ort_ops import ops
+from tests.support.convolutions import convolution_of
 from tests.support.kernels import Region, random_bits
 
-NAMES = ("bands", "columns", "compact", "vectors", "periodic", "rows", "one_hot", "scan", "tiles")
+NAMES = (
+    "bands",
+    "columns",
+    "compact",
+    "depthwise",
+    "implicit",
+    "vectors",
+    "periodic",
+    "rows",
+    "one_hot",
+    "scan",
+    "tiles",
+)
 
 
 def calls():
@@ -16,7 +29,12 @@ def calls():
     def region(output):
         return (r := Region()).build(output(r))
 
+    def whole(*shape):
+        return random.integers(-2, 3, shape).astype(np.float16)
+
     return [
+        convolution_of(whole(3, 7, 5, 24), whole(40, 3, 3, 24), lambda r, sums: r.Add(sums, whole(40)), pads=1),
+        convolution_of(whole(3, 7, 5, 6), whole(1, 3, 3, 6), pads=1, group=6, depthwise=True),
         (ops.Cast(10), numbers),
         (ops.Tile((3, 5)), random_bits((37, 8), "int8")),
         (ops.Tile((3, 2, 5)), random_bits((5, 701, 7), "uint8")),

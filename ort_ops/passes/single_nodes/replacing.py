@@ -46,7 +46,7 @@ def replace_single_nodes(state: State) -> None:
             if state.settings.target == "native" and _borders_on_float16_work(node, state.facts):
                 aliases.keep_name(node)
             chosen.append((node, lowered, lowering.transpose_after(node, state.facts)))
-        else:
+        elif not node.meta.get(editing.MADE):
             state.decline(node, verdict.reason)
     if chosen:
         give_ranges_scalars(state.model, state.facts, state.bodies.names)

@@ -91,6 +91,7 @@ def test_a_lone_convolution_keeps_its_result(weight, attributes, core, is_free):
 
     rewritten.check().check(n=1, d=6, h=12, w=13).check(n=0)
 
+    assert not rewritten.report.declined
     assert rewritten.count(core) == rewritten.count("Conv") + rewritten.count("MatMul") == 1
 
 
@@ -232,6 +233,20 @@ def test_norms_scales_and_zero_margins_fold_into_the_layer(bias):
 
 def test_zero_margins_between_two_layers_fold_into_the_second():
     assert Rewritten(between("b = Pad(a, k)", k=[0, 0, 1, 2, 0, 0, 0, 1])).check().count("Pad") == 0
+
+
+@pytest.mark.parametrize("copy", ["Pad(x, margins)", "Transpose<perm = [0, 2, 1]>(x)"])
+def test_a_copy_stays_that_lets_an_output_overwrite_its_input(copy):
+    text = f"""g (float[n, 8, 8] x) => (float[?, ?, ?] state, float[?, ?, ?] y) {{
+      p = {copy}
+      state = Neg(p)
+      y = Conv(p, w)
+    }}"""
+    model = ir.from_proto(model_of(text, w=(8, 8, 3), margins=[0, 0, 2, 0, 0, 0]))
+
+    graph = pipeline.run(lambda: model, Settings(Goal.SPEED, engine=Target(90))).model.graph
+
+    assert len(graph.inputs[0].consumers()) == 1
 
 
 def test_a_weight_that_is_fed_is_laid_out_in_each_run():

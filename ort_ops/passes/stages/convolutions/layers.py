@@ -165,9 +165,9 @@ def _sliding(site: Site, shape: Ints, sizes: Dims) -> Sliding:
 
 def _take_margins(layer: Layer, state: State, leave: Container[ir.Node]) -> None:
     pad, sliding = layer.image.producer(), layer.sliding
-    if pad is None or pad in leave or not (margins := margins_for(layer.node, state.site(pad))):
+    if pad is None or pad in leave or pad.graph is not layer.node.graph:
         return
-    if len(margins) == len(sliding.pads):
+    if len(margins := margins_for(layer.node, state.site(pad))) == len(sliding.pads):
         layer.image, layer.sizes = pad.inputs[0] or layer.image, state.site(pad).dims()[2:]
         layer.sliding = dataclasses.replace(sliding, pads=tuple(map(int.__add__, sliding.pads, margins)))
 

@@ -12,6 +12,7 @@ from ort_ops import dtypes
 from ort_ops.graph import editing
 from ort_ops.ops.base import Ints
 from ort_ops.ops.table import Kind, entry, form_of, reads_sizes
+from ort_ops.passes.bindings import Bindings
 from ort_ops.passes.stages.convolutions import layers, norms
 from ort_ops.passes.stages.convolutions.lowering import Lowering
 from ort_ops.passes.stages.convolutions.writing import Writer, to_first, to_last
@@ -41,7 +42,10 @@ class _Layout:
         self.native: set[ir.Value] = set()
         # The values that a convolution reads, directly or through nodes that can be rewritten.
         self.wanted: set[ir.Value | None] = set()
-        self.made: set[ir.Node] = set()
+        # An input that is bound to an output too may be gone by the time that a reader of such a copy runs.
+        bindings = Bindings(graph, self.facts)
+        copies = {node for node in graph if operator(node) in ("Transpose", "Pad") and bindings.needs_copy(node)}
+        self.kept = copies | {node for node in graph if node in leave}
 
     def run(self) -> bool:
         for node in reversed(self.graph):
@@ -65,7 +69,7 @@ class _Layout:
 
     def _convolution(self, node: ir.Node) -> None:
         try:
-            layer = layers.read_layer(node, self.state, self.leave)
+            layer = layers.read_layer(node, self.state, self.kept)
         except layers.Unfit as reason:
             self.state.decline(node, str(reason))
             return
@@ -269,7 +273,14 @@ class _Layout:
     def _untransposed(self, value: ir.Value) -> tuple[ir.Value, Ints]:
         """The input and the permutation of the model's own Transpose that gives `value`, if one does."""
         source = value.producer()
-        if source is None or source in self.made or operator(source) != "Transpose" or source.inputs[0] is None:
+        if (
+            source is None
+            or source.graph is not self.graph
+            or operator(source) != "Transpose"
+            or source.meta.get(editing.MADE)
+        ):
+            return value, ()
+        if source in self.kept or source.inputs[0] is None:
             return value, ()
         return source.inputs[0], tuple(attribute(source, "perm", ()))
 
@@ -321,5 +332,4 @@ class _Layout:
         """Puts what was written into the graph."""
         self.write.name_after(node, self.state.bodies.names)
         (self.graph.insert_after if behind else self.graph.insert_before)(node, self.write.nodes)
-        self.made.update(self.write.nodes)
         self.write.nodes = []
