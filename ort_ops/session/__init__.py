@@ -19,7 +19,6 @@ from onnxruntime.capi.onnxruntime_inference_collection import check_and_normaliz
 from ort_ops import stock_ort
 from ort_ops.errors import FileError, OrtOpsError
 from ort_ops.passes.report import Report
-from ort_ops.passes.wishes import Wishes
 from ort_ops.session import ort_options
 from ort_ops.session.request import Loadable, Request, Route
 
@@ -55,6 +54,8 @@ class InferenceSession(stock_ort.StockSession):
         cuda_graphs: bool = True,
         **kwargs: Any,
     ) -> None:
+        from ort_ops.passes.wishes import Wishes
+
         if not isinstance(path_or_bytes, str | os.PathLike | bytes):
             raise TypeError(f"Unable to load from {type(path_or_bytes).__name__}. Give a path, or a model's bytes.")
         if not isinstance(sess_options, onnxruntime.SessionOptions | None):

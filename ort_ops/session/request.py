@@ -12,11 +12,11 @@ import onnxruntime
 
 from ort_ops.errors import CompileError, OrtOpsError
 from ort_ops.passes.report import Report
-from ort_ops.passes.wishes import Wishes
 from ort_ops.session import ort_options
 
 if TYPE_CHECKING:
     from ort_ops.cuda.preparation import Prepared
+    from ort_ops.passes.wishes import Wishes
     from ort_ops.session.weights import Graph
 
 
@@ -31,7 +31,7 @@ class Request:
     select: str
     repair: bool
     example_inputs: Mapping[str, np.ndarray] | None
-    wishes: Wishes
+    wishes: "Wishes"
     specialises: bool = False
 
     @property

@@ -75,7 +75,7 @@ def test_each_kind_of_stock_work_gets_its_remedy():
     groups = profile_of(
         ("MatMul", 400, "CUDA", "float"),
         ("Fused_3", 200, "CUDA", "float"),
-        ("GridSample", 150, "CUDA", "float"),
+        ("Det", 150, "CUDA", "float"),
         ("Unique", 100, "CPU", "int64"),
         ("Split", 90, "CUDA", "float"),
         ("Split_0", 60, "CUDA", "float"),
@@ -84,7 +84,7 @@ def test_each_kind_of_stock_work_gets_its_remedy():
 
     advice = dict(line.split(": ", 1) for line in profiles.advise(groups, run_ms=1))
 
-    assert list(advice) == ["MatMul (40%)", "GridSample (15%)", "Unique (CPU) (10%)", "Split (9%)"]
+    assert list(advice) == ["MatMul (40%)", "Det (15%)", "Unique (CPU) (10%)", "Split (9%)"]
     assert groups[0].ms == pytest.approx(0.4)
     for remedy, words in zip(advice.values(), ("InferenceSession", "custom_op", "on the CPU", "can fuse"), strict=True):
         assert words in remedy

@@ -31,7 +31,9 @@ def test_the_compact_set_reaches_every_schedule():
     assert names == set(schedules.NAMES)
     bodies = "".join(text.partition("__global__")[2] for call in schedules.calls() for text in sources(*call).values())
     variants = ["copy_bands", "splice_bands", "stage_bands", "Gathered", "Shuffled", "copy_spliced", "one_hot_stretch"]
-    assert not [name for name in [*variants, "one_hot_classes", "scan(", "pad<", "next_sweep"] if name not in bodies]
+    assert not [
+        name for name in [*variants, "one_hot_classes", "scan(", "pad(block", "next_sweep"] if name not in bodies
+    ]
 
 
 @pytest.mark.parametrize("architecture", [architectures.ALL[0], architectures.ALL[-1]])
