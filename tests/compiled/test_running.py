@@ -71,13 +71,13 @@ def test_a_node_that_waits_for_the_gpu_runs_for_every_count_at_fixed_sizes(machi
 
 @on_kernels
 def test_an_index_that_the_gpu_finds_out_of_range_is_named(machine, tmp_path):
-    text = "g (int64[n] x) => (float[n, 4] y) { [hot] y = ort_ops.OneHot<depth = 4>(x) }"
+    text = "g (int64[3] x) => (float[3, 4] y) { [hot] y = ort_ops.OneHot<depth = 4>(x) }"
     compiled.compiled(models.parse(text, imports=', "ort_ops" : 2'), tmp_path / "out", machine)
     session = compiled.session_on(machine, tmp_path / "out")
     for index, cause in [(7, "index 7 is not below depth 4"), (-2, "index -2 is negative")]:
         with pytest.raises(Exception, match=f"OneHot node 'hot': {cause}"):
             session.run(None, {"x": np.int64([1, index, 0])})
-    models.assert_same(session.run(None, {"x": np.int64([3, 0])}), [np.eye(4, dtype=np.float32)[[3, 0]]])
+    models.assert_same(session.run(None, {"x": np.int64([3, 0, 1])}), [np.eye(4, dtype=np.float32)[[3, 0, 1]]])
 
 
 @on_kernels
