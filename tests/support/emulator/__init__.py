@@ -1,5 +1,6 @@
 """Runs generated CUDA on the host, with every access checked. Threads take turns, and only one may use the arena."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -26,15 +27,23 @@ CHECKED = [
     "--param=asan-globals=0",
 ]
 _building = threading.Lock()
+_sources = []
+_paths = []  # Keeps what the driver was given.
 
 
-def built(source, flags):
-    own = "".join(path.read_text() for path in sorted([*HERE.glob("*.h"), *HERE.glob("*.cpp")]))
-    path = cache.folder() / "host" / (hashlib.sha256(repr((source, flags, own)).encode()).hexdigest() + ".so")
+@functools.cache
+def _own_text():
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted([*HERE.glob("*.h"), *HERE.glob("*.cpp")])))).digest()
+
+
+def built(source, flags, suffix=".so"):
+    """Without a `source`, the flags name the file."""
+    path = cache.folder() / "host" / (hashlib.sha256(repr((source, flags, _own_text())).encode()).hexdigest() + suffix)
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{os.getpid()}")
-        subprocess.run([*COMPILE, "-xc++", "-", "-xnone", *flags, "-o", partial], input=source, text=True, check=True)
+        piped = ["-xc++", "-", "-xnone"] if source else []
+        subprocess.run([*COMPILE, *piped, *flags, "-o", partial], input=source, text=True, check=True)
         partial.replace(path)
     return str(path)
 
@@ -49,6 +58,7 @@ def gpu():
     library = ctypes.CDLL(driver_path())
     library.emulator_allocate.restype = ctypes.c_void_p
     library.emulator_allocate.argtypes = [ctypes.c_size_t, ctypes.c_size_t]
+    ctypes.c_void_p.in_dll(library, "emulator_build").value = ctypes.cast(_build, ctypes.c_void_p).value
     return Gpu(library, 0)
 
 
@@ -61,17 +71,28 @@ def function(_gpu, kernel, image=None):
 @functools.cache
 def _function(name, source):
     compiler.cubin(source, 90)
-    return gpu().load(host_build(source).encode(), name)
+    _sources.append(source)
+    return gpu().load(b"%d" % (len(_sources) - 1), name)
+
+
+@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)
+def _build(key):
+    with _building, contextlib.suppress(subprocess.CalledProcessError):  # The launch fails, and g++ has said why.
+        _paths.append(ctypes.create_string_buffer(host_build(_sources[int(key)]).encode()))
+        return ctypes.addressof(_paths[-1])
+    return None
 
 
 def host_build(source):
     cluster = re.search(r"__cluster_dims__\((\d+)\)", source)
     facts = f"size_t argument_bytes = sizeof(Arguments), blocks_together = {cluster[1] if cluster else 1};"
-    text = f'#include "shim.h"\n{source}\nextern "C" {{ {facts} }}\n'
+    text = f'{source}\nextern "C" {{ {facts} }}\n'
     # The driver passes the arguments in memory, but a host takes up to two words in registers.
     if few := re.search(r"i64 words\[[12]\]", source):
         text = text.replace(few[0], f"{few[0]}, spare[2]").replace("sizeof(Arguments)", "sizeof(Arguments::words)")
-    return built(text, ["-O0", *CHECKED, driver_path()])
+    # Parsing the shim and linking the standard libraries would take twice as long as the rest.
+    shim = built("", ["-c", "-O0", *CHECKED, str(HERE / "shim.h")], ".h.gch").removesuffix(".gch")
+    return built(text, ["-O0", *CHECKED, "-pipe", "-include", shim, "-nostdlib", driver_path(), "-lgcc"])
 
 
 class Run(BridgeRun):

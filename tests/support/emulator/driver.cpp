@@ -34,10 +34,11 @@ std::map<char*, size_t> allocations;
 
 void (*kernel)(Arguments);
 Arguments arguments;
-ucontext_t scheduler;
+typedef void* Place[5];  // For the compiler's own long jumps, which make no system call.
+Place scheduler;
 unsigned thread_count, cluster_blocks;
 enum State { RUNNING, AWAITS_CLUSTER, FINISHED };
-struct Thread { ucontext_t context; State state; char* stack; } threads[LARGEST_CLUSTER][MOST_THREADS];
+struct Thread { Place place; State state; char* stack; } threads[LARGEST_CLUSTER][MOST_THREADS];
 Barrier block_barrier, warp_barriers[MOST_THREADS / 32];
 uint64_t exchanged[MOST_THREADS];
 unsigned long progress, blocks_run;
@@ -46,7 +47,11 @@ std::mutex launching;
 
 Thread& own_thread() { return threads[blockIdx.x % cluster_blocks][threadIdx.x]; }
 char* shared_of(unsigned rank) { return arena + (1 + rank) * RED_ZONE; }
-void yield() { swapcontext(&own_thread().context, &scheduler); }
+[[gnu::noipa]] void jump(Place to) { __builtin_longjmp(to, 1); }
+[[gnu::noipa]] void hand_over(Place from, Place to) {
+  if (!__builtin_setjmp(from)) jump(to);
+}
+void yield() { hand_over(own_thread().place, scheduler); }
 
 void wait(Barrier& barrier, unsigned members) {
   const unsigned round = barrier.round;
@@ -56,20 +61,29 @@ void wait(Barrier& barrier, unsigned members) {
 }
 
 void run_thread() {
-  kernel(arguments);
-  own_thread().state = FINISHED;
-  ++progress;
+  for (;;) {
+    yield();
+    kernel(arguments);
+    own_thread().state = FINISHED;
+    ++progress;
+  }
+}
+
+// It then waits for a kernel, as it does after each that it finishes.
+[[gnu::noipa]] void create_thread(Thread& own) {
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {own.stack = own.stack ?: (char*)malloc(STACK_BYTES), 0, STACK_BYTES};
+  makecontext(&context, run_thread, 0);
+  if (!__builtin_setjmp(scheduler)) setcontext(&context);
 }
 
 void start_block(unsigned shared_bytes) {
   allocations[(char*)memset(shared_of(blockIdx.x % cluster_blocks), 0xa5, shared_bytes)] = shared_bytes;
   for (threadIdx.x = 0; threadIdx.x < thread_count; ++threadIdx.x) {
     Thread& own = own_thread();
-    if (!own.stack) getcontext(&own.context), own.stack = (char*)malloc(STACK_BYTES);
+    if (own.state != FINISHED) create_thread(own);
     own.state = RUNNING;
-    own.context.uc_stack = {own.stack, 0, STACK_BYTES};
-    own.context.uc_link = &scheduler;
-    makecontext(&own.context, run_thread, 0);
   }
 }
 
@@ -86,7 +100,7 @@ unsigned run_block() {
     for (unsigned turn = 0; turn < thread_count && !fault; ++turn) {
       threadIdx.x = blockIdx.x % 2 ? thread_count - 1 - turn : turn;
       if (own_thread().state != RUNNING) continue;
-      swapcontext(&scheduler, &own_thread().context);
+      hand_over(scheduler, own_thread().place);
       left -= own_thread().state != RUNNING;
       waiting += own_thread().state == AWAITS_CLUSTER;
     }
@@ -171,9 +185,22 @@ static int run_kernel(void** function, unsigned blocks, unsigned threads, unsign
   return fault;
 }
 
+// Set by Python: builds the kernel of a module's key, and gives its path. Most kernels of general plans never run.
+const char* (*emulator_build)(const char* key);
+
+// A function is its code, the bytes of its arguments, the blocks of its cluster, and its module and name.
+static bool open_kernel(void** function, const char* path) {
+  void* module = path ? dlopen(path, RTLD_NOW) : nullptr;
+  if (!module) return false;
+  function[1] = *(void**)dlsym(module, "argument_bytes");
+  function[2] = *(void**)dlsym(module, "blocks_together");
+  return function[0] = dlsym(module, (const char*)function[4]);
+}
+
 static Work kernel_work(void** function, const unsigned* sizes, void** parameters) {
   const unsigned blocks = sizes[0], threads = sizes[3], shared_bytes = sizes[6];
   if (!blocks || !threads || threads % 32 || threads > MOST_THREADS || shared_bytes > MOST_SHARED_BYTES) return {};
+  if (!function[0] && !open_kernel(function, emulator_build((const char*)function[3]))) return {};
   const std::vector<char> words((char*)parameters[0], (char*)parameters[0] + (size_t)function[1]);
   return [=] { return run_kernel(function, blocks, threads, shared_bytes, words.data()); };
 }
@@ -197,10 +224,10 @@ int cuGraphExecKernelNodeSetParams_v2(Graph* graph, size_t node, const KernelNod
   return (graph->at(node - 1) = kernel_work(launch->function, launch->sizes, launch->parameters)) ? SUCCESS : INVALID_VALUE;
 }
 
-int cuModuleLoadData(void** module, const char* path) { return (*module = dlopen(path, RTLD_NOW)) ? SUCCESS : INVALID_VALUE; }
-int cuModuleGetFunction(void*** function, void* module, const char* name) {
-  *function = new void*[3]{dlsym(module, name), *(void**)dlsym(module, "argument_bytes"), *(void**)dlsym(module, "blocks_together")};
-  return SUCCESS;
+int cuModuleLoadData(char** module, const char* path_or_key) { return *module = strdup(path_or_key), SUCCESS; }
+int cuModuleGetFunction(void*** function, char* module, const char* name) {
+  *function = new void*[5]{nullptr, nullptr, nullptr, module, strdup(name)};
+  return module[0] != '/' || open_kernel(*function, module) ? SUCCESS : INVALID_VALUE;
 }
 int cuMemHostAlloc(void** address, size_t size, unsigned) { return !(*address = calloc(size, 1)); }
 int cuMemAlloc_v2(void** address, size_t size) { return posix_memalign(address, 256, size); }
