@@ -96,8 +96,8 @@ def finishes(
     """By product, the output that the library makes of it, if that needs no other and no other needs it."""
     found, read = {}, op.products_read
     for number, each in enumerate(sums):
-        place, *others = [place for place, products in enumerate(read) if number in products] or [None]
-        if place is None or others or read[place] != {number}:
+        readers = [place for place, products in enumerate(read) if number in products]
+        if len(readers) != 1 or read[place := readers[0]] != {number}:
             continue
         epilogue = _epilogue_of(outputs[place], each.stored, each.shape)
         # A sum of no terms is filled with zeros, and nothing more is done to it.
