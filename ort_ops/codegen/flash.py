@@ -28,6 +28,9 @@ class _Findings(NamedTuple):
     strip_step: Size = 0
 
 
+_NO_FINDINGS = _Findings()
+
+
 class Flash:
     """The launches of one problem."""
 
@@ -73,7 +76,7 @@ class Flash:
             *self._score.open(kernel),
             *self._score.exact(kernel),
             *store_function(kernel, heads, problem, output),
-            f"const auto scores = {self._scores()};",
+            self._scores(findings),
             "const Operands<decltype(queries), decltype(keys), decltype(values)> operands = {queries, keys, values};",
             f"{self._type()}(block, {', '.join(arguments)})",
             f"    .run<{int(share is not None)}>(scores, operands, store_chunk);",
@@ -97,25 +100,27 @@ class Flash:
         exact_columns = 16 if self._chooser.general or tiling.keys % 32 else tuning.EXACT_COLUMNS
         numbers = [heads.size, heads.value_size, tiling.width(heads), tiling.key_warps, tiling.keys, tiling.stages]
         numbers += [tiling.in_groups, tiling.holds, is_plain, exact_columns, tiling.cluster]
-        return f"Flash<{C_TYPES[heads.dtype]}, {', '.join(str(int(each)) for each in numbers)}>"
+        return f"Flash<{C_TYPES[heads.dtype]}, {_numbers(*numbers)}>"
 
     @property
     def _guard(self) -> int:
         """As heads.cuh numbers them."""
         return 1 if self._problem.guarded else 2 if self._problem.zeroes_shut_rows else 0
 
-    def _scores(self) -> str:
-        parts = self._score.parts
+    def _scores(self, findings: _Findings) -> str:
+        parts, is_surveyed = self._score.parts, findings is not _NO_FINDINGS
+        quickens = is_surveyed or (parts.gate is None and flash.takes_short_cuts(self._chooser, self._tiling))
         # Where only rows of minus infinity give 0, a query that is NaN shows even in a row that is shut.
         is_final = parts.final and not self._problem.zeroes_shut_rows
-        traits = [self._guard, parts.gate is not None, self._score.is_linear, is_final]
-        return f"scores_of<{', '.join(str(int(each)) for each in traits)}>({parts.factor:.9e}f, open, exact)"
+        traits = _numbers(self._guard, quickens, is_surveyed, self._score.is_linear, is_final)
+        kind = f"Scores<ScoreTraits<{traits}>, decltype(open), decltype(exact)>"
+        return f"const {kind} scores = {{{{}}, {parts.factor:.9e}f, open, exact}};"
 
     def _survey(self, device: Device) -> _Findings:
         heads, score, tiles = self._heads, self._score, self._tiles
         wanted = 0 if score.parts.gate is None else flash.surveys(self._chooser, heads, self._tiling)
         if prefer(wanted == 0):
-            return _Findings()
+            return _NO_FINDINGS
         outer = heads.outer if score.gate_by_outer else 1
         queries = heads.queries if score.gate_by_query else 1
         strips = ceiling_divide(queries, STRIP)
@@ -160,3 +165,7 @@ class Flash:
         threads = rows * ceiling_divide(heads.value_size, heads.lanes) * merges
         kernel.add("merge", ceiling_divide(threads, _MERGE_THREADS), lines)
         kernel.launch(device)
+
+
+def _numbers(*values: int) -> str:
+    return ", ".join(str(int(each)) for each in values)

@@ -58,20 +58,19 @@ template <class Q, class K, class V> struct Operands { Q queries; K keys; V valu
 
 // How scores are made. `open` and `exact` take two rows and the first of two keys. They load what they need, and return
 // a function that changes the four sums in place.
-template <u32 GUARD_, bool GATED_, bool LINEAR_, bool FINAL_, class Open, class Exact> struct Scores {
-  static constexpr u32 GUARD = GUARD_;       // Which rows have weights of 0.
-  static constexpr bool GATED = GATED_;      // There is a mask.
-  static constexpr bool LINEAR = LINEAR_;    // `open` does nothing.
-  static constexpr bool FINAL = FINAL_;      // What the mask shuts is minus infinity.
-  f32 factor;                                // From what `open` gives to a score. It is positive.
+template <class Traits, class Open, class Exact> struct Scores : Traits {
+  f32 factor;  // From what `open` gives to a score. It is positive.
   Open open;
   Exact exact;
 };
 
-template <u32 GUARD, bool GATED, bool LINEAR, bool FINAL, class Open, class Exact>
-DEVICE Scores<GUARD, GATED, LINEAR, FINAL, Open, Exact> scores_of(f32 factor, Open open, Exact exact) {
-  return {factor, open, exact};
-}
+template <u32 GUARD_, bool QUICKENS_, bool GATED_, bool LINEAR_, bool FINAL_> struct ScoreTraits {
+  static constexpr u32 GUARD = GUARD_;         // Which rows have weights of 0.
+  static constexpr bool QUICKENS = QUICKENS_;  // There may be a pass with short cuts.
+  static constexpr bool GATED = GATED_;        // That pass needs a survey of the mask.
+  static constexpr bool LINEAR = LINEAR_;      // `open` does nothing.
+  static constexpr bool FINAL = FINAL_;        // What the mask shuts is minus infinity.
+};
 
 template <class T, u32 SIZE, u32 VALUE_SIZE, u32 WIDTH, u32 KEY_WARPS, u32 KEYS, u32 STAGES, bool IN_GROUPS,
           bool HOLDS_QUERIES, bool PLAIN_KEYS, u32 EXACT_COLUMNS, u32 CLUSTER>
@@ -268,7 +267,8 @@ struct Flash : Place {
   template <class S, class Exactly>
   DEVICE void take_tile(f32* scores, index_t first, Kind kind, const u32* marks, const S& s, Exactly score_exactly) {
     f32 factor = s.factor * LOG2_E;
-    if (kind == EXACT) {
+    const bool is_exact = !S::QUICKENS || kind == EXACT;
+    if (is_exact) {
       score_exactly(scores);
       factor = 1;
     } else {
@@ -284,14 +284,14 @@ struct Flash : Place {
         EACH(n, KEYS / 2) if ((marks[n / 2 % 2] | past) >> (n / 4 * 2 + n % 2) & 1) scores[n] += minus_infinity();
       }
     }
-    weigh(scores, factor, !S::LINEAR || kind == EXACT || unsettled);
+    weigh(scores, factor, !S::LINEAR || is_exact || unsettled);
   }
 
   // Lane n learns of tile `tile`: its kind for this warp, and whether the block needs it.
   template <class S> DEVICE Kind kind_of(u32 tile, bool exists, Pass pass, bool& for_block) const {
-    Kind own = pass == QUICK && !(S::GATED && KEY_WARPS > 1) ? WHOLE : EXACT;
+    Kind own = pass == QUICK ? WHOLE : EXACT;
     for_block = exists;
-    if (S::GATED && KEY_WARPS == 1 && pass == QUICK && exists) {
+    if (S::GATED && pass == QUICK && exists) {
       const bool suspect = pointer<u8>(findings.suspects)[unit * (index_t)findings.tiles + tile];
       for_block = false;
       EACH(n, ROW_WARPS) {
@@ -422,7 +422,7 @@ struct Flash : Place {
     EACH(r, 2) {
       if (first_row + strip + lane / 4 + 8 * r >= (index_t)heads.rows) continue;
       const bool is_nan = totals[r] != totals[r], is_low = has_keys && peaks[r] < LOW_PEAK && !(S::FINAL && totals[r] == 0);
-      if (pass == QUICK) needs |= is_nan || is_low || peaks[r] > HIGH_PEAK;
+      if (S::QUICKENS && pass == QUICK) needs |= is_nan || is_low || peaks[r] > HIGH_PEAK;
       if (pass == CAREFUL && S::GUARD == NAN_ROWS) needs |= is_nan, voided |= is_nan << r;
     }
     return __any_sync(WHOLE_WARP, __syncthreads_or(needs));  // So the compiler knows that no warp diverges.
@@ -515,10 +515,15 @@ struct Flash : Place {
     if (unit >= (index_t)grid.units) return await_inputs();
     if constexpr (CLUSTER > 1) inbox().open(share == 0, CLUSTER * live_rows() * (VALUE_CHUNKS * LANES + 4) * sizeof(f32));
     await_inputs();
-    Pass pass = S::GATED && (KEY_WARPS > 1 || !findings.kinds) ? CAREFUL : QUICK;
+    Pass pass = !S::QUICKENS || (S::GATED && !findings.kinds) ? CAREFUL : QUICK;
     ROLLED for (;; pass = (Pass)(pass + 1)) {
       sweep(pass, s, operands);
-      if (!needs_another<S>(pass)) break;
+      if constexpr (S::QUICKENS || S::GUARD == NAN_ROWS) {
+        if (needs_another<S>(pass)) continue;
+      } else {
+        __syncthreads();
+      }
+      break;
     }
     if constexpr (KEY_WARPS > 1) join_warps<S::GUARD, SHARED>(store_chunk);
     else finish_strip<S::GUARD, SHARED>(store_chunk);
