@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ort_ops.codegen.flash_glue import Operand, Score, store_function
-from ort_ops.codegen.kernel import C_TYPES, Device, Divisor, Kernel
+from ort_ops.codegen.kernel import C_TYPES, Device, Divisor, Kernel, block
 from ort_ops.indexmap.scalar import Buffer
 from ort_ops.indexmap.sizes import Size, ceiling_divide, indicator, maximum, minimum, prefer, product, round_up
 from ort_ops.ops.attention import Problem
@@ -45,30 +45,22 @@ class Flash:
         heads, tiling, problem = self._heads, self._tiling, self._problem
         output = Buffer(heads.dtype, device.output(0, heads.dtype, problem.shape), product(problem.shape))
         findings = self._survey(device)
-        share = flash.tiles_a_share(self._chooser, heads, tiling)
-        shares: Size = tiling.cluster
-        own_tiles = ceiling_divide(self._tiles, tiling.cluster) if share is None else share
-        shared_bytes = tiling.shared_bytes(heads, own_tiles)
-        partials, row_bytes = shared_bytes, flash.partial_bytes(tiling.width(heads))
         kernel = Kernel(tiling.threads, tiling.resident, prefetches=True, cluster=tiling.cluster)
-        kernel.include("mma", "wgmma", "cluster", "inbox", "heads")
-        if share is not None:
-            shares = maximum(ceiling_divide(self._tiles, share), 1)
-            merges = minimum(shares - 1, 1)
-            size = heads.units * heads.rows * shares * row_bytes
-            partials = device.scratch(maximum(size * merges, 1))
-            kernel.covers(size // 4)
+        kernel.include("mma", "wgmma", "cluster", "inbox", "heads", "flash_blocks", "flash_products", "flash_rows")
+
+        share = flash.tiles_a_share(self._chooser, heads, tiling)
+        own_tiles = ceiling_divide(self._tiles, tiling.cluster) if share is None else share
+        shares = tiling.cluster if share is None else maximum(ceiling_divide(self._tiles, share), 1)
+        partials = shared_bytes = tiling.shared_bytes(heads, own_tiles)
         shared_bytes += tiling.inbox_bytes(heads, minimum(heads.rows, tiling.rows))
+        if share is not None:
+            partials = device.scratch(maximum(self._partial_bytes(kernel, shares) * minimum(shares - 1, 1), 1))
+
         section = flash.units_a_section(heads, self._score.gate_by_query)
         row_tiles = ceiling_divide(heads.rows, tiling.rows)
-        blocks = round_up(heads.units, section) * row_tiles * shares
-        grid = [Divisor(shares), Divisor(section), Divisor(row_tiles), heads.units, tiling.rows, self._tiles]
-        grid += [own_tiles, partials, self._chooser.card.multiprocessors * tiling.resident]
-        arguments = [
-            self._structure(kernel),
-            kernel.structure("FlashGrid", grid),
-            kernel.structure("Findings", findings),
-        ]
+        grid = [*self._fields(kernel), Divisor(shares), Divisor(section), Divisor(row_tiles), heads.units]
+        grid += [self._tiles, own_tiles, partials, self._chooser.card.multiprocessors * tiling.resident]
+        kernel.define(self._constants(is_surveyed=findings is not _NO_FINDINGS, merges=share is not None))
         lines = [
             *Operand(heads, problem.queries, is_queries=True).define(kernel, "queries"),
             *self._keys.define(kernel, "keys"),
@@ -76,45 +68,57 @@ class Flash:
             *self._score.open(kernel),
             *self._score.exact(kernel),
             *store_function(kernel, heads, problem, output),
-            self._scores(findings),
-            "const Operands<decltype(queries), decltype(keys), decltype(values)> operands = {queries, keys, values};",
-            f"{self._type()}(block, {', '.join(arguments)})",
-            f"    .run<{int(share is not None)}>(scores, operands, store_chunk);",
+            f"flash::attend(block, {kernel.structure('flash::Grid', grid)}, {kernel.structure('Findings', findings)},",
+            "              queries, keys, values, open, exact, store_chunk);",
         ]
-        kernel.add("flash", blocks, lines, shared_bytes)
+        kernel.add("flash", round_up(heads.units, section) * row_tiles * shares, lines, shared_bytes)
         kernel.stop_prefetching()
         add_parts(kernel)
         kernel.launch(device)
         if share is not None:
-            self._merge(device, output, partials, shares, merges)
+            self._merge(device, output, partials, shares)
 
-    def _structure(self, kernel: Kernel) -> str:
+    def _fields(self, kernel: Kernel) -> list[Size | Divisor]:
+        """Those of `Heads` in heads.cuh."""
         heads = self._heads
         for bound in (heads.units, heads.rows, heads.keys):
             kernel.covers(bound)
-        return kernel.structure("Heads", [Divisor(heads.heads), Divisor(heads.group), heads.rows, heads.keys])
+        return [Divisor(heads.heads), Divisor(heads.group), heads.rows, heads.keys]
 
-    def _type(self) -> str:
-        heads, tiling = self._heads, self._tiling
-        is_plain = self._keys.is_plain and self._values.is_plain
-        exact_columns = 16 if self._chooser.general or tiling.keys % 32 else tuning.EXACT_COLUMNS
-        numbers = [heads.size, heads.value_size, tiling.width(heads), tiling.key_warps, tiling.keys, tiling.stages]
-        numbers += [tiling.in_groups, tiling.holds, is_plain, exact_columns, tiling.cluster]
-        return f"Flash<{C_TYPES[heads.dtype]}, {_numbers(*numbers)}>"
+    def _partial_bytes(self, kernel: Kernel, shares: Size) -> Size:
+        size = self._heads.units * self._heads.rows * shares * flash.partial_bytes(self._tiling.width(self._heads))
+        kernel.covers(size // 4)
+        return size
 
     @property
     def _guard(self) -> int:
         """As heads.cuh numbers them."""
         return 1 if self._problem.guarded else 2 if self._problem.zeroes_shut_rows else 0
 
-    def _scores(self, findings: _Findings) -> str:
-        parts, is_surveyed = self._score.parts, findings is not _NO_FINDINGS
-        quickens = is_surveyed or (parts.gate is None and flash.takes_short_cuts(self._chooser, self._tiling))
-        # Where only rows of minus infinity give 0, a query that is NaN shows even in a row that is shut.
-        is_final = parts.final and not self._problem.zeroes_shut_rows
-        traits = _numbers(self._guard, quickens, is_surveyed, self._score.is_linear, is_final)
-        kind = f"Scores<ScoreTraits<{traits}>, decltype(open), decltype(exact)>"
-        return f"const {kind} scores = {{{{}}, {parts.factor:.9e}f, open, exact}};"
+    def _constants(self, is_surveyed: bool, merges: bool) -> list[str]:
+        heads, tiling, parts = self._heads, self._tiling, self._score.parts
+        numbers = {
+            "SIZE": heads.size,
+            "VALUE_SIZE": heads.value_size,
+            "WIDTH": tiling.width(heads),
+            "KEY_WARPS": tiling.key_warps,
+            "KEYS": tiling.keys,
+            "STAGES": tiling.stages,
+            "IN_GROUPS": tiling.in_groups,
+            "HOLDS": tiling.holds,
+            "CLUSTER": tiling.cluster,
+            "MERGES": merges,
+            "PLAIN": self._keys.is_plain and self._values.is_plain,
+            "EXACT_COLUMNS": 16 if self._chooser.general or tiling.keys % 32 else tuning.EXACT_COLUMNS,
+            "GUARD": self._guard,
+            "QUICKENS": is_surveyed or (parts.gate is None and flash.takes_short_cuts(self._chooser, tiling)),
+            "SURVEYED": is_surveyed,
+            "LINEAR": self._score.is_linear,
+            # Where only rows of minus infinity give 0, a query that is NaN shows even in a row that is shut.
+            "FINAL": parts.final and not self._problem.zeroes_shut_rows,
+        }
+        lines = [f"typedef {C_TYPES[heads.dtype]} T;", f"constexpr f32 FACTOR = {parts.factor:.9e}f;"]
+        return block("namespace flash", lines + [f"constexpr u32 {name} = {int(n)};" for name, n in numbers.items()])
 
     def _survey(self, device: Device) -> _Findings:
         heads, score, tiles = self._heads, self._score, self._tiles
@@ -140,32 +144,34 @@ class Flash:
         sizes = f"{kernel.divisor(strips)}, {kernel.size(entries)}, {kernel.size(queries)}"
         call = f"survey_mask<{keys}>(block, {found}, {by_tiles}, {sizes}, gate);"
         kernel.add("survey", ceiling_divide(entries, WARPS), [*gate, call])
+        sizes = f"{kernel.structure('Heads', self._fields(kernel))}, {by_tiles}, {kernel.size(strips)}"
         lines = [
             *gate,
             *self._keys.read(kernel, "read_keys"),
             *self._values.read(kernel, "read_values"),
             f"survey_operands<{C_TYPES[heads.dtype]}, {keys}, {heads.size}, {heads.value_size}>(block, {found},",
-            f"    {self._structure(kernel)}, {by_tiles}, {kernel.size(strips)}, gate, read_keys, read_values);",
+            f"    {sizes}, gate, read_keys, read_values);",
         ]
         kernel.add("survey", unit_tiles, lines)
         kernel.launch(device)
         return findings
 
-    def _merge(self, device: Device, output: Buffer, partials: Size, shares: Size, merges: Size) -> None:
+    def _merge(self, device: Device, output: Buffer, partials: Size, shares: Size) -> None:
         heads, width, kernel = self._heads, self._tiling.width(self._heads), Kernel(_MERGE_THREADS)
         kernel.include("heads")
         rows = heads.units * heads.rows
-        kernel.covers(rows * shares * flash.partial_bytes(width) // 4)
-        sizes = [self._structure(kernel), kernel.divisor(heads.rows), kernel.size(rows), kernel.size(shares)]
+        self._partial_bytes(kernel, shares)
+        sizes = [
+            kernel.structure("Heads", self._fields(kernel)),
+            kernel.divisor(heads.rows),
+            kernel.size(rows),
+            kernel.size(shares),
+        ]
         lines = [
             *store_function(kernel, heads, self._problem, output),
             f"merge<{C_TYPES[heads.dtype]}, {heads.value_size}, {width}, {self._guard}>(",
             f"    block, {', '.join(sizes)}, {kernel.pointer(partials, 'f32')}, store_chunk);",
         ]
-        threads = rows * ceiling_divide(heads.value_size, heads.lanes) * merges
+        threads = rows * ceiling_divide(heads.value_size, heads.lanes) * minimum(shares - 1, 1)
         kernel.add("merge", ceiling_divide(threads, _MERGE_THREADS), lines)
         kernel.launch(device)
-
-
-def _numbers(*values: int) -> str:
-    return ", ".join(str(int(each)) for each in values)

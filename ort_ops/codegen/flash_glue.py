@@ -49,7 +49,7 @@ class Operand:
         return [
             *_function(f"fetch_{name}", f"u8* to, {parameters}", self._fetch(kernel, self._value)),
             *_function(f"touch_{name}", parameters, self._touch(kernel)),
-            f"const Operand<decltype(fetch_{name}), decltype(touch_{name})> {name} = {{fetch_{name}, touch_{name}}};",
+            f"const flash::Operand<decltype(fetch_{name}), decltype(touch_{name})> {name} = {{fetch_{name}, touch_{name}}};",
         ]
 
     def read(self, kernel: Kernel, name: str) -> list[str]:

@@ -92,7 +92,7 @@ class Kernel:
         self, threads: int = THREADS, resident: int | None = None, prefetches: bool = False, cluster: int = 1
     ) -> None:
         self._threads, self._prefetches, self._cluster = threads, prefetches, cluster
-        self._opening = ""
+        self._opening = self._constants = ""
         self._bounds = "THREADS" if resident is None else f"THREADS, {resident}"
         self._entries: list[Size | Divisor] = []
         self._length = 0
@@ -122,6 +122,10 @@ class Kernel:
     def include(self, *headers: str) -> None:
         """Asks for headers that a schedule's own header needs."""
         self._helpers += [header for header in headers if header not in self._helpers]
+
+    def define(self, lines: Sequence[str]) -> None:
+        """Constants that its headers need."""
+        self._constants += "".join(f"{line}\n" for line in lines)
 
     def covers(self, bound: Size) -> None:
         """Asks that `index_t` hold `bound`."""
@@ -154,12 +158,12 @@ class Kernel:
         if self._length > MAX_ARGUMENTS:
             raise CompileError(f"the kernel would have more than {MAX_ARGUMENTS} arguments.")
         bits = 32 if assume(self._reach < _NARROW_LIMIT) else 64
-        name = "_".join([*self._schedules, hashlib.sha256(body.encode()).hexdigest()[:8]])
+        name = "_".join([*self._schedules, hashlib.sha256((self._constants + body).encode()).hexdigest()[:8]])
         cluster = f"__cluster_dims__({self._cluster}) " if self._cluster > 1 else ""
         source = "\n".join(
             [
                 _header("scalar"),
-                f"typedef u{bits} index_t;\nconstexpr u32 THREADS = {self._threads};\n",
+                f"typedef u{bits} index_t;\nconstexpr u32 THREADS = {self._threads};\n{self._constants}",
                 *map(_header, [*self._helpers, *self._schedules]),
                 f"struct Arguments {{ i64 words[{self._length}]; }};\n",
                 f'extern "C" __global__ void {cluster}__launch_bounds__({self._bounds}) {name}('

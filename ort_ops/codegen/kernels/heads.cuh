@@ -11,6 +11,7 @@ constexpr f32 LOG2_E = 1.44269504f, LOWEST = -3.40282347e38f;
 constexpr u32 STRIP = 16;  // The rows of a warp.
 
 DEVICE f32 minus_infinity() { return from_bits<f32>(0xff800000); }
+DEVICE f32 not_a_number() { return from_bits<f32>(0x7fc00000); }
 template <class N> DEVICE N least(N a, N b) { return a < b ? a : b; }
 
 // What is computed from this stays where it is needed, and takes no registers in the loop around it.
@@ -18,6 +19,9 @@ DEVICE u32 afresh(u32 x) {
   asm volatile("" : "+r"(x));
   return x;
 }
+
+// Tells the compiler that all lanes have the same.
+DEVICE u32 uniform(u32 x) { return __shfl_sync(WHOLE_WARP, x, 0); }
 
 // One that is not `live` lies past the end, and stands for the last.
 struct Row {
@@ -54,8 +58,8 @@ struct Findings {
   DEVICE index_t entry(index_t outer, index_t query, index_t tile) const {
     return outer * (index_t)outer_step + query / STRIP * (index_t)strip_step + tile;
   }
-  DEVICE u32* marks_of(index_t outer, index_t query, index_t tile) const {
-    return pointer<u32>(marks) + (entry(outer, query, tile) * STRIP + query % STRIP) * 4 + threadIdx.x % 4;
+  DEVICE u32* marks_of(const Row& row, index_t tile) const {
+    return pointer<u32>(marks) + (entry(row.outer, row.query, tile) * STRIP + row.query % STRIP) * 4 + threadIdx.x % 4;
   }
 };
 

@@ -30,7 +30,7 @@ DEVICE void survey_mask(u32 block, const Findings& findings, const Divisor& tile
                     : findings.marks                                                           ? MARKED
                                                                                                : EXACT;
   if (lane == 0) pointer<u8>(findings.kinds)[entry] = kind;
-  if (kind == MARKED) EACH(r, 2) *findings.marks_of(outer, first + 8 * r, tile) = marks[r];
+  if (kind == MARKED) EACH(r, 2) *findings.marks_of({outer, 0, 0, first + 8 * r}, tile) = marks[r];
 }
 
 // Whether this thread's share of a tile has a NaN or an infinity.
