@@ -1,10 +1,11 @@
 """Takes an Attention stage to its launches."""
 
 import dataclasses
+import itertools
 
-from ort_ops.codegen.emit import STAGE_WRITERS, Operands, Write, add_parts, write_outputs, write_targets
+from ort_ops.codegen.emit import STAGE_WRITERS, Operands, Write, write_outputs, write_targets
 from ort_ops.codegen.flash import Flash
-from ort_ops.codegen.flash_glue import Operand
+from ort_ops.codegen.flash_glue import Operand, Score
 from ort_ops.codegen.kernel import Device
 from ort_ops.indexmap.lazy import Lazy
 from ort_ops.indexmap.maps import IndexMaps, stored
@@ -12,10 +13,8 @@ from ort_ops.indexmap.scalar import Buffer
 from ort_ops.indexmap.sizes import is_free, maximum, pinned, prefer
 from ort_ops.ops.attention import Attention, Problem
 from ort_ops.schedule import flash
-from ort_ops.schedule.card import THREADS
 from ort_ops.schedule.choices import Chooser
 from ort_ops.schedule.parts import Target
-from ort_ops.schedule.pointwise import pointwise
 
 
 def write_attention(op: Attention, operands: Operands) -> Write:
@@ -41,18 +40,27 @@ def _is_covered(chooser: Chooser, op: Attention, problem: Problem) -> bool:
 
 def _write_fused(device: Device, chooser: Chooser, op: Attention, operands: Operands, problem: Problem) -> None:
     heads = flash.Heads.of(problem)
-    tiling = flash.tiling_for(chooser, heads)
-    kept, beside = op.kept(IndexMaps(), operands), []
-    if flash.has_few_rows(chooser, heads) and tiling.threads == THREADS:
-        # Each key is read once, so from where it is made of. Other blocks write the new cache meanwhile.
-        targets = _targets(device, kept[: op.written], op.written)
-        beside = pointwise(chooser, [each for each in targets if not prefer(each.tensor.count == 0)])
+    tiling = flash.tiling_for(chooser, heads, Score(heads, problem, by_twos=False).is_scaled_product)
+    targets = _targets(device, op.kept(IndexMaps(), operands), op.written)
+    from_kept = op.problem(operands, [stored(each.buffer, each.tensor.shape) for each in targets]) if targets else None
+    caches = None
+    if flash.has_few_rows(chooser, heads):
+        # Each key is read once, so from what it is made of.
+        if from_kept and prefer(heads.rows >= 1):
+            caches = _caches(heads, from_kept, [each.buffer for each in targets[: op.written]])
+        if caches is None:
+            write_targets(device, chooser, targets[: op.written])
     else:
-        if kept:
-            write_targets(device, chooser, targets := _targets(device, kept, op.written))
-            problem = op.problem(operands, [stored(each.buffer, each.tensor.shape) for each in targets]) or problem
-        problem = _with_plain_operands(device, chooser, problem, heads)
-    Flash(chooser, problem, heads, tiling).write(device, lambda kernel: add_parts(kernel, beside))
+        write_targets(device, chooser, targets)
+        problem = _with_plain_operands(device, chooser, from_kept or problem, heads)
+    Flash(chooser, problem, heads, tiling).write(device, caches)
+
+
+def _caches(heads: flash.Heads, problem: Problem, outputs: list[Buffer]) -> tuple[Buffer, Buffer] | None:
+    """The stage's further outputs, if they are just the keys and the values."""
+    keys, values = Operand(heads, problem.keys), Operand(heads, problem.values)
+    orders = itertools.permutations(outputs) if len(outputs) == 2 else ()
+    return next(((a, b) for a, b in orders if keys.is_all_of(a) and values.is_all_of(b)), None)
 
 
 def _with_plain_operands(device: Device, chooser: Chooser, problem: Problem, heads: flash.Heads) -> Problem:

@@ -111,10 +111,6 @@ def _write_whole(device: Device, chooser: Chooser, whole: Scan | Scatter, output
 def _launch(device: Device, kernels: schedule.Kernels) -> None:
     for each in kernels:
         kernel = Kernel()
-        add_parts(kernel, each)
+        for part in each:
+            _WRITERS[type(part)](kernel, part)
         kernel.launch(device)
-
-
-def add_parts(kernel: Kernel, given: Sequence[parts.Part]) -> None:
-    for part in given:
-        _WRITERS[type(part)](kernel, part)

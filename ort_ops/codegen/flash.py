@@ -1,6 +1,5 @@
 """Writes attention that stores no scores: a survey of the mask, the kernel itself, and a merge of shared rows."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from ort_ops.codegen.flash_glue import Operand, Score, store_function
@@ -9,7 +8,7 @@ from ort_ops.indexmap.scalar import Buffer
 from ort_ops.indexmap.sizes import Size, ceiling_divide, indicator, maximum, minimum, prefer, product, round_up
 from ort_ops.ops.attention import Problem
 from ort_ops.schedule import flash, tuning
-from ort_ops.schedule.card import WARPS
+from ort_ops.schedule.card import WARP, WARPS
 from ort_ops.schedule.choices import Chooser
 from ort_ops.schedule.flash import STRIP, Heads, Tiling
 
@@ -40,8 +39,8 @@ class Flash:
         self._score = Score(heads, problem, by_twos=tiling.key_warps == 1)  # A growing cache keeps its kernel.
         self._tiles = ceiling_divide(heads.keys, tiling.tile)
 
-    def write(self, device: Device, add_parts: Callable[[Kernel], None]) -> None:
-        """`add_parts` may give the main kernel other work."""
+    def write(self, device: Device, caches: tuple[Buffer, Buffer] | None = None) -> None:
+        """With `caches`, it also stores the keys and the values there."""
         heads, tiling, problem = self._heads, self._tiling, self._problem
         output = Buffer(heads.dtype, device.output(0, heads.dtype, problem.shape), product(problem.shape))
         findings = self._survey(device)
@@ -59,21 +58,19 @@ class Flash:
         section = flash.units_a_section(heads, self._score.gate_by_query)
         row_tiles = ceiling_divide(heads.rows, tiling.rows)
         grid = [*self._fields(kernel), Divisor(shares), Divisor(section), Divisor(row_tiles), heads.units]
-        grid += [self._tiles, own_tiles, partials, self._chooser.card.multiprocessors * tiling.resident]
-        kernel.define(self._constants(is_surveyed=findings is not _NO_FINDINGS, merges=share is not None))
+        grid += [self._tiles, own_tiles, partials]
+        kernel.define(self._constants(findings is not _NO_FINDINGS, merges=share is not None, keeps=caches is not None))
         lines = [
-            *Operand(heads, problem.queries, is_queries=True).define(kernel, "queries"),
-            *self._keys.define(kernel, "keys"),
-            *self._values.define(kernel, "values"),
+            *Operand(heads, problem.queries, is_queries=True).fetch(kernel, "queries"),
+            *self._keys.define(kernel, "keys", caches and caches[0]),
+            *self._values.define(kernel, "values", caches and caches[1]),
             *self._score.open(kernel),
             *self._score.exact(kernel),
             *store_function(kernel, heads, problem, output),
             f"flash::attend(block, {kernel.structure('flash::Grid', grid)}, {kernel.structure('Findings', findings)},",
-            "              queries, keys, values, open, exact, store_chunk);",
+            "              fetch_queries, keys, values, open, exact, store_chunk);",
         ]
         kernel.add("flash", round_up(heads.units, section) * row_tiles * shares, lines, shared_bytes)
-        kernel.stop_prefetching()
-        add_parts(kernel)
         kernel.launch(device)
         if share is not None:
             self._merge(device, output, partials, shares)
@@ -95,7 +92,7 @@ class Flash:
         """As heads.cuh numbers them."""
         return 1 if self._problem.guarded else 2 if self._problem.zeroes_shut_rows else 0
 
-    def _constants(self, is_surveyed: bool, merges: bool) -> list[str]:
+    def _constants(self, is_surveyed: bool, merges: bool, keeps: bool) -> list[str]:
         heads, tiling, parts = self._heads, self._tiling, self._score.parts
         numbers = {
             "SIZE": heads.size,
@@ -108,11 +105,13 @@ class Flash:
             "HOLDS": tiling.holds,
             "CLUSTER": tiling.cluster,
             "MERGES": merges,
+            "KEEPS": keeps,
             "PLAIN": self._keys.is_plain and self._values.is_plain,
             "EXACT_COLUMNS": 16 if self._chooser.general or tiling.keys % 32 else tuning.EXACT_COLUMNS,
             "GUARD": self._guard,
             "QUICKENS": is_surveyed or (parts.gate is None and flash.takes_short_cuts(self._chooser, tiling)),
             "SURVEYED": is_surveyed,
+            "PRESUMES": is_surveyed and tiling.stages == 2 and prefer(self._tiles <= WARP),
             "LINEAR": self._score.is_linear,
             # Where only rows of minus infinity give 0, a query that is NaN shows even in a row that is shut.
             "FINAL": parts.final and not self._problem.zeroes_shut_rows,

@@ -1,6 +1,7 @@
 """Writes the functions that an attention kernel is given: its loads, its scores and its store."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ort_ops import dtypes
 from ort_ops.codegen.body import Body, flag, is_one_access, start_of_run
@@ -10,7 +11,7 @@ from ort_ops.indexmap.index import Index, affine, bounded, constant_index, unrol
 from ort_ops.indexmap.lazy import Lazy, Reader
 from ort_ops.indexmap.nodes import BY_ITEM, BY_LANE, Node, make, reachable
 from ort_ops.indexmap.scalar import Buffer, Call, Given, Load, Scalar, Word, below, both, call
-from ort_ops.indexmap.sizes import is_free, pinned
+from ort_ops.indexmap.sizes import is_free, pinned, prefer
 from ort_ops.ops.attention import Problem
 from ort_ops.schedule import gates
 from ort_ops.schedule.card import aligned
@@ -29,13 +30,14 @@ class Operand:
     def __init__(self, heads: Heads, tensor: Lazy, is_queries: bool = False) -> None:
         self._heads, self._is_queries = heads, is_queries
         *_, length, size = tensor.shape
-        size = pinned(size)
+        size = self._size = pinned(size)
         first, lane = chunk_columns(size, heads.lanes)
         self._live, column = flag(f"live && chunk < {-(-size // heads.lanes)}"), first + lane
         if size % heads.lanes:
             self._live, column = both(self._live, below(column, size)), bounded(column, size)
         member = coordinate("at.member", heads.group) if is_queries else constant_index(0)
         self._row = coordinate("at.query" if is_queries else _KEY, length)
+        self._in_order = replace(heads, group=1).flat("at", constant_index(0), self._row, length, column, size)
         self._value = Reader().read(tensor, heads.flat("at", member, self._row, length, column, size), self._live)
 
     @property
@@ -43,14 +45,38 @@ class Operand:
         """Whether it is copied from memory as it is."""
         return self._first(self._value) is not None
 
-    def define(self, kernel: Kernel, name: str) -> list[str]:
+    def is_all_of(self, buffer: Buffer) -> bool:
+        """Whether the keys or values are that buffer's elements, each once and in their order."""
+        heads, value = self._heads, self._value
+        if not (isinstance(value, Load) and value.buffer is buffer and self.is_plain):
+            return False
+        return value.index is self._in_order and prefer(buffer.count == heads.units * heads.keys * self._size)
+
+    def fetch(self, kernel: Kernel, name: str) -> list[str]:
+        return _function(f"fetch_{name}", f"u8* to, {self._parameters}", self._fetch(kernel, self._value))
+
+    def define(self, kernel: Kernel, name: str, cache: Buffer | None) -> list[str]:
         """As an `Operand` of flash.cuh."""
-        parameters = f"const Row& at, {'index_t key, u32 step, ' * (not self._is_queries)}u32 chunk, bool live"
+        lines, functions = [], [f"{each}_{name}" for each in ("fetch", "touch", "keep")]
+        if cache is not None:
+            body, first = (
+                Body(kernel, 1, 1),
+                start_of_run(make(Load, cache.dtype, cache, self._in_order, None), BY_LANE),
+            )
+            assert first is not None
+            to, (live,) = self._address(kernel, body, cache, first), body.compute([self._live])
+            lines = [*body.lines, f"if ({live}) *(uint4*)({to}) = *(const uint4*)from;"]
         return [
-            *_function(f"fetch_{name}", f"u8* to, {parameters}", self._fetch(kernel, self._value)),
-            *_function(f"touch_{name}", parameters, self._touch(kernel)),
-            f"const flash::Operand<decltype(fetch_{name}), decltype(touch_{name})> {name} = {{fetch_{name}, touch_{name}}};",
+            *self.fetch(kernel, name),
+            *_function(functions[1], self._parameters, self._touch(kernel)),
+            *_function(functions[2], f"const u8* from, {self._parameters}", lines),
+            f"const flash::Operand<{', '.join(f'decltype({each})' for each in functions)}>",
+            f"    {name} = {{{', '.join(functions)}}};",
         ]
+
+    @property
+    def _parameters(self) -> str:
+        return f"const Row& at, {'index_t key, u32 step, ' * (not self._is_queries)}u32 chunk, bool live"
 
     def read(self, kernel: Kernel, name: str) -> list[str]:
         body = Body(kernel, 1, self._heads.lanes)
@@ -80,9 +106,8 @@ class Operand:
         return ["if (!live) return void(*(uint4*)to = {});"] * (not self._is_queries) + body.lines + stores
 
     def _touch(self, kernel: Kernel) -> list[str]:
-        whole = [node for node in reachable([self._value]) if isinstance(node, Load) and node.when is self._live]
         lines = []
-        for load, first in self._copies(self._value) or [copy for each in whole for copy in self._copies(each)]:
+        for load, first in self._copies(self._value):
             if load.when is not None and not any(isinstance(node, Load) for node in reachable(load.operands())):
                 body = Body(kernel, 1, self._heads.lanes)
                 (when,), source = body.compute([load.when]), self._address(kernel, body, load.buffer, first)
@@ -138,6 +163,7 @@ class Score:
         self._exact = gates.single(Reader().read(problem.scores(sums), index, None))
         self.parts = gates.take_apart(self._exact, given, _atoms(member, coordinate("rows[0].head", heads.heads)))
         self.is_linear = self.parts.rest is given
+        self.is_scaled_product = self.is_linear and self.parts.gate is None
         used = set(reachable(self._gate_values()))
         self.gate_by_query = not used.isdisjoint(_atoms(query))
         self.gate_by_outer = not used.isdisjoint(_atoms(coordinate("rows[0].outer", heads.outer)))

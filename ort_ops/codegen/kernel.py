@@ -20,7 +20,6 @@ from ort_ops.indexmap.sizes import (
     log2_ceiling,
     maximum,
     reciprocal,
-    round_up,
     total,
 )
 from ort_ops.schedule.card import THREADS
@@ -28,7 +27,6 @@ from ort_ops.schedule.card import THREADS
 MAX_ARGUMENTS = 4000  # CUDA allows 32,764 bytes.
 # Dead threads of the last block compute indices a little past the end, which must not wrap around either.
 _NARROW_LIMIT = (1 << 31) - (1 << 20)
-_AWAIT = "let_next_start();\nawait_inputs();\n"
 
 
 def _c_type(dtype: DType) -> str:
@@ -92,7 +90,7 @@ class Kernel:
         self, threads: int = THREADS, resident: int | None = None, prefetches: bool = False, cluster: int = 1
     ) -> None:
         self._threads, self._prefetches, self._cluster = threads, prefetches, cluster
-        self._opening = self._constants = ""
+        self._constants = ""
         self._bounds = "THREADS" if resident is None else f"THREADS, {resident}"
         self._entries: list[Size | Divisor] = []
         self._length = 0
@@ -132,14 +130,10 @@ class Kernel:
         self._reach = maximum(self._reach, bound)
 
     def add(self, schedule: str, blocks: Size, lines: Sequence[str], shared_bytes: Size = 0) -> None:
-        self._parts.append((blocks, self._opening + "\n".join(lines)))
+        self._parts.append((blocks, "\n".join(lines)))
         self._shared_bytes = maximum(self._shared_bytes, shared_bytes)
         if schedule not in self._schedules:
             self._schedules.append(schedule)
-
-    def stop_prefetching(self) -> None:
-        """The parts that are added from now on do not call `await_inputs` themselves."""
-        self._opening = _AWAIT if self._prefetches else ""
 
     def launch(self, device: Device) -> None:
         if self._parts:
@@ -147,12 +141,9 @@ class Kernel:
 
     def assemble(self) -> Launch:
         body = "const i64* words = arguments.words;\nu32 block = blockIdx.x;\n"
-        body += "" if self._prefetches else _AWAIT
-        blocks = total(blocks for blocks, _ in self._parts)
-        if self._cluster > 1:
-            body += f"if (block >= (u32){self.word(blocks)}) return await_inputs();\n"
-        for own_blocks, text in self._parts[:-1]:
-            count = f"(u32){self.word(own_blocks)}"
+        body += "" if self._prefetches else "let_next_start();\nawait_inputs();\n"
+        for blocks, text in self._parts[:-1]:
+            count = f"(u32){self.word(blocks)}"
             body += f"if (block < {count}) {{\n{_indented(text)}\n  return;\n}}\nblock -= {count};\n"
         body += self._parts[-1][1]
         if self._length > MAX_ARGUMENTS:
@@ -177,7 +168,8 @@ class Kernel:
                 words += [entry.value, reciprocal(divisor, bits), log2_ceiling(divisor)]
             else:
                 words.append(entry)
-        return Launch(name, source, round_up(blocks, self._cluster), self._threads, self._shared_bytes, tuple(words))
+        blocks = total(blocks for blocks, _ in self._parts)
+        return Launch(name, source, blocks, self._threads, self._shared_bytes, tuple(words))
 
     def _place(self, entry: Size | Divisor) -> int:
         size = entry.value if isinstance(entry, Divisor) else entry

@@ -160,8 +160,13 @@ def has_few_rows(chooser: Chooser, heads: Heads) -> bool:
     return not chooser.rare and prefer(heads.rows <= tuning.FEW_ATTENTION_ROWS)
 
 
-def tiling_for(chooser: Chooser, heads: Heads) -> Tiling:
-    wanted = _for_few_rows(chooser, heads) if has_few_rows(chooser, heads) else _for_many_rows(chooser, heads)
+def tiling_for(chooser: Chooser, heads: Heads, is_scaled_product: bool) -> Tiling:
+    """`is_scaled_product`: the scores have no mask, and nothing but a factor."""
+    wanted = (
+        _for_few_rows(chooser, heads)
+        if has_few_rows(chooser, heads)
+        else _for_many_rows(chooser, heads, is_scaled_product)
+    )
     return Tiling.parse(chooser.pick("flash.tiling", [str(_fitted(each, heads, chooser.card)) for each in wanted]))
 
 
@@ -172,7 +177,7 @@ def _for_few_rows(chooser: Chooser, heads: Heads) -> Iterator[Tiling]:
     yield Tiling(row_warps, 8 // row_warps, 16, 3, False, False, 2, cluster if card.architecture >= 90 and fills else 1)
 
 
-def _for_many_rows(chooser: Chooser, heads: Heads) -> Iterator[Tiling]:
+def _for_many_rows(chooser: Chooser, heads: Heads, is_scaled_product: bool) -> Iterator[Tiling]:
     in_groups = chooser.card.architecture == 90 and heads.dtype in dtypes.HALVES
     widest = max(heads.size, heads.value_size) * heads.dtype.itemsize
     strips = heads.units * ceiling_divide(heads.rows, STRIP)
@@ -183,7 +188,9 @@ def _for_many_rows(chooser: Chooser, heads: Heads) -> Iterator[Tiling]:
     elif in_groups and widest <= 128:
         large, small = Tiling(8, 1, 128, 2, True, False, 2), Tiling(4, 1, 64, 2, True, True, 4)
         fills = typically(strips >= large.row_warps * chooser.card.multiprocessors)
-        yield from (large, small) if chooser.general or (fills and heads.keys > 64) else (small, large)
+        yield from (
+            (large, small) if is_scaled_product and (chooser.general or (fills and heads.keys > 64)) else (small, large)
+        )
     else:
         resident = 2 if widest <= 256 and heads.dtype in dtypes.HALVES else 1
         yield from (Tiling(warps, 1, 64, 2, in_groups, widest <= 128, resident * 8 // warps) for warps in (8, 4))
@@ -239,4 +246,5 @@ def units_a_section(heads: Heads, is_uneven: bool) -> Size:
         return 1
     unit_bytes = maximum(heads.keys * (heads.size + heads.value_size) * heads.dtype.itemsize, 1)
     units = maximum(heads.units, 1)
-    return ceiling_divide(units, ceiling_divide(units, maximum(tuning.SECTION_BYTES // unit_bytes, 1)))
+    most = tuning.SECTION_BYTES // unit_bytes * indicator(heads.keys > tuning.EVEN_KEYS)
+    return ceiling_divide(units, ceiling_divide(units, maximum(most, 1)))

@@ -77,6 +77,7 @@ UNSHARED_KEYS = 768  # One block is through these in about the time of the launc
 MOST_KEY_SHARES = 64
 WORTH_A_SURVEY = 1 << 20  # Scores. With fewer, computing the mask for each takes less time than another launch.
 MOST_MARKED_KEYS = 8192  # Marks take memory for every query and key. Longer rows have few tiles that would use them.
+EVEN_KEYS = 512  # With so few, it matters more that blocks which share them run together than which come first.
 SECTION_BYTES = 16 << 20  # Keys and values that stay in the L2 cache together.
 EXACT_COLUMNS = 32  # Of scores that are computed step by step, in one round of a loop.
 SHORT_KEYS = 256  # With so few, and few rows, latency is all that counts.

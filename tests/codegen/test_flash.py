@@ -197,7 +197,7 @@ def test_decoding_writes_the_cache_in_the_same_launch_at_any_length(machine):
     plans = plans_for(*decoder(77), {77: lambda n: n, 78: lambda n: n + 1})
 
     for past in (3, 300, 1000):
-        assert check(machine, *decoder(past), plans=plans)[0] == ["flash_vectors"]
+        assert check(machine, *decoder(past), plans=plans)[0] == ["flash"]
 
 
 @on_kernels

@@ -3,6 +3,7 @@
 // If it QUICKENS, the first pass takes short cuts. It skips what the mask shuts, and rounds no score. Where that could
 // show, as in a row that is wholly masked or that has a NaN, the block starts again without them.
 //   SURVEYED  There is a mask, so the short cuts need its survey.
+//   PRESUMES  The block takes its first tile whatever the survey says, so as not to wait for that. It has two stages.
 //   LINEAR    `open` does nothing. FACTOR, which is positive, takes what `open` gives to a score.
 //   FINAL     What the mask shuts is minus infinity.
 
@@ -10,13 +11,14 @@ namespace flash {
 
 enum Pass { QUICK, CAREFUL, VOIDING };  // The last gives weights of 0 to the rows that the one before found to be NaN.
 
-// `fetch` starts to put 16 bytes of a row into shared memory. `touch` asks the L2 cache for them, and reads nothing.
-template <class Fetch, class Touch> struct Operand { Fetch fetch; Touch touch; };
+// For 16 bytes of a row. `fetch` starts to put them into shared memory. `touch` asks the L2 cache for them, and reads
+// nothing. If the block KEEPS its keys and values, `keep` stores them in the new cache.
+template <class Fetch, class Touch, class Keep> struct Operand { Fetch fetch; Touch touch; Keep keep; };
 
 // `open` and `exact` take two rows and the first of two keys. They load what they need, and return a function that
 // changes the four sums in place: as where the mask is open, or step by step.
 template <class Q, class K, class V, class Open, class Exact, class Store> struct Glue {
-  Q queries;
+  Q fetch_queries;
   K keys;
   V values;
   Open open;
@@ -34,18 +36,12 @@ struct Cursor {
   }
 };
 
-// Asks the L2 cache for a block's first keys and values, and for its queries if those are many.
+// Asks the L2 cache for a block's first keys and values.
 template <class G> DEVICE void touch(const Block& block, const G& glue) {
-  constexpr u32 TOUCHED = 8;
-  if (!block.exists()) return;
-  const u32 thread = afresh(threadIdx.x);
-  const Row at = block.row(thread);
-  const index_t key = (index_t)block.first_tile() * TILE + thread;
-  EACH(n, Keys::PANELS * 8 / TOUCHED) {
-    if constexpr (KEY_WARPS == 1) glue.queries.touch(at, TOUCHED * n, at.live && thread < ROWS);
-    glue.keys.touch(at, key, 0, TOUCHED * n, key < block.keys());
-  }
-  EACH(n, Values::PANELS * 8 / TOUCHED) glue.values.touch(at, key, 0, TOUCHED * n, key < block.keys());
+  const Row unit = block.row(0);
+  const index_t key = (index_t)block.first_tile() * TILE + threadIdx.x;
+  EACH(n, Keys::PANELS) glue.keys.touch(unit, key, 0, 8 * n, key < block.keys());
+  EACH(n, Values::PANELS) glue.values.touch(unit, key, 0, 8 * n, key < block.keys());
 }
 
 template <class G> struct Sweeps {
@@ -122,16 +118,18 @@ template <class G> struct Sweeps {
       }
     }
     if (own.strip >= own.live_rows() || own.first_key(tile) >= own.keys()) kind = EMPTY;
-    const u32 due = __ballot_sync(WHOLE_WARP, is_due), skipped = SURVEYED && due ? __ffs(due) - 1 : 0;
+    const u32 due = __ballot_sync(WHOLE_WARP, is_due) | PRESUMES, skipped = SURVEYED && !PRESUMES && due ? __ffs(due) - 1 : 0;
     const u32 low_bits = __ballot_sync(WHOLE_WARP, kind & 1), high_bits = __ballot_sync(WHOLE_WARP, kind & 2);
     return {window + skipped, due >> skipped, low_bits >> skipped, high_bits >> skipped};
   }
 
-  template <class To, class Fetch> DEVICE void fetch_tile(To tile, index_t first, Fetch fetch) const {
+  // Calls `fetch` or `keep` for the thread's chunks of a tile.
+  template <class To, class Move> DEVICE void move_tile(To tile, u32 number, Move move) const {
+    const index_t first = (index_t)number * TILE;
     const Row unit = own.row(0);
     const u32 left = least<index_t>(own.keys() - first, TILE);
     tile.template deal<PLAIN>(threadIdx.x, [&](u8* to, u32 row, u32 step, u32 chunk) {
-      fetch(to, unit, first + row, step, chunk, row + step < left);
+      move(to, unit, first + row, step, chunk, row + step < left);
     });
   }
 
@@ -139,8 +137,8 @@ template <class G> struct Sweeps {
   DEVICE void fetch_next(Cursor& ahead, u32 distance) const {
     if (ahead.due) {
       const u32 place = stage + distance < STAGES ? stage + distance : stage + distance - STAGES;
-      fetch_tile(keys_in(place), (index_t)ahead.tile * TILE, glue.keys.fetch);
-      fetch_tile(values_in(place), (index_t)ahead.tile * TILE, glue.values.fetch);
+      move_tile(keys_in(place), ahead.tile, glue.keys.fetch);
+      move_tile(values_in(place), ahead.tile, glue.values.fetch);
       ahead.advance();
     }
     commit_copies();
@@ -150,21 +148,25 @@ template <class G> struct Sweeps {
   DEVICE void fetch_queries() const {
     Queries{0}.deal<(KEYS > 32)>(THREADS - 1 - afresh(threadIdx.x), [&](u8* to, u32 row, u32 step, u32 chunk) {
       const Row at = own.row(row + step);
-      glue.queries.fetch(to, at, chunk, at.live);
+      glue.fetch_queries(to, at, chunk, at.live);
     });
     commit_copies();
-    await_copies<0>();
   }
 
-  DEVICE void take_window(Cursor at) {
+  // For tf32, each thread rounds what it has fetched, so that the warps need not each do so.
+  template <class To> DEVICE void round_tile(To tile, u32 thread = threadIdx.x) const {
+    if constexpr (same<T, f32>) tile.template deal<true>(thread, [](u8* place, u32, u32, u32) { round_chunk(*(uint4*)place); });
+  }
+
+  DEVICE void take_window(u32 window, u32 end, Pass pass) {
+    Cursor at = {window, 1};
+    if constexpr (!PRESUMES) at = first_of(window, end, pass);
     Cursor ahead = at;
     ROLLED for (u32 n = 0; n + 1 < STAGES; ++n) fetch_next(ahead, n);
     // Queries may be computed, which keeps a thread waiting, so the keys are asked for first.
-    if (!has_queries) {
-      fetch_queries(), has_queries = true;
-      // Blocks that start together would all wait for memory together, and then all leave it idle.
-      if (KEY_WARPS == 1 && own.grid.wave) touch(Block(own.grid, blockIdx.x + own.grid.wave), glue);
-    }
+    if (!has_queries) fetch_queries();
+    if constexpr (PRESUMES) ahead = at = first_of(window, end, pass), ahead.advance();
+    if (!has_queries) await_copies<0>(), round_tile(Queries{0}, THREADS - 1 - threadIdx.x), has_queries = true;
     if constexpr (HOLDS) {
       __syncthreads();
       EACH(step, STEPS) products.load_queries(step);
@@ -172,6 +174,11 @@ template <class G> struct Sweeps {
     ROLLED for (; at.due; at.advance(), stage = stage + 1 < STAGES ? stage + 1 : 0) {
       const auto score_exactly = prepare_exactly(at.tile);
       await_copies<STAGES - 2>();
+      if (KEEPS && pass == CAREFUL) {
+        move_tile(keys_in(stage), at.tile, glue.keys.keep);
+        move_tile(values_in(stage), at.tile, glue.values.keep);
+      }
+      round_tile(keys_in(stage)), round_tile(values_in(stage));
       if constexpr (IN_GROUPS) show_to_group_mma();
       __syncthreads();
       if constexpr (!IN_GROUPS) fetch_next(ahead, STAGES - 1);
@@ -214,7 +221,7 @@ template <class G> struct Sweeps {
     const u32 end = least<u32>(own.first_tile() + own.grid.tiles_a_share, own.grid.tiles);
     ROLLED for (Pass pass = !QUICKENS || (SURVEYED && !findings.kinds) ? CAREFUL : QUICK;; pass = (Pass)(pass + 1)) {
       softmax.begin(), stage = 0;
-      ROLLED for (u32 window = own.first_tile(); window < end; window += WARP) take_window(first_of(window, end, pass));
+      ROLLED for (u32 window = own.first_tile(); window < end; window += WARP) take_window(window, end, pass);
       softmax.end();
       await_copies<0>();
       if (!needs_another(pass)) break;
@@ -227,8 +234,8 @@ template <class... Parts> DEVICE void attend(u32 block, const Grid& grid, const 
   const Glue<Parts...> glue = {parts...};
   const Thread own(grid, block);
   let_next_start();
-  if constexpr (KEY_WARPS > 1) touch(own, glue);
   if (!own.exists()) return await_inputs();
+  if constexpr (KEY_WARPS > 1) touch(own, glue);
   if constexpr (CLUSTER > 1) open_inbox(own);
   await_inputs();
   Sweeps<Glue<Parts...>> sweeps{own, findings, glue};

@@ -52,7 +52,6 @@ struct Grid {
   Divisor shares, section, row_tiles;
   i64 units, tiles, tiles_a_share;
   i64 partials;  // Their address, or in a cluster their place in shared memory.
-  i64 wave;      // How many blocks the card runs at once.
 };
 
 struct Block {

@@ -12,9 +12,10 @@ template <u32 COLUMNS, bool TRANSPOSED, class A> DEVICE void in_pieces(f32* sums
   if constexpr (COLUMNS > PIECE) in_pieces<COLUMNS - PIECE, TRANSPOSED>(sums + PIECE / 2, a, advanced(b, BYTES), adds);
 }
 
-DEVICE void load_rounded(u32* to, const u8* row) {
-  load_matrices<4>(to, row);
-  if constexpr (same<T, f32>) EACH(n, 4) to[n] = to_tf32(from_bits<f32>(to[n]));
+DEVICE void round_chunk(uint4& chunk) {
+  const uint4 raw = chunk;
+  const auto rounded = [&](u32 n) { return to_tf32(unpack<f32>(raw, n)); };
+  chunk = {rounded(0), rounded(1), rounded(2), rounded(3)};
 }
 
 // In tf32, the order of the depth is the one in which a lane holds its weights.
@@ -29,7 +30,7 @@ struct Products {
   u32 queries[STEPS][4];
 
   DEVICE void load_queries(u32 step) {
-    load_rounded(queries[step], Queries{0}.at(own.strip + own.lane % 16, 2 * step + own.lane / 16));
+    load_matrices<4>(queries[step], Queries{0}.at(own.strip + own.lane % 16, 2 * step + own.lane / 16));
   }
 
   // The scores are there after `await_scores`.
@@ -51,7 +52,7 @@ struct Products {
         const u8* row = keys.at(own.own_keys + own.lane / 16 * 8 + own.lane % 8, 2 * step + own.lane / 8 % 2);
         EACH(n, KEYS / 16) {
           u32 b[4];
-          load_rounded(b, row + 16 * n * 128);
+          load_matrices<4>(b, row + 16 * n * 128);
           EACH(half, 2) mma<T>(scores + 8 * n + 4 * half, queries[step], b[2 * half], b[2 * half + 1]);
         }
       }
@@ -75,7 +76,7 @@ struct Products {
         u32 b[2];
         EACH(e, 2) {
           const u8* chunk = values.at(own.own_keys + lane % 4 * 2 + e, 2 * n + lane / 16) + 8 * step * 128;
-          b[e] = to_tf32(((const f32*)chunk)[lane / 4 % 4]);
+          b[e] = ((const u32*)chunk)[lane / 4 % 4];
         }
         mma<T>(sums + 4 * n, weights + 4 * step, b[0], b[1]);
       }
