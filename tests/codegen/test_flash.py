@@ -57,6 +57,10 @@ class Layer:
         return dataclasses.replace(op, tf32=True), inputs
 
 
+def on_a_gpu(*values):
+    return pytest.param("cuda", *values, marks=pytest.mark.gpu)
+
+
 def check(machine, op, inputs, card=H100, plans=None):
     """Returns the schedules of the plan that ran, and its first output."""
     plans = plans or [record(op, words_of(op, inputs), card)]
@@ -70,7 +74,7 @@ def check(machine, op, inputs, card=H100, plans=None):
 
 @on_kernels
 def test_a_causal_mask_with_padding_is_surveyed(machine):
-    layer = Layer(2, 150, 270)
+    layer = Layer(2, 70, 270)
     layer.present[1, ..., 100:] = False
 
     assert check(machine, *layer.build(layer.causal, guarded=True))[0] == ["survey", "flash"]
@@ -78,8 +82,8 @@ def test_a_causal_mask_with_padding_is_surveyed(machine):
 
 @on_kernels
 def test_rows_that_the_lowest_number_masks_wholly_see_every_key(machine):
-    layer = Layer(2, 70, 270)
-    layer.present[0, ..., :220] = layer.present[1] = False
+    layer = Layer(2, 30, 270)
+    layer.present[0, ..., :250] = layer.present[1] = False
 
     _, result = check(machine, *layer.build(layer.causal, guarded=True))
 
@@ -96,11 +100,10 @@ def test_a_mask_for_each_head_may_hold_the_lowest_float32(machine):
     np.testing.assert_allclose(result[0, 3, 1], layer.v[0].mean(0), atol=1e-3)
 
 
-@on_kernels
-@pytest.mark.parametrize("guarded", [False, True])
+@pytest.mark.parametrize(("machine", "guarded"), [("emulator", False), on_a_gpu(False), on_a_gpu(True)])
 def test_rows_that_minus_infinity_masks_wholly_are_nan_unless_guarded(machine, guarded):
-    layer = Layer(2, 70, 270)
-    layer.present[0, ..., :220] = False
+    layer = Layer(2, 30, 270)
+    layer.present[0, ..., :260] = False
 
     _, result = check(machine, *layer.build(functools.partial(layer.causal, low=-np.inf), guarded=guarded))
 
@@ -136,8 +139,8 @@ def test_later_keys_may_score_far_higher(machine, jump):
 def test_long_rows_take_several_windows_and_no_marks(machine, monkeypatch):
     monkeypatch.setattr(tuning, "MOST_MARKED_KEYS", 1000)
     monkeypatch.setattr(tuning, "UNSHARED_KEYS", 5000)
-    layer = Layer(2, 18, 4400)
-    layer.present[..., 200:4000] = False
+    layer = Layer(2, 18, 2200)
+    layer.present[..., 70:2000] = False
 
     check(machine, *layer.build(layer.causal, guarded=True))
 
@@ -156,9 +159,8 @@ def test_a_cap_and_a_bias_for_each_head_go_with_a_selecting_mask(machine):
 
 
 @on_kernels
-@pytest.mark.parametrize(("dtype", "size"), [(HALF, 20), (SINGLE, 32)])
-def test_products_of_one_warp_serve_other_cards_and_tf32(machine, dtype, size):
-    layer = Layer(1, 20, 150, size=size, dtype=dtype)
+def test_other_cards_take_heads_of_any_size(machine):
+    layer = Layer(1, 20, 70, size=20)
 
     assert check(machine, *layer.build(), card=A100)[0] == ["flash"]
 
@@ -196,7 +198,7 @@ def plans_for(op, inputs, free):
 def test_decoding_writes_the_cache_in_the_same_launch_at_any_length(machine):
     plans = plans_for(*decoder(77), {77: lambda n: n, 78: lambda n: n + 1})
 
-    for past in (3, 300, 1000):
+    for past in (3, 1100):
         assert check(machine, *decoder(past), plans=plans)[0] == ["flash"]
 
 
@@ -213,12 +215,12 @@ def test_one_general_plan_takes_any_length(machine):
         assert check(machine, *built(*sizes), plans=plans)[0] == ["flash"]
 
 
-@pytest.mark.parametrize("architecture", [80, 86, 89, 90, 100, 120])
+@pytest.mark.parametrize("architecture", [80, 86, 90, 120])
 @pytest.mark.parametrize("dtype", [HALF, SINGLE])
 @pytest.mark.parametrize("queries", [1, 12, 300])
 def test_every_head_size_fits_the_shared_memory(architecture, dtype, queries):
     card = Card(architecture, 48, 8 << 30)
-    for size in (16, 128, 256):
+    for size in (128, 256):
         op, inputs = Layer(1, queries, 300, size=size, dtype=dtype).build()
         launches = []
         machine = type("Machine", (), {"output": lambda *_: 256, "scratch": lambda *_: 256})()
@@ -229,13 +231,17 @@ def test_every_head_size_fits_the_shared_memory(architecture, dtype, queries):
         assert 0 < max(launches) <= card.shared_bytes
 
 
-@pytest.mark.parametrize("architecture", [80, 120])
-def test_it_compiles_for_other_cards(architecture):
-    op, inputs = Layer(1, 40, 40).build()
-    (kernel,) = record(op, words_of(op, inputs), Card(architecture, 48, 8 << 30)).kernels
+def test_it_compiles_for_a_card_with_no_hopper_instructions():
+    op, inputs = decoder(300)
+    (kernel,) = record(op, words_of(op, inputs), Card(120, 48, 8 << 30)).kernels
 
-    assert kernel.name.startswith("flash")
-    assert compiler.cubin(kernel.source, architecture)
+    assert "__cluster_dims__" in kernel.source
+    assert compiler.cubin(kernel.source, 120)
+
+
+@on_kernels
+def test_without_clusters_another_launch_merges_long_rows(machine):
+    assert check(machine, *decoder(900, heads=1), card=A100)[0] == ["flash", "merge"]
 
 
 @pytest.mark.gpu

@@ -1,7 +1,7 @@
 """Every schedule compiles for every GPU generation that NVRTC 13 supports. It needs no GPU."""
 
 from ort_ops.cuda import compiler
-from tests.soak import schedules
+from tests.soak import attention, schedules
 from tests.support.kernels import sources
 
 ALL = (75, 80, 86, 87, 89, 90, 100, 103, 110, 120)
@@ -20,6 +20,6 @@ def every_kernel():
 def check():
     kernels = every_kernel()
     for architecture in ALL:
-        for source in kernels:
+        for source in kernels | attention.kernels(architecture):
             compiler.cubin(source, architecture)
-    return f"{len(kernels)} kernels, of every schedule, compile for sm_{', sm_'.join(map(str, ALL))}"
+    return f"{len(kernels)} kernels of every schedule, and attention, compile for sm_{', sm_'.join(map(str, ALL))}"

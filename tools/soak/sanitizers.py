@@ -9,7 +9,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.soak import schedules
+from tests.soak import attention, schedules
 
 ROOT = Path(__file__).parents[2]
 _REPORTS = {"memcheck": "Invalid __global__ read", "racecheck": "Race reported"}
@@ -29,7 +29,8 @@ def check_kernels(tool):
     """Runs the GPU tests with our kernels instrumented, and beside them a planted fault, which the tool must find."""
     program = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
     assert program, "compute-sanitizer was not found. Put the CUDA toolkit's bin folder on PATH."
-    ours = [word for name in (*schedules.NAMES, "user") for word in ("--kernel-name", f"kns={name}_")]
+    names = (*schedules.NAMES, *attention.NAMES, "user")
+    ours = [word for name in names for word in ("--kernel-name", f"kns={name}_")]
     # CUDA's Python bindings probe the driver for functions, and some tests ask for too much memory on purpose.
     command = [program, "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no", *ours]
     # For a backtrace it would keep Python's frames, and with them the views that a user's operator must let go.
