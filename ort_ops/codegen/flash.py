@@ -107,7 +107,7 @@ class Flash:
             "MERGES": merges,
             "KEEPS": keeps,
             "PLAIN": self._keys.is_plain and self._values.is_plain,
-            "EXACT_COLUMNS": 16 if self._chooser.general or tiling.keys % 32 else tuning.EXACT_COLUMNS,
+            "EXACT_COLUMNS": flash.exact_columns(self._chooser, heads, tiling),
             "GUARD": self._guard,
             "QUICKENS": is_surveyed or (parts.gate is None and flash.takes_short_cuts(self._chooser, tiling)),
             "SURVEYED": is_surveyed,

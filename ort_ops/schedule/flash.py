@@ -188,9 +188,8 @@ def _for_many_rows(chooser: Chooser, heads: Heads, is_scaled_product: bool) -> I
     elif in_groups and widest <= 128:
         large, small = Tiling(8, 1, 128, 2, True, False, 2), Tiling(4, 1, 64, 2, True, True, 4)
         fills = typically(strips >= large.row_warps * chooser.card.multiprocessors)
-        yield from (
-            (large, small) if is_scaled_product and (chooser.general or (fills and heads.keys > 64)) else (small, large)
-        )
+        is_long = typically(heads.keys > tuning.EVEN_KEYS)
+        yield from ((large, small) if is_scaled_product and is_long and (chooser.general or fills) else (small, large))
     else:
         resident = 2 if widest <= 256 and heads.dtype in dtypes.HALVES else 1
         yield from (Tiling(warps, 1, 64, 2, in_groups, widest <= 128, resident * 8 // warps) for warps in (8, 4))
@@ -232,6 +231,11 @@ def tiles_a_share(chooser: Chooser, heads: Heads, tiling: Tiling) -> Size | None
 def takes_short_cuts(chooser: Chooser, tiling: Tiling) -> bool:
     """They double the code, and gain nothing where the keys' bytes or latency take the time."""
     return not chooser.rare and tiling.key_warps == 1
+
+
+def exact_columns(chooser: Chooser, heads: Heads, tiling: Tiling) -> int:
+    """How many scores of a row are computed step by step in one round of a loop. More take registers, and compiling."""
+    return 16 if chooser.general else min(tiling.keys, 64 if tiling.keys + tiling.width(heads) <= 128 else 32)
 
 
 def surveys(chooser: Chooser, heads: Heads, tiling: Tiling) -> Size:

@@ -79,7 +79,6 @@ WORTH_A_SURVEY = 1 << 20  # Scores. With fewer, computing the mask for each take
 MOST_MARKED_KEYS = 8192  # Marks take memory for every query and key. Longer rows have few tiles that would use them.
 EVEN_KEYS = 512  # With so few, it matters more that blocks which share them run together than which come first.
 SECTION_BYTES = 16 << 20  # Keys and values that stay in the L2 cache together.
-EXACT_COLUMNS = 32  # Of scores that are computed step by step, in one round of a loop.
 SHORT_KEYS = 256  # With so few, and few rows, latency is all that counts.
 CLUSTERED_KEYS = 4096  # More are worth more blocks than a cluster has, and a launch to join them.
 

@@ -58,7 +58,8 @@ def test_attention_agrees_with_its_twin(seed, monkeypatch):
     options = {"scale": size**-0.5, "guarded": pick([False, True]), "written": pick([0, 1, 2, 2])}
     op, *inputs = attention_of(operands, lambda r, scores: masked(r, scores, *mask), **options)
     op = dataclasses.replace(op, tf32=True)
-    plan = record(op, words_of(op, inputs), pick([H100, H100, Card(86, 82, 1 << 34)]))
+    call = op, words_of(op, inputs), pick([H100, H100, Card(86, 82, 1 << 34)])
+    plan = record(*call, choices={key: pick(each) for key, each in record(*call).candidates.items()})
 
     _, results = run_plans("cuda", op, [plan], inputs)
 
