@@ -19,6 +19,7 @@ from ort_ops.schedule import tuning
 from ort_ops.schedule.card import VECTOR_BYTES, aligned
 from ort_ops.schedule.parts import lane_index
 
+EPILOGUE_LANES = (4, 2, 1)
 _LONGEST_AXIS = 1 << 24  # Positions along one have 32 bits.
 
 
@@ -151,7 +152,9 @@ def few_rows(op: Product, maps: IndexMaps, factors: Factors) -> FewRows | None:
         if others or any(epilogue.outputs[place].count != rows * columns for place in group.outputs):
             return None
         try:
-            epilogue.read(number, group, columns, 1)
+            for lanes in EPILOGUE_LANES:
+                if columns % lanes == 0:
+                    epilogue.read(number, group, columns, lanes)
         except (_Elsewhere, NotInRegisters):
             return None
     return FewRows(left, rows, inner, weights, epilogue, groups, carried, constants, op.tf32)

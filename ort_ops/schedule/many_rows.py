@@ -120,7 +120,7 @@ def many_rows(
     if chooser.general or card.architecture != 90 or left.dtype not in dtypes.HALVES or len(left.shape) != 2:
         return None
     rows = left.shape[0]
-    if not tuning.FEW_ROWS < rows < _MOST_ROWS:
+    if not tuning.TENSOR_ROWS[-1] < rows < _MOST_ROWS:
         return None
     inner, *columns = map(pinned, [left.shape[1], *(right.shape[1] for right in factors.rights)])
     rights = tuple(filter(is_copyable, filter(None, map(in_place, factors.rights))))

@@ -12,7 +12,7 @@ from ort_ops.indexmap.scalar import Fold
 from ort_ops.indexmap.sizes import pinned
 from ort_ops.schedule import tuning
 from ort_ops.schedule.card import VECTOR_BYTES, WARP, WARPS, Card
-from ort_ops.schedule.few_rows import FewRows, rows_in_memory
+from ort_ops.schedule.few_rows import EPILOGUE_LANES, FewRows, rows_in_memory
 from ort_ops.schedule.parts import RowLayout, lane_index
 
 _STRIP_BYTES = WARP * VECTOR_BYTES  # Eight columns of a step of tile_products.cuh.
@@ -42,8 +42,8 @@ class Tiling:
 
     @property
     def resident(self) -> int:
-        """Registers are left for a block of the next kernel."""
-        return 2 if self.warps <= 8 and not self.least_shared_bytes else 1
+        """The blocks that a multiprocessor has registers for."""
+        return 1 if self.least_shared_bytes else 2
 
     @property
     def splits(self) -> int:
@@ -57,7 +57,7 @@ class Tiling:
     def lanes(self) -> int:
         """The columns that a thread finishes together."""
         share = self.rows * self.columns // self.cluster
-        fitting = (n for n in (4, 2) if all(columns % n == 0 for columns in self.product.columns))
+        fitting = (n for n in EPILOGUE_LANES if all(columns % n == 0 for columns in self.product.columns))
         return next((n for n in fitting if share > n * self.threads // 2), 1)
 
     @property
@@ -74,6 +74,7 @@ class Tiling:
 
     @property
     def spare_bytes(self) -> int:
+        """Of shared memory, for the prologue."""
         raise NotImplementedError
 
     @property
@@ -145,9 +146,7 @@ def tiling_for(card: Card, product: FewRows) -> Tiling | None:
     full = VECTOR_BYTES // product.dtype.itemsize
     has_tensor_cores = card.architecture >= 80 and product.width == full and product.inner % full == 0
     is_single = product.dtype == dtypes.FLOAT32
-    if product.rows <= (
-        tuning.ROWS_BEFORE_TENSOR_CORES if has_tensor_cores and not is_single else tuning.MOST_PLAIN_ROWS
-    ):
+    if product.rows <= (1 if has_tensor_cores and not is_single else tuning.MOST_PLAIN_ROWS):
         return _row_tiling(card, product)
     return _tensor_tiling(card, product) if has_tensor_cores and (product.tf32 or not is_single) else None
 
@@ -168,13 +167,15 @@ def _row_tiling(card: Card, product: FewRows) -> RowTiling | None:
     else:
         widths = [full * lanes for lanes in (16, 8, 4, 2)]
     tilings = [RowTiling(product, rows, columns, 1, WARPS, 1, computes_left) for columns in widths]
-    tiling = next((each for each in tilings if 5 * sum(each.column_tiles) >= 7 * card.multiprocessors), tilings[-1])
-    if tiling is tilings[-1] and not product.transposed and tiling.steps > 16 and card.architecture >= 90:
+    enough, (usual, most) = tuning.PLAIN_BLOCKS * card.multiprocessors, tuning.PLAIN_LOADS
+    tiling = next((each for each in tilings if sum(each.column_tiles) >= enough), tilings[-1])
+    # The narrowest tile reads single sectors, which is slow for long. Four blocks then share a cache line's width.
+    if tiling is tilings[-1] and not product.transposed and tiling.steps > most and card.architecture >= 90:
         tiling = replace(tiling, columns=4 * tiling.columns, cluster=4)
-    loads = 16 if tiling.steps * tiling.pieces <= 16 and rows <= 2 else 8
-    if product.width < full:
+    loads = most if tiling.steps * tiling.pieces <= most and rows <= 2 else usual
+    if product.width < full:  # Narrow ones take fewer registers.
         loads *= 4
-    tiling = replace(tiling, depth=min(max(loads // tiling.pieces, 1), tiling.steps, 16))
+    tiling = replace(tiling, depth=min(max(loads // tiling.pieces, 1), tiling.steps, most))
     return tiling if tiling.shared_bytes <= card.shared_bytes // 2 else None
 
 

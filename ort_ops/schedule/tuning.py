@@ -83,17 +83,17 @@ SHORT_KEYS = 256  # With so few, and few rows, latency is all that counts.
 CLUSTERED_KEYS = 4096  # More are worth more blocks than a cluster has, and a launch to join them.
 
 # Matrix products of few rows, fitted on an H100.
-ROWS_BEFORE_TENSOR_CORES = 2
-MOST_PLAIN_ROWS = 8
-TENSOR_ROWS = (8, 16, 32, 48, 64, 96, 128, 192, 256)  # A tiling is chosen for each of these ranges.
-FEW_ROWS = 128  # Too few for the tiles of many rows.
+MOST_PLAIN_ROWS = 8  # For the ordinary cores. Tensor cores are faster from two rows, where they can be used.
+PLAIN_BLOCKS = 1.4  # For each multiprocessor. Tiles are the widest that give so many.
+PLAIN_LOADS = 8, 16  # That a thread has in flight: usually, and where that is all it has to read.
+TENSOR_ROWS = (8, 16, 32, 48, 64, 96, 128)  # A tiling is chosen for each of these ranges.
 NORM_THREADS = 128
 HELD_STEPS = 64  # Times rows. With more, each block takes longer over the prologue than a launch of its own does.
 RING_BYTES = 128 << 10  # Of weights on their way to one multiprocessor.
 SUMS_OF_A_PAIRED_BLOCK = 1024  # With more, two blocks do not fit in the registers.
 # Costs, in bytes that a multiprocessor could move meanwhile, and as factors.
-CLUSTER_COST, WAVE_COST, CALL_COST = 30_000, 100_000, 300_000
-PAIRED_COST, CROWDED_COST, LIBRARY_BYTE_COST = 1.1, 1.25, 2.2
+CLUSTER_COST, WAVE_COST, CALL_COST = 30_000, 100_000, 210_000
+PAIRED_COST, CROWDED_COST, LIBRARY_BYTE_COST = 1.1, 1.25, 1.45
 
 # Matrix products of many rows, fitted on an H100. A block's time for a stage, by its panels of columns; for handing a
 # panel to the epilogue; and for its start and its last epilogue.

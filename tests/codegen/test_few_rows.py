@@ -1,5 +1,6 @@
 """Generated matrix products of few rows, against the twin."""
 
+import random
 from dataclasses import replace
 from unittest import mock
 
@@ -75,7 +76,7 @@ def assert_right(machine, op, *inputs, skew=0):
     ("kernel", "case"),
     [
         ("row", layer("rms", 1, 520, [40, 16, 24])),
-        ("row", layer("rms gate", 2, 200, [24, 24, 8, 8], BF16)),
+        ("row", layer("rms gate", 2, 200, [22, 22, 10, 10], BF16)),
         ("row", layer("residual", 1, 2200, [72], scale=0.25)),
         ("row", layer("norm bias", 7, 101, [37], F32)),
         ("row", layer("gelu", 1, 600, [37], transposed=True)),
@@ -140,6 +141,18 @@ def test_a_row_too_long_for_registers(machine):
     assert_right(machine, *layer("", 1, 8208, [8]))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(24))
+def test_random_layers(seed):
+    """Large enough for the tilings that models get."""
+    pick = random.Random(seed).choice
+    steps = f"{pick(['', 'rms', 'norm'])} {pick(['', 'bias'])} {(last := pick(['', 'gelu', 'gate', 'residual']))}"
+    width = pick([8, 576, 768, 1000, 3072, 5000])
+    columns = {"gate": [width] * 2, "residual": [width]}.get(last, [width, 200, 64])
+    sizes = pick([1, 1, 2, 7, 16, 33, 64]), pick([72, 576, 768, 2056, 4096]), columns
+    assert_right("cuda", *layer(steps, *sizes, pick([F16, BF16]), pick([False, True])))
+
+
 @on_kernels
 def test_slices_of_the_factors_are_read_in_place(machine):
     x, w = normal((5, 3, 64)), normal((64, 96))
@@ -164,9 +177,9 @@ def test_what_is_left_to_the_library():
     assert not generated(*layer("", 16, 64, [64]), card=Card(75, 40, 16 << 30))
 
 
-@pytest.mark.parametrize("card", [Card(75, 40, 16 << 30), Card(80, 108, 40 << 30), Card(89, 58, 24 << 30)])
+@pytest.mark.parametrize("card", [Card(75, 40, 16 << 30), Card(80, 108, 40 << 30), Card(120, 170, 32 << 30)])
 @pytest.mark.parametrize("rows", [1, 8])
-def test_older_cards(card, rows):
+def test_other_cards(card, rows):
     op, *inputs = layer("residual", rows, 1536, [768])
     (kernel,) = record(op, words_of(op, inputs), card).kernels
     assert compiler.cubin(kernel.source, card.architecture)

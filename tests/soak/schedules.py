@@ -3,8 +3,10 @@
 import numpy as np
 
 from ort_ops import ops
+from ort_ops.ops.fused import HOST_SLOTS
 from tests.support.convolutions import convolution_of
 from tests.support.kernels import Region, random_bits
+from tests.support.products import product_of
 
 NAMES = (
     "bands",
@@ -14,6 +16,8 @@ NAMES = (
     "implicit",
     "vectors",
     "periodic",
+    "row",
+    "products",
     "rows",
     "one_hot",
     "scan",
@@ -52,6 +56,9 @@ def calls():
         region(lambda r: r.Pad(r.Gather(random_bits((11, 9), "int16"), np.array([3, -11, 10])), [1, 2, 0, -3])),
         region(lambda r: r.Sub(rows := numbers[:, :4099].copy(), r.ReduceMax(rows, [-1]))),
         region(lambda r: r.ReduceSum(numbers, [-1])),
+        product_of(
+            lambda r: (numbers[:, :301].copy(), numbers[0, : 301 * 37].reshape(301, 37)), weights=(HOST_SLOTS + 1,)
+        ),
         region(lambda r: r.CumSum(numbers.astype(np.int32), [-1])),
         region(lambda r: r.ReduceSum(r.Transpose(numbers.reshape(-1, 59)), [-1])),
     ]
