@@ -32,6 +32,7 @@ STRIP = 16  # As in heads.cuh.
 LARGEST_SIZE = 256
 _PANEL_BYTES = 128
 _GROUP_WARPS = 4
+_FEW_KEYS = 64  # They leave half of eight warps idle.
 
 
 def covers(architecture: int, tf32: bool, dtype: DType, size: int, value_size: int) -> bool:
@@ -172,6 +173,9 @@ def tiling_for(chooser: Chooser, heads: Heads, is_scaled_product: bool) -> Tilin
 
 def _for_few_rows(chooser: Chooser, heads: Heads) -> Iterator[Tiling]:
     card, row_warps = chooser.card, 1 if prefer(heads.rows <= STRIP) else 2
+    if prefer(heads.units >= 2 * card.multiprocessors) and prefer(heads.keys <= _FEW_KEYS):
+        yield Tiling(row_warps, 2, 16, 2, False, False, 8 // row_warps if heads.value_size <= 128 else 1)
+        return
     cluster = next((size for size in (8, 4, 2) if typically(heads.units * size <= 2 * card.multiprocessors)), 1)
     fills = chooser.general or heads.units * 2 * cluster > card.multiprocessors or heads.keys <= tuning.CLUSTERED_KEYS
     yield Tiling(row_warps, 8 // row_warps, 16, 3, False, False, 2, cluster if card.architecture >= 90 and fills else 1)
@@ -184,7 +188,7 @@ def _for_many_rows(chooser: Chooser, heads: Heads, is_scaled_product: bool) -> I
     if chooser.rare:
         yield Tiling(4, 1, 32, 2, in_groups, False, 1)
     elif prefer(strips <= chooser.card.multiprocessors) and prefer(heads.keys <= tuning.SHORT_KEYS):
-        yield Tiling(1, 4 if heads.keys <= 64 else 8, 16, 2, False, False, 1)
+        yield Tiling(1, 4 if heads.keys <= _FEW_KEYS else 8, 16, 2, False, False, 1)
     elif in_groups and widest <= 128:
         large, small = Tiling(8, 1, 128, 2, True, False, 2), Tiling(4, 1, 64, 2, True, True, 4)
         fills = typically(strips >= large.row_warps * chooser.card.multiprocessors)
@@ -218,7 +222,7 @@ def tiles_a_share(chooser: Chooser, heads: Heads, tiling: Tiling) -> Size | None
     """How many tiles of keys a block takes, if that may be fewer than all: so many that the blocks fill the card."""
     blocks = maximum(heads.units * ceiling_divide(heads.rows, tiling.rows), 1)
     most_shares = minimum(chooser.card.multiprocessors * tiling.resident // blocks, tuning.MOST_KEY_SHARES)
-    if tiling.cluster > 1 or prefer(most_shares <= 1):
+    if tiling.cluster > 1 or prefer(most_shares <= 1) or prefer(heads.keys <= _FEW_KEYS):
         return None
     if not has_few_rows(chooser, heads) and (chooser.general or heads.keys <= tuning.UNSHARED_KEYS):
         return None

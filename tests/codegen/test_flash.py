@@ -172,6 +172,14 @@ def test_float32_is_exact_unless_tf32_is_allowed():
     assert not any("flash" in kernel.name for kernel in plan.kernels)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [7, 16])
+def test_many_short_sequences(length):
+    layer = Layer(300, length, 3 * length)
+
+    assert check("cuda", *layer.build(layer.causal, guarded=True))[0] == ["flash"]
+
+
 def decoder(past, batch=1, heads=2, size=32):
     layer = Layer(batch, 1, 1, heads=heads, group=4, size=size)
     old_keys, old_values = (normal((batch, heads, past, size), seed=seed) for seed in (4, 5))
