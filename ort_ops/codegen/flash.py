@@ -109,7 +109,7 @@ class Flash:
             "PLAIN": self._keys.is_plain and self._values.is_plain,
             "EXACT_COLUMNS": flash.exact_columns(self._chooser, heads, tiling),
             "GUARD": self._guard,
-            "QUICKENS": is_surveyed or (parts.gate is None and flash.takes_short_cuts(self._chooser, tiling)),
+            "QUICKENS": is_surveyed or (parts.gate is None and flash.takes_short_cuts(self._chooser, heads, tiling)),
             "SURVEYED": is_surveyed,
             "PRESUMES": is_surveyed and tiling.stages == 2 and prefer(self._tiles <= WARP),
             "LINEAR": self._score.is_linear,

@@ -232,9 +232,9 @@ def tiles_a_share(chooser: Chooser, heads: Heads, tiling: Tiling) -> Size | None
     return maximum(maximum(ceiling_divide(tiles, maximum(most_shares, 1)), whole * tiles), 1)
 
 
-def takes_short_cuts(chooser: Chooser, tiling: Tiling) -> bool:
+def takes_short_cuts(chooser: Chooser, heads: Heads, tiling: Tiling) -> bool:
     """They double the code, and gain nothing where the keys' bytes or latency take the time."""
-    return not chooser.rare and tiling.key_warps == 1
+    return not chooser.rare and tiling.key_warps == 1 and not has_few_rows(chooser, heads)
 
 
 def exact_columns(chooser: Chooser, heads: Heads, tiling: Tiling) -> int:
@@ -244,7 +244,7 @@ def exact_columns(chooser: Chooser, heads: Heads, tiling: Tiling) -> int:
 
 def surveys(chooser: Chooser, heads: Heads, tiling: Tiling) -> Size:
     """1 if looking at the mask first pays for its launch, and else 0."""
-    if not takes_short_cuts(chooser, tiling):
+    if not takes_short_cuts(chooser, heads, tiling):
         return 0
     return indicator(heads.units * heads.rows * heads.keys >= tuning.WORTH_A_SURVEY)
 

@@ -180,19 +180,24 @@ def test_many_short_sequences(length):
     assert check("cuda", *layer.build(layer.causal, guarded=True))[0] == ["flash"]
 
 
-def decoder(past, batch=1, heads=2, size=32):
-    layer = Layer(batch, 1, 1, heads=heads, group=4, size=size)
-    old_keys, old_values = (normal((batch, heads, past, size), seed=seed) for seed in (4, 5))
-    mask = np.where(normal((batch, 1, 1, past + 1)) < 1, 0, -65504).astype(HALF)
+def decoder(past, heads=2, size=32, dtype=HALF):
+    layer = Layer(1, 1, 1, heads=heads, group=4, size=size, dtype=dtype)
+    old_keys, old_values = (normal((1, heads, past, size), dtype, seed) for seed in (4, 5))
+    mask = np.where(normal((1, 1, 1, past + 1)) < 1, 0, -65504).astype(dtype)
+
+    cosines, sines = normal((2, size), dtype)
 
     def operands(r):
-        keys = r.Concat(old_keys, r.Neg(split_heads(r, layer.k, size)), axis=2)
+        new = split_heads(r, layer.k, size)
+        low, high = r.Slice(new, [0], [size // 2], [3]), r.Slice(new, [size // 2], [size], [3])
+        rotated = r.Sub(r.Mul(new, cosines), r.Mul(r.Concat(high, r.Neg(low), axis=3), sines))
+        keys = r.Concat(old_keys, r.Add(rotated, sines), axis=2)
         values = r.Concat(old_values, split_heads(r, layer.v, size), axis=2)
         shared = (repeat_heads(r, each, heads, 4, size) for each in (keys, values))
         return split_heads(r, layer.q, size), *shared, keys, values
 
     op, *inputs = attention_of(operands, lambda r, x: r.Add(x, mask), scale=size**-0.5, guarded=True, written=2)
-    return op, inputs
+    return dataclasses.replace(op, tf32=True), inputs
 
 
 def plans_for(op, inputs, free):
@@ -237,6 +242,16 @@ def test_every_head_size_fits_the_shared_memory(architecture, dtype, queries):
 
         assert plan.replay(words, machine, plan.kernels)
         assert 0 < max(launches) <= card.shared_bytes
+
+
+@on_kernels
+def test_heads_that_fill_the_shared_memory_still_write_their_cache(machine):
+    check(machine, *decoder(20, heads=1, size=256, dtype=SINGLE), card=Card(86, 82, 24 << 30))
+
+
+@pytest.mark.gpu
+def test_a_rotated_bfloat16_key_has_the_bits_of_separate_steps():
+    check("cuda", *decoder(20, size=128, dtype=BRAIN))
 
 
 def test_it_compiles_for_a_card_with_no_hopper_instructions():

@@ -9,6 +9,9 @@
 
 namespace flash {
 
+static_assert(!(KEEPS && QUICKENS), "A tile that is skipped would be missing from the cache.");
+static_assert(CLUSTER == 1 || KEY_WARPS > 1);
+
 enum Pass { QUICK, CAREFUL, VOIDING };  // The last gives weights of 0 to the rows that the one before found to be NaN.
 
 // For 16 bytes of a row. `fetch` starts to put them into shared memory. `touch` asks the L2 cache for them, and reads
@@ -118,7 +121,8 @@ template <class G> struct Sweeps {
       }
     }
     if (own.strip >= own.live_rows() || own.first_key(tile) >= own.keys()) kind = EMPTY;
-    const u32 due = __ballot_sync(WHOLE_WARP, is_due) | PRESUMES, skipped = SURVEYED && !PRESUMES && due ? __ffs(due) - 1 : 0;
+    const u32 due = __ballot_sync(WHOLE_WARP, is_due) | PRESUMES;
+    const u32 skipped = SURVEYED && !PRESUMES && due ? __ffs(due) - 1 : 0;
     const u32 low_bits = __ballot_sync(WHOLE_WARP, kind & 1), high_bits = __ballot_sync(WHOLE_WARP, kind & 2);
     return {window + skipped, due >> skipped, low_bits >> skipped, high_bits >> skipped};
   }
@@ -155,7 +159,8 @@ template <class G> struct Sweeps {
 
   // For tf32, each thread rounds what it has fetched, so that the warps need not each do so.
   template <class To> DEVICE void round_tile(To tile, u32 thread = threadIdx.x) const {
-    if constexpr (same<T, f32>) tile.template deal<true>(thread, [](u8* place, u32, u32, u32) { round_chunk(*(uint4*)place); });
+    if constexpr (same<T, f32>)
+      tile.template deal<true>(thread, [](u8* place, u32, u32, u32) { round_chunk(*(uint4*)place); });
   }
 
   DEVICE void take_window(u32 window, u32 end, Pass pass) {

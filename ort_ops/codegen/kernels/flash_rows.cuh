@@ -116,7 +116,8 @@ DEVICE void open_inbox(const Block& own) {
 }
 
 // Calls `take(row, column, merged)` for each COLUMNS columns of `rows` rows, whose COUNT results lie `step` rows apart.
-template <u32 COUNT, u32 COLUMNS, class Take> DEVICE void merge_rows(const f32* partials, u32 rows, u32 step, Take take) {
+template <u32 COUNT, u32 COLUMNS, class Take>
+DEVICE void merge_rows(const f32* partials, u32 rows, u32 step, Take take) {
   constexpr u32 ACROSS = VALUE_CHUNKS * LANES / COLUMNS;
   ROLLED for (u32 place = threadIdx.x; place < rows * ACROSS; place += THREADS) {
     const u32 row = place / ACROSS, column = place % ACROSS * COLUMNS;

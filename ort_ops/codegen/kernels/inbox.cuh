@@ -19,8 +19,10 @@ struct Inbox {
 
   DEVICE void send(f32* to, const f32* four) const {
     asm volatile("{ .reg .b32 to, counter; mapa.shared::cluster.u32 to, %0, 0; mapa.shared::cluster.u32 counter, %1, 0;"
-                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%2, %3, %4, %5}, [counter]; }"
-                 ::"r"(shared_address(to)), "r"(shared_address(counter)), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3])
+                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
+                 "[to], {%2, %3, %4, %5}, [counter]; }"
+                 ::"r"(shared_address(to)), "r"(shared_address(counter)),
+                   "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3])
                  : "memory");
   }
 

@@ -5,8 +5,8 @@
 
 // A warp has one strip and one tile.
 template <u32 KEYS, class Gate>
-DEVICE void survey_mask(u32 block, const Findings& findings, const Divisor& tiles, const Divisor& strips, index_t entries,
-                        index_t queries, Gate gate) {
+DEVICE void survey_mask(u32 block, const Findings& findings, const Divisor& tiles, const Divisor& strips,
+                        index_t entries, index_t queries, Gate gate) {
   const u32 lane = threadIdx.x % WARP;
   const index_t entry = (index_t)block * WARPS + threadIdx.x / WARP;
   if (entry >= entries) return;
@@ -34,7 +34,8 @@ DEVICE void survey_mask(u32 block, const Findings& findings, const Divisor& tile
 }
 
 // Whether this thread's share of a tile has a NaN or an infinity.
-template <class T, u32 KEYS, u32 SIZE, class Read> DEVICE bool is_suspect(Read read, const Row& unit, index_t first, index_t keys) {
+template <class T, u32 KEYS, u32 SIZE, class Read>
+DEVICE bool is_suspect(Read read, const Row& unit, index_t first, index_t keys) {
   constexpr u32 LANES = 16 / sizeof(T), CHUNKS = (SIZE + LANES - 1) / LANES;
   // Adding 1 to an exponent that is all ones carries into the sign.
   constexpr u32 EXPONENTS = same<T, f16> ? 0x7c007c00 : same<T, bf16> ? 0x7f807f80 : 0x7f800000;
@@ -53,8 +54,8 @@ template <class T, u32 KEYS, u32 SIZE, class Read> DEVICE bool is_suspect(Read r
 // A NaN or an infinity reaches the result even from behind a mask, so a tile that holds one must not be skipped.
 // A block has one unit and one tile. It reads the tile only if some strip may skip it.
 template <class T, u32 KEYS, u32 SIZE, u32 VALUE_SIZE, class Gate, class ReadKeys, class ReadValues>
-DEVICE void survey_operands(u32 block, const Findings& findings, const Heads& heads, const Divisor& tiles, index_t strips,
-                            Gate gate, ReadKeys read_keys, ReadValues read_values) {
+DEVICE void survey_operands(u32 block, const Findings& findings, const Heads& heads, const Divisor& tiles,
+                            index_t strips, Gate gate, ReadKeys read_keys, ReadValues read_values) {
   const index_t tile = tiles.remainder(block);
   const Row unit = heads.row(tiles.quotient(block), 0);
   bool may_skip = false, suspect = false;

@@ -12,7 +12,9 @@ DEVICE u64 describe_panel(u32 address, u32 next_panel = 16) {
   return SWIZZLED | EIGHT_ROWS | (next_panel / 16 << 16) + address / 16;
 }
 
-DEVICE u64 describe_panel(const void* start, u32 next_panel = 16) { return describe_panel(panel_address(start), next_panel); }
+DEVICE u64 describe_panel(const void* start, u32 next_panel = 16) {
+  return describe_panel(panel_address(start), next_panel);
+}
 
 // The same panel from `bytes` further on.
 DEVICE u64 advanced(u64 panel, u32 bytes) { return panel >> 32 << 32 | (u32)panel + bytes / 16; }
