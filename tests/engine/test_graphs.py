@@ -56,6 +56,23 @@ def test_a_call_that_recurs_is_one_graph(machine, providers):
 
 
 @on_emulator
+def test_a_call_that_needs_no_workspace_is_one_graph_too(machine, providers):
+    model = model_of("""g (float[4, 8] x) => (float[4, 8] a, float[8, 8] b, float[8, 16] c) {
+      a = Exp(x)  b = Concat<axis = 0>(a, x)  c = Concat<axis = 1>(b, b)
+    }""")
+    session, x = session_of(model, providers), noise(4, 8)
+    binding, outputs = session.io_binding(), [np.zeros(shape, np.float32) for shape in [(4, 8), (8, 8), (8, 16)]]
+    binding.bind_input("x", "cpu", 0, np.float32, x.shape, x.ctypes.data)
+    for name, array in zip("abc", outputs, strict=True):
+        binding.bind_output(name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
+    start = counts()
+    for _ in range(100):
+        session.run_with_iobinding(binding)
+    assert (counts(start).captures, counts(start).replays) == (1, 99)
+    assert_close(outputs, models.plain_session(model).run(None, {"x": x}))
+
+
+@on_emulator
 def test_new_sizes_and_addresses_update_one_graph(machine, providers):
     session = session_of(MODEL, providers)
     calls = [Bound(session, machine, (rows, 7)) for rows in (21, 19, 17, 15, 13, 11)]

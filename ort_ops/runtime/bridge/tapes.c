@@ -195,7 +195,9 @@ static bool note_addresses(Call* call, Tape* tape, const Tape* like, Lease* leas
     const int64_t address = bridge_output(call, at[0], at + 2, at[1]);
     noted = address != -1 && append(&tape->addresses, &address, 1);
   }
-  return noted && append(&tape->addresses, &lease->address, 1);
+  // A recording has a lease even if it then needs none.
+  const int64_t workspace = like->workspace_bytes ? lease->address : 0;
+  return noted && append(&tape->addresses, &workspace, 1);
 }
 
 // Only a recording tells how large the workspace must be. If the one at hand is too small, it is done again.
