@@ -87,6 +87,31 @@ def test_sizes_are_computed_as_stock_computes_them(providers, arithmetic):
         assert_like_stock(session, model, x=noise(rows, 8))
 
 
+def test_a_chosen_limit_of_int64_is_no_overflow(providers):
+    model = model_of(f"""g (float[n, m] x) => (float[k, m] y)
+      <int64[1] zero = {{0}}, int64[1] four = {{4}}, int64[1] less = {{-2}}, int64[1] most = {{{2**63 - 1}}}> {{
+      a = Softmax<axis = 0>(x)
+      rows = Shape<start = 0, end = 1>(a)
+      few = Less(rows, four)  end = Where(few, most, rows)  same = Equal(end, less)  count = Where(same, four, end)
+      b = Softmax<axis = 1>(a)
+      c = Slice(b, zero, count)
+      y = Softmax<axis = 0>(c)
+    }}""")
+    session = session_of(model, providers)
+    for rows in (3, 7):
+        assert_like_stock(session, model, x=noise(rows, 8))
+
+
+@pytest.mark.parametrize("declared", ["y", "float[p, q] y", "float[?, ?] y"])
+def test_the_outputs_have_the_sizes_that_stock_infers(providers, declared):
+    model = model_of(f"""g (float[n, 8] x) => ({declared}) {{
+      a = Softmax<axis = 0>(x)  b = Softmax<axis = 1>(a)  y = Softmax<axis = 0>(b)
+    }}""")
+    session = session_of(model, providers)
+    assert session.report.engines
+    assert str(session.get_outputs()[0]) == str(models.plain_session(model).get_outputs()[0])
+
+
 def test_a_fed_size_is_read_anew_in_each_run(providers):
     model = model_of("""g (float[n, m] x, int64[1] count) => (float[k, m] y) <int64[1] zero = {0}> {
       a = Softmax<axis = 0>(x)

@@ -15,6 +15,7 @@ from ort_ops.passes.engines.formulas import Formula, Formulas, Term, needed
 from ort_ops.passes.engines.stretches import Member, stretches
 from ort_ops.passes.report import Engine
 from ort_ops.passes.state import State
+from ort_ops.shapes import Facts
 from ort_ops.symbolic.site import operator
 
 
@@ -26,6 +27,7 @@ def form(state: State, *, apart: bool = False, with_bodies: bool = False) -> Non
     if facts.believes_scalars and any(facts.rank(value) == 0 for value in model.graph.inputs):
         facts.believes_scalars = False
         shapes.refresh(model, facts)
+    _describe_outputs(model.graph, facts)
     formulas, first = Formulas(model, facts), len(state.report.engines)
     # Inner graphs first, since their engines may come to read the sizes of outer tensors.
     for graph in reversed(editing.all_graphs(model.graph)):
@@ -38,6 +40,21 @@ def form(state: State, *, apart: bool = False, with_bodies: bool = False) -> Non
     if any(_is_stray(node) for node in editing.all_nodes(model.graph)):
         inlining.inline_bodies(model, _is_stray)
     inlining.drop_unused_functions(model, [key for key in model.functions if key[0] == ops.DOMAIN])
+
+
+def _describe_outputs(graph: ir.Graph, facts: Facts) -> None:
+    """`get_outputs` gives the sizes that ONNX Runtime infers, and it infers none through our nodes."""
+    for value in graph.outputs:
+        dims, dtype = facts[value].dims, facts.dtype(value)
+        if dims is None or dtype is None or value.producer() is None:
+            continue
+        shape = ir.Shape([None] * len(dims)) if value.shape is None else value.shape.copy()
+        if len(shape) != len(dims):
+            continue
+        for axis, (declared, dim) in enumerate(zip(list(shape), dims, strict=True)):
+            if not isinstance(declared, int):
+                shape[axis] = dim if isinstance(dim, int) else declared.value or facts.given_names.get(dim)
+        value.type, value.shape = value.type or ir.TensorType(dtype), shape
 
 
 def _is_stray(node: ir.Node) -> bool:

@@ -51,6 +51,11 @@ def needed(terms: Iterable[Term], known: Container[Term] = ()) -> list[Term]:
     return sorted(found, key=lambda term: term.serial if isinstance(term, Formula) else -1)
 
 
+def _loses(op: str, large: Term) -> bool:
+    """Whether Min or Max prefers any size to it."""
+    return isinstance(large, int) and op == ("Min" if large > 0 else "Max")
+
+
 class Formulas:
     def __init__(self, model: ir.Model, facts: Facts) -> None:
         self._facts, self._opset = facts, model.opset_imports.get("", 0)
@@ -58,6 +63,7 @@ class Formulas:
         self._arrays: dict[ir.Value, np.ndarray] = {}
         self._measured: dict[ir.Value, dict[ir.Value, None]] = {}
         self._extents: dict[ir.Value, list[Formula]] = {}
+        self._large: set[Term] = set()  # The formulas that may choose a constant beyond `_LARGEST_OPERAND`.
         self._renamed: dict[ir.Value, ir.Value] = {}
         self.nodes: dict[ir.Node, int] = {}
         """Those that were followed, each with its place in the order."""
@@ -134,15 +140,21 @@ class Formulas:
             ]
             return [np.asarray(each).astype(object) for each in operator.contents(site, shapes)]
         arrays = [each for each in operands if each is not None]
-        numbers = (term for each in arrays for term in each.ravel().tolist() if isinstance(term, int))
-        if site.op not in _CHOOSERS and any(abs(number) > _LARGEST_OPERAND for number in numbers):
+        if site.op not in _CHOOSERS and any(self._is_large(term) for each in arrays for term in each.ravel().tolist()):
             raise Unknown
         dtype = self._facts.dtype(site.node.outputs[0])
         if site.op == "ReduceProd" and arrays[0].ndim == 1 and np.prod(shapes[0]) == 1 and arrays[0].size > 1:
             return [self._wrapped(self._product(arrays[0].tolist()), dtype)]
         function = self._function(site, dtype)
-        rows = zip(*(each.ravel().tolist() for each in np.broadcast_arrays(*arrays)), strict=True)
-        return [[self._wrapped(function(*row), dtype) for row in rows]]
+        rows = list(zip(*(each.ravel().tolist() for each in np.broadcast_arrays(*arrays)), strict=True))
+        results = [self._wrapped(function(*row), dtype) for row in rows]
+        for row, result in zip(rows, results, strict=True):
+            if any(self._is_large(term) and not _loses(site.op, term) for term in row):
+                self._large.add(result)
+        return [results]
+
+    def _is_large(self, term: Term) -> bool:
+        return abs(term) > _LARGEST_OPERAND if isinstance(term, int) else term in self._large
 
     def _function(self, site: Site, dtype: ir.DataType | None) -> Callable[..., Term]:
         add, subtract, floor_divide, modulo, minimum, maximum = (
