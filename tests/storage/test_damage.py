@@ -14,7 +14,7 @@ from ort_ops.errors import InvalidModel, OrtOpsError
 from tests.support import models
 from tests.support.command import ort_ops_command
 
-STORED = sorted((models.DATA / "stored").iterdir())
+STORED = sorted((models.DATA / "stored").glob("*.onnx"))
 TEXT = "g (float[2] xxxx) => (int32[4] y) <int64[1] r = {2}> { [tile] t = Tile(xxxx, r) y = Cast<to = 6>(t) }"
 
 
