@@ -16,13 +16,14 @@ from ort_ops.indexmap.lazy import Lazy, Reader
 from ort_ops.indexmap.maps import IndexMaps, stored
 from ort_ops.indexmap.nodes import BY_ITEM, BY_LANE, make
 from ort_ops.indexmap.scalar import Buffer, Given
-from ort_ops.indexmap.sizes import Routine, Size, as_extent, assume, ceiling_divide, maximum, product, round_up
+from ort_ops.indexmap.sizes import Routine, Size, as_extent, assume, ceiling_divide, maximum, prefer, product, round_up
 from ort_ops.ops.convolution import MAX_AXES, Convolution, Geometry, Window
 from ort_ops.ops.fused import Program
 from ort_ops.schedule import convolutions as schedule
 from ort_ops.schedule.card import VECTOR_BYTES, aligned
 from ort_ops.schedule.choices import Chooser
-from ort_ops.schedule.parts import Target, lane_index
+from ort_ops.schedule.parts import Target, lane_index, read
+from ort_ops.schedule.pointwise import large_loads
 
 _WORKSPACE_ALIGNMENT = 256
 _ONE_PIXEL = Window(1, 1, 1, 1, 1, 0, 0)
@@ -141,6 +142,9 @@ def _implicit(
     grid = [*map(Divisor, (column_tiles, vectors, line)), rows, geometry.windows[-1].count, geometry.filters, depth]
     grid.append(sweep := tile.blocks(geometry) * tile.threads * 8)
     kernel.covers(sweep + weight.count)
+    loads = large_loads(read([target], axis("position", as_extent(target.buffer.count)), None), target.buffer.count)
+    alike = (each.buffer for each in loads if each.dtype == dtype and prefer(each.buffer.count == target.buffer.count))
+    grid.append(next((each.address for each in alike), 0))
     lanes = schedule.lanes_of(geometry, dtype)
     swept, share = (tile.threads - tile.loaders) * lanes // tile.columns, tile.rows // tile.splits
     items = max(min(share // swept, 8 // max(tile.splits, 2)), 1)

@@ -122,9 +122,9 @@ def _is_heavy(dtype: DType, filters: int, depth: int, architecture: int) -> bool
 def is_product(dtype: DType, filters: int, channels: int, architecture: int) -> bool:
     """Whether a 1x1 layer is better off as a MatMul. Our kernel costs nothing at a new size, and takes any epilogue."""
     is_taken = architecture >= FIRST_WITH_MMA and channels * dtype.itemsize % VECTOR_BYTES == 0
-    return (
-        not is_taken or min(filters, channels) > _WIDEST_POINTWISE or _is_heavy(dtype, filters, channels, architecture)
-    )
+    # A layer that widens a few channels is bound by its stores, and a kernel for its activation would double them.
+    is_heavy = _is_heavy(dtype, filters, channels, architecture) and (channels > _HEAVY_DEPTH or filters <= channels)
+    return not is_taken or min(filters, channels) > _WIDEST_POINTWISE or is_heavy
 
 
 def is_generated(op: Convolution, dtype: DType, weight: Ints, architecture: int) -> bool:

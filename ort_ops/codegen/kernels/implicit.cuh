@@ -10,6 +10,7 @@ struct ImplicitGrid {
   Divisor column_tiles, vectors, line;  // The vectors are those of a pixel. A line has so many rows.
   i64 rows, line_windows, filters;
   i64 depth, sweep;  // The vectors of a row, and those in a cache line for each thread of the grid.
+  i64 residual;      // The address of a tensor like the sums that the epilogue reads, or 0.
 };
 
 // Who multiplies: each thread in plain float32, each warp, or on sm_90 each four warps.
@@ -154,6 +155,7 @@ template <class T, class Tiling> struct Implicit {
     for (index_t at = ((index_t)blockIdx.x * THREADS + threadIdx.x) * 8; at < (index_t)(grid.filters * grid.depth) * TAPS; at += grid.sweep) {
       prefetch(pointer<uint4>(sliding.weight) + at);
     }
+    if (TAPS == 1 && grid.residual) prefetch_residual();
     await_inputs();
     _Pragma("unroll 1") for (u32 step = 0; step < AHEAD; ++step) copy(step);
     Cursor at;
@@ -171,6 +173,15 @@ template <class T, class Tiling> struct Implicit {
     if constexpr (MULTIPLIES && UNIT == BY_GROUP) await_group_mma<BANDS * WIDTH / 2>(sums[0]);
     __syncthreads();
     if constexpr (MULTIPLIES) keep(sums);
+  }
+
+  // After few steps, the epilogue would wait for it as long again.
+  DEVICE void prefetch_residual() const {
+    constexpr u32 LINE = 128 / sizeof(T), LINES = (COLUMNS + LINE - 1) / LINE;
+    for (u32 n = threadIdx.x; n < SHARE * LINES; n += THREADS) {
+      const index_t row = first_row + rank * SHARE + n / LINES, column = first_column + n % LINES * LINE, filters = grid.filters;
+      if (row < (index_t)grid.rows && column < filters) prefetch(pointer<T>(grid.residual) + (row * filters + column));
+    }
   }
 
   // The first of the 16 rows that the warp has in a band, as a step's tap finds them.
