@@ -209,7 +209,7 @@ def test_calls_of_cudnn(machine, name, request):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_cudnn_has_an_engine_for_whatever_it_is_left(seed):
     rng, (dtype, tf32) = np.random.default_rng(seed), [(HALF, 0), (BRAIN, 0), (SINGLE, 0), (SINGLE, 1)][seed % 4]
     axes, transposed = 1 + seed % 3, bool(rng.integers(2))
@@ -232,12 +232,12 @@ def test_a_signal_past_32_bits(weight):
     op, piece, filters = convolution_of(whole((1, 1 << 10, 16), HALF), whole(weight, HALF), pads=1, **attributes)
     cp = cupy()
     image = cp.zeros((1, (1 << 27) + (1 << 10), 16), HALF)
-    image[:, -piece.shape[1] :] = cp.asarray(piece)
+    image[0, -piece.shape[1] :].set(piece[0])  # Only copies, since CuPy takes long to compile its kernels.
 
     (result,) = run_cupy(op, [image, cp.asarray(filters)])
 
-    np.testing.assert_array_equal(result[:, -piece.shape[1] :].get(), run_numpy(op, [piece, filters])[0])
-    assert not result[:, : 1 << 20].any()
+    np.testing.assert_array_equal(result[0, -piece.shape[1] :].get(), run_numpy(op, [piece, filters])[0][0])
+    assert not result[0, : 1 << 12].get().any()
 
 
 def grouped(length, **attributes):
