@@ -33,9 +33,12 @@ struct alignas(16) Inbox {
 
   // Returns once every block of the cluster has opened its own.
   DEVICE void open(u32 bytes) {
+    const u32 own = address(this);
+    if (threadIdx.x == 0) asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(own) : "memory");
+    __syncthreads();  // That becomes an instruction of the whole warp, which racecheck does not order before the next.
     if (threadIdx.x == 0) {
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-                   "fence.mbarrier_init.release.cluster;" ::"r"(address(this)), "r"(bytes) : "memory");
+      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1; fence.mbarrier_init.release.cluster;"
+                   ::"r"(own), "r"(bytes) : "memory");
     }
     __syncwarp();
     asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
