@@ -23,7 +23,8 @@ from ort_ops.schedule.parts import Compact, lane_index
 # As in compact.cuh.
 _SPAN = THREADS * 64
 _GROUP = THREADS * 4
-_SLOT_BYTES = _SPAN // 8
+_BITS_BYTES = _SPAN // 8
+_SLOT_BYTES = _SPAN // 4
 _SUMS_BYTES = 12 * WARPS
 _PARTS = 2 * WARPS
 _LIST_BYTES = _SPAN + _SPAN // 32
@@ -87,7 +88,7 @@ def _add_mark(kernel: Kernel, marks: str, part: Compact, spans: Size) -> None:
         *_reader(kernel, "singles", single, 1, 1),
         f"mark<{items}, {lanes}, {str(loaded is not None).lower()}>(block, {marks}, vectors, singles);",
     ]
-    kernel.add("compact", spans, lines, _SLOT_BYTES + _SUMS_BYTES)
+    kernel.add("compact", spans, lines, _BITS_BYTES + _SLOT_BYTES + _SUMS_BYTES)
 
 
 def _loaded_bytes(flags: Scalar) -> Scalar | None:

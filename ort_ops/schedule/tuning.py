@@ -68,7 +68,7 @@ SMALLEST_SPLICED_BYTES = 32768  # A spliced copy leaves its fast path at both en
 # OneHot and WhereIndex.
 INDEX_ITEMS = 4
 NEAR_TILES = 64  # That run together along the columns, and complete each other's sectors while those are cached.
-HITS_A_BLOCK = 1024  # A sparse span is so little work that a block takes several, until it has about this many hits.
+HITS_A_BLOCK = 2048  # A sparse span is so little work that a block takes several, until it has about this many hits.
 
 # Attention.
 LARGEST_GROUP = 128  # Of the heads of queries that are found to share their keys.

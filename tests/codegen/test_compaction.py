@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from ort_ops.codegen import kernel
+from ort_ops.cuda import store
 from ort_ops.ops import WhereIndex
 from ort_ops.schedule import tuning
 from tests.support.kernels import Region, assert_matches_twin, on_kernels, schedules
@@ -36,9 +37,20 @@ def test_fixed_size(machine, size, transposed):
 
 
 @on_kernels
-def test_several_groups_of_blocks_with_several_spans_each(machine, monkeypatch):
-    monkeypatch.setattr(tuning, "ENOUGH_BLOCKS", 20)
-    assert_matches_twin(machine, WhereIndex(fill=3), sparse((1031, 1100), "bool", 0.01))
+@pytest.mark.parametrize("enough_blocks", [1, 1000])
+def test_spans_with_few_hits_beside_spans_with_many(machine, monkeypatch, enough_blocks):
+    monkeypatch.setattr(tuning, "ENOUGH_BLOCKS", enough_blocks)
+    monkeypatch.setattr(tuning, "HITS_A_BLOCK", 1 << 20)
+    store.shared.cache_clear()
+    mask = np.zeros((9, 16384), np.uint8)
+    for span, hits in enumerate([2048, 2049, 0, 1, 16384, 17, 0, 9000, 2047]):
+        mask[span, np.random.default_rng(span).permutation(16384)[:hits]] = 1 << span % 8
+    assert_matches_twin(machine, WhereIndex(), mask.reshape(-1)[:-3].reshape(-1, 3))
+
+
+@pytest.mark.gpu
+def test_several_groups_of_spans():
+    assert_matches_twin("cuda", WhereIndex(transposed=True), sparse((10007, 16001), "bool", 0.01))
 
 
 @on_kernels

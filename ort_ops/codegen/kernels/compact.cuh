@@ -3,7 +3,7 @@
 
 constexpr u32 SPAN = THREADS * 64;  // Elements a block of `mark`.
 constexpr u32 PART = WARP * 32, PARTS = SPAN / PART;  // What a warp of `expand` takes of a span that has bits.
-constexpr u32 LISTED = SPAN / 16;   // The most places that fit in a slot.
+constexpr u32 LISTED = SPAN / 8;    // The most places that fit in a slot.
 constexpr u32 GROUP = THREADS * 4;  // Spans that a block of `scan` takes.
 
 struct Marks {
@@ -12,8 +12,7 @@ struct Marks {
   i64 count, spans;
   i64 total, bias;  // The address, on the host or the device, that receives the number of hits plus `bias`.
 
-  DEVICE u64* bits(u32 span) const { return pointer<u64>(slots) + (u64)span * THREADS; }
-  DEVICE u16* places(u32 span) const { return (u16*)bits(span); }
+  template <class T> DEVICE T* slot(u32 span) const { return (T*)(pointer<u16>(slots) + (u64)span * LISTED); }
   DEVICE void finish(i64 hits) const {
     *(volatile i64*)total = hits + bias;
     pointer<i64>(offsets)[spans] = hits;
@@ -97,11 +96,15 @@ DEVICE void mark(u32 span, const Marks& marks, Vectors vectors, Singles singles)
   const u64 bits = ((u64*)shared_memory)[threadIdx.x];
   u32 total, hit = sum_before<u32>(__popcll(bits), (u32*)shared_memory + SPAN / 32, total);
   if (total <= LISTED) {
-    const auto list = [&](u32 place) { marks.places(span)[hit++] = place; };
+    u16* places = (u16*)((u32*)shared_memory + SPAN / 32 + WARPS);
+    const auto list = [&](u32 place) { places[hit++] = place; };
     each_set_bit(bits, threadIdx.x * 64, list);
     each_set_bit(bits >> 32, threadIdx.x * 64 + 32, list);
+    __syncthreads();
+    // Whole sectors are written, so that the cache need not fetch the rest of one.
+    if (threadIdx.x / 2 * 16 < total) marks.slot<uint4>(span)[threadIdx.x] = ((uint4*)places)[threadIdx.x];
   } else {
-    marks.bits(span)[threadIdx.x] = bits;
+    marks.slot<u64>(span)[threadIdx.x] = bits;
     if (threadIdx.x % (PART / 64) == 0) pointer<u16>(marks.parts)[span * PARTS + threadIdx.x / (PART / 64)] = hit;
   }
   if (threadIdx.x == 0) {
@@ -145,22 +148,30 @@ template <u32 RANK, bool TRANSPOSED> struct Coordinates {
   const Divisor* extents;
 
   // Writes `hits` hits from `offset` on, which lie `place(hit)` after `start`. It is `member` of `threads` threads.
-  template <class Place> DEVICE void write(i64 offset, u32 hits, index_t start, u32 member, u32 threads, Place place) const {
+  template <u32 BATCH, class Place>
+  DEVICE void write(i64 offset, u32 hits, index_t start, u32 member, u32 threads, Place place) const {
     const u32 stores = op::maximum<i64>(0, op::minimum<i64>(hits, capacity - offset)) * STORES;
     UNROLL for (u32 run = 0; run < (TRANSPOSED ? RANK : 1); ++run) {
       const i64 first = run * capacity + offset * STORES;
-      // A warp's stores start on a sector.
-      u32 at = member - (u32)first % (4 / WORDS);
-      if ((i32)at < 0) at += threads;
-      _Pragma("unroll 4")
-      for (; at < stores; at += threads) {
-        index_t rest = start + place(at / STORES);
-        i64 words[WORDS] = {};
-        UNROLL for (int axis = RANK - 1; axis >= 0; --axis) {
-          const index_t coordinate = axis ? extents[axis - 1].peel(rest) : rest;
-          if (axis / WORDS == (TRANSPOSED ? run : at % STORES)) words[axis % WORDS] = coordinate;
+      // A warp's stores start on a sector. Those before the first are left out, since their positions wrap around.
+      _Pragma("unroll 1")
+      for (i32 done = -((u32)first % (4 / WORDS)); done < (i32)stores; done += BATCH * threads) {
+        u32 places[BATCH];
+        UNROLL for (u32 n = 0; n < BATCH; ++n) {
+          const u32 at = done + member + n * threads;
+          places[n] = at < stores ? place(at / STORES) : 0;
         }
-        store_streaming<WORDS, 8 * WORDS>(out + (first + at) * WORDS, words);
+        UNROLL for (u32 n = 0; n < BATCH; ++n) {
+          const u32 at = done + member + n * threads;
+          if (at >= stores) continue;
+          index_t rest = start + places[n];
+          i64 words[WORDS] = {};
+          UNROLL for (int axis = RANK - 1; axis >= 0; --axis) {
+            const index_t coordinate = axis ? extents[axis - 1].peel(rest) : rest;
+            if (axis / WORDS == (TRANSPOSED ? run : at % STORES)) words[axis % WORDS] = coordinate;
+          }
+          store_streaming<WORDS, 8 * WORDS>(out + (first + at) * WORDS, words);
+        }
       }
     }
   }
@@ -177,21 +188,21 @@ DEVICE void expand(u32 block, const Marks& marks, u32 shift, const Coordinates<R
   const u32 hits = load_one(counts + own, own < spans);
   const i64 offset = load_one(offsets + own, own < spans);
   if (hits <= LISTED) {
-    const u16* places = marks.places(own);
+    const u16* places = marks.slot<u16>(own);
     const u32 member = (block * THREADS + threadIdx.x) & (threads - 1);
-    output.write(offset, hits, (index_t)own * SPAN, member, threads, [&](u32 hit) { return fetch(places + hit); });
+    output.template write<8>(offset, hits, (index_t)own * SPAN, member, threads, [&](u32 hit) { return fetch(places + hit); });
   }
 
   // The list of a part's hits is padded, so that the threads of a dense mask write to different banks.
   const auto listed = [&](u32 hit) -> u16& { return ((u16*)shared_memory)[warp * (PART + PART / 32) + hit + hit / 64 * 2]; };
   for (u32 dense = __ballot_sync(WHOLE_WARP, count > LISTED); dense; dense &= dense - 1) {
     const u32 half = first + __ffs(dense) - 1, part = half * WARPS + warp;
-    const u32 bits = fetch(pointer<u32>(marks.slots) + (u64)part * WARP + lane);
+    const u32 bits = fetch(marks.slot<u32>(half / 2) + half % 2 * THREADS + threadIdx.x);
     const i64 before = fetch(offsets + half / 2) + fetch(pointer<u16>(marks.parts) + part);
     u32 hit = sum_before<u32>(__popc(bits));
     each_set_bit(bits, lane * 32, [&](u32 place) { listed(hit++) = place; });
     __syncwarp();
-    output.write(before, __shfl_sync(WHOLE_WARP, hit, WARP - 1), (index_t)part * PART, lane, WARP, listed);
+    output.template write<4>(before, __shfl_sync(WHOLE_WARP, hit, WARP - 1), (index_t)part * PART, lane, WARP, listed);
     __syncwarp();
   }
 }
