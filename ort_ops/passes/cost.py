@@ -27,6 +27,8 @@ WORTH_KEEPING_RATIO = 1.5
 # Each index at which a region reads a value computes it again.
 MAX_PATHS = 4
 MAX_STEPS = 64
+# A window repeats the steps before it for each of its elements.
+MAX_UNROLLED_STEPS = 256
 # The inputs of a Concat, or the outputs of a Split.
 MAX_PARTS = 16
 MAX_OUTPUTS = 8

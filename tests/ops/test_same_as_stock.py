@@ -66,7 +66,7 @@ def assert_close(got, wanted, coarse=False, signed_zero=True):
 
 def test_every_operator_that_fuses_has_random_nodes():
     ours = {"WhereIndex", "Interpolate"}
-    not_on_cpu = {"SwiGLU", "BiasAdd", "BiasSoftmax", "BiasSplitGelu", "GroupNorm"}
+    not_on_cpu = {"SwiGLU", "BiasAdd", "BiasSoftmax", "BiasSplitGelu"}
     assert {name for name, entry in OPERATORS.items() if entry.kind} == {*MAKERS, *ours, *not_on_cpu}
 
 

@@ -21,6 +21,7 @@ NAMES = (
     "rows",
     "one_hot",
     "scan",
+    "scatter",
     "tiles",
 )
 
@@ -48,9 +49,14 @@ def calls():
         (ops.Split(3, 1, (1, 499, 501)), random_bits((70, 1001), "int8")),
         (ops.Split(3, 2, (4, 1, 80)), random_bits((3, 211, 85), "int32")),
         (ops.Split(2, 1, (1, 2)), random_bits((20001, 3), "uint8")),
+        (ops.Split(40, 1, (1, 2) * 20), random_bits((701, 60), "uint8")),
         (ops.OneHot(21), random.integers(0, 21, (3, 701))),
         (ops.OneHot(5, axis=0, allow_out_of_range=True), random.integers(-1, 6, 1501)),
         (ops.WhereIndex(), mask),
+        (ops.WhereIndex(), mask & (random.random(mask.shape) < 0.1)),
+        region(lambda r: r.ScatterND(whole(5, 9), random.integers(0, 5, (31, 1)), whole(31, 9), reduction="add")),
+        region(lambda r: r.ScatterND(whole(5, 9), random.integers(0, 5, (31, 1)), whole(31, 9), reduction="max")),
+        region(lambda r: r.MaxPool(whole(2, 3, 9, 7), kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1])),
         (ops.WhereIndex(True, 20000), mask),
         region(lambda r: r.Transpose(random_bits((2, 37, 41), "int8"), perm=(0, 2, 1))),
         region(lambda r: r.Pad(r.Gather(random_bits((11, 9), "int16"), np.array([3, -11, 10])), [1, 2, 0, -3])),

@@ -196,55 +196,37 @@ def instance_norm(t: Algebra, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon
 
 
 def _group_norm_node(site: Site, form: Form) -> None:
-    if site.op == "GroupNormalization":
-        if site.opset < 21:  # It had a scale for each group, and was withdrawn.
-            raise Unknown
-        form.op_type = "GroupNorm"
-        form.attributes |= {"groups": form.attributes.pop("num_groups", 0), "activation": 0, "channels_last": 0}
-    rank = len(site.dims())
-    form.folded_axes = range(1, rank - 1) if form.attributes.get("channels_last", 1) else range(2, rank)
-    if rank < 3:
+    if site.opset < 21:  # It had a scale for each group, and was withdrawn.
         raise Unknown
+    fold_spatial_axes(site, form)
 
 
-@step("GroupNorm", Kind.REDUCTION, 12, REALS, shapes=same_shape, traits=ORT_ONLY, translate=_group_norm_node)
+@step(
+    "GroupNormalization",
+    Kind.REDUCTION,
+    12,
+    REALS,
+    shapes=same_shape,
+    traits=Trait.NEVER_STORED,
+    translate=_group_norm_node,
+)
 def group_norm(
     t: Algebra,
     x: Tensor,
     scale: Tensor,
     bias: Tensor,
     *,
-    groups: int,
-    activation: bool,
+    num_groups: int,
     epsilon: float = _EPSILON,
-    channels_last: bool = True,
     stash_type: Literal[1] = 1,
 ) -> Tensor:
-    """The activation is SiLU."""
-    rank = len(x.shape)
-    if rank < 3 or groups < 1 or x.shape[-1 if channels_last else 1] % groups != 0:
-        raise InvalidInput(f"shape {tuple(x.shape)} is not a batch of images whose channels make {groups} groups.")
-    images = t.transpose(x, [0, rank - 1, *range(1, rank - 1)]) if channels_last else x
-    (batch, channels), pixels = images.shape[:2], product(images.shape[2:])
-    members = channels // groups
-
-    def group_mean(rows: Term) -> Term:
-        if not channels_last:
-            return mean(rows)
-        # Each channel is summed first, since neighbouring channels are then read together.
-        by_channel = mean(Term(t, t.reshape(rows.tensor, (batch, channels, pixels))))
-        return mean(Term(t, t.reshape(by_channel.tensor, (batch, groups, members))))
-
-    rows = term(t, t.reshape(images, (batch, groups, members * pixels)))
-    centred = rows - group_mean(rows)
-    normal = centred * (1 / (group_mean(centred * centred) + epsilon).call("sqrt"))
-    result = Term(t, t.reshape(normal.tensor, images.shape), rows.rough)
-    result = result * _per_channel(result, scale) + _per_channel(result, bias)
-    images = (result * logistic(result) if activation else result).to(x.dtype)
-    return t.transpose(images, [0, *range(2, rank), 1]) if channels_last else images
-
-
-define("GroupNormalization", Kind.REDUCTION, 12, shapes=same_shape, translate=_group_norm_node)
+    if len(x.shape) < 3 or not 0 < num_groups < 2**31 or x.shape[1] % num_groups != 0:
+        raise InvalidInput(f"shape {tuple(x.shape)} is not a batch of images whose channels make {num_groups} groups.")
+    rows = term(t, t.reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups * product(x.shape[2:]))))
+    centred = rows - mean(rows)
+    normal = centred * (1 / (mean(centred * centred) + epsilon).call("sqrt"))
+    images = Term(t, t.reshape(normal.tensor, x.shape))
+    return (images * _per_channel(images, scale) + _per_channel(images, bias)).to(x.dtype)
 
 
 @step(
@@ -284,4 +266,4 @@ def _embed_norm_shapes(site: Site) -> list[Dims | None]:
 define("SkipLayerNormalization SkipSimplifiedLayerNormalization", shapes=_skip_norm_shapes)
 define("EmbedLayerNormalization", shapes=_embed_norm_shapes)
 define("SkipGroupNorm", shapes=lambda site: [site.dims()] * 2)
-define("MeanVarianceNormalization LRN Hardmax", shapes=same_shape)
+define("GroupNorm MeanVarianceNormalization LRN Hardmax", shapes=same_shape)

@@ -108,10 +108,11 @@ def _windows(
 ) -> Iterator[tuple[Tensor, Term | None]]:
     """Each element of the windows, or the nearest in the image, and whether it is in the image."""
     shape = checked_shape((*x.shape[:2], *(slide.count for slide in slides)))
+    moving = [axis for axis, slide in enumerate(slides) if slide.taps * slide.stride > 1]  # The others keep vectors.
     for chosen in itertools.product(*taps):
         conditions = [tap.in_image for tap in chosen if tap.in_image]
         inside = functools.reduce(lambda a, b: a.call("bit_and", b), conditions) if conditions else None
-        yield t.pick(x, shape, {axis: tap.nearest.tensor for axis, tap in enumerate(chosen, 2)}), inside
+        yield t.pick(x, shape, {axis + 2: chosen[axis].nearest.tensor for axis in moving}), inside
 
 
 def _pool_node(site: Site, form: Form) -> None:

@@ -32,6 +32,8 @@ class _Read(NamedTuple):
     by_row: bool
     # How often it is computed for each read: a Concat computes all its parts, and then picks one.
     repeats: float = 1
+    # How often its code is written out, since windows are unrolled.
+    taps: int = 1
 
 
 class _Cone(NamedTuple):
@@ -150,6 +152,9 @@ class _Grouper:
             return False
         if not all(group.has_room([unit]) for group in paths):
             return False
+        for read in reads:
+            if read.taps > 1 and (unit.form.taps > 1 or read.taps * len(read.group.units) > cost.MAX_UNROLLED_STEPS):
+                return False
         if unit.kind in _WRITTEN_WHOLE:  # Each region would run its kernels again.
             return len(paths) <= 1
         if unit.form.moves_last_axis:  # A reduction would read its rows across memory.
@@ -212,7 +217,8 @@ class _Grouper:
             share = self._count(value) / self._count(output) if unit.kind is Kind.JOIN else 1
             known = self.reads[value].get((group, through.path), through)
             times, repeats = max(known.times, through.times), max(known.repeats, read.repeats / share)
-            through = _Read(group, through.path, times, known.by_row and through.by_row, repeats)
+            taps = max(known.taps, read.taps * (unit.form.taps if position == 0 else 1))
+            through = _Read(group, through.path, times, known.by_row and through.by_row, repeats, taps)
             self.reads[value][group, through.path] = through
             if through.path != _IN_PLACE:
                 group.scattered.add(value)
@@ -221,7 +227,7 @@ class _Grouper:
 
     def _through(self, unit: Unit, output: ir.Value, position: int, value: ir.Value, read: _Read) -> _Read:
         """How `value` is read, as an operand of `unit`, when the unit's `output` is read in the given way."""
-        group, path, times, by_row, _ = read
+        group, path, times, by_row, *_ = read
         count, total = self._count(value), self._count(output)
         keeps_last_axis = self._last(value) == self._last(output)
         if unit.kind is Kind.COMPACTION:

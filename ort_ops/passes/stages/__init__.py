@@ -18,7 +18,8 @@ Pass = Callable[[State, Container[ir.Node]], bool]
 """The second argument holds the nodes that must stay as they are."""
 
 EXPANSIONS: list[Pass] = [
-    norms.expand,
+    norms.expand_sums,
+    norms.expand_group_norms,
     operators.expand,
     bias_softmax.separate,
     key_transposes.straighten,

@@ -1,11 +1,13 @@
-"""Writes out ORT's norms that have a sum or a lookup in front, and several outputs. Regions put them together again."""
+"""Writes out ORT's norms that are more than one step. Regions put them together again."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 
 import numpy as np
 import onnx_ir as ir
 
 from ort_ops.graph import editing
+from ort_ops.passes.stages.convolutions.norms import Norm, write_norm
+from ort_ops.passes.stages.convolutions.writing import Writer
 from ort_ops.passes.state import State
 from ort_ops.symbolic.site import CONTRIB, NO_ANSWER, Site, Unknown, attributes_of
 
@@ -13,15 +15,26 @@ _OLDEST_OPSET = 11
 _EPSILON = 1e-12
 
 _Outputs = dict[int, ir.Value]
+_Expansion = Callable[[Writer, Site], _Outputs]
 
 
-def expand(state: State, leave: Container[ir.Node]) -> bool:
+def expand_sums(state: State, leave: Container[ir.Node]) -> bool:
+    """Those that have a sum or a lookup in front."""
+    return _expand(state, leave, _SUMS)
+
+
+def expand_group_norms(state: State, leave: Container[ir.Node]) -> bool:
+    """As nodes, what is computed from the statistics is written once for each channel."""
+    return _expand(state, leave, {"GroupNorm": _group_norm})
+
+
+def _expand(state: State, leave: Container[ir.Node], expansions: Mapping[str, _Expansion]) -> bool:
     changed = False
     for node in list(editing.all_nodes(state.model.graph)):
-        expansion = _EXPANSIONS.get(node.op_type) if node.domain == CONTRIB else None
+        expansion = expansions.get(node.op_type) if node.domain == CONTRIB else None
         if expansion is None or node in leave or state.opset < _OLDEST_OPSET:
             continue
-        write = editing.NodeWriter()
+        write = Writer(state.opset)
         try:
             outputs = expansion(write, state.site(node))
             read = {value: outputs[position] for position, value in enumerate(node.outputs) if editing.is_read(value)}
@@ -38,7 +51,7 @@ def _given(site: Site, *positions: int) -> list[ir.Value | None]:
     return [site.node.inputs[position] for position in positions if site.has(position)]
 
 
-def _sum(write: editing.NodeWriter, values: list[ir.Value | None]) -> ir.Value:
+def _sum(write: Writer, values: list[ir.Value | None]) -> ir.Value:
     """It is rounded once."""
     return write("Add" if len(values) == 2 else "Sum", *values)
 
@@ -49,7 +62,7 @@ def _require_rows(site: Site, length: object, *positions: int) -> None:
         raise Unknown
 
 
-def _skip_norm(write: editing.NodeWriter, site: Site) -> _Outputs:
+def _skip_norm(write: Writer, site: Site) -> _Outputs:
     is_centred = site.op == "SkipLayerNormalization"
     factors, bias = ((2, 3), 4) if is_centred else ((2,), 3)
     _require_rows(site, site.dims(2, 1)[0], *factors, bias)
@@ -61,7 +74,7 @@ def _skip_norm(write: editing.NodeWriter, site: Site) -> _Outputs:
     }
 
 
-def _skip_group_norm(write: editing.NodeWriter, site: Site) -> _Outputs:
+def _skip_group_norm(write: Writer, site: Site) -> _Outputs:
     (channels,), skip = site.dims(1, 1), site.node.inputs[3]
     _require_rows(site, channels, 2, 4)
     if not site.attribute("channels_last", 1) or not isinstance(channels, int):
@@ -74,7 +87,17 @@ def _skip_group_norm(write: editing.NodeWriter, site: Site) -> _Outputs:
     return {0: result, 1: total}
 
 
-def _embed_norm(write: editing.NodeWriter, site: Site) -> _Outputs:
+def _group_norm(write: Writer, site: Site) -> _Outputs:
+    channels, groups, image = site.dims(0, 4)[3], site.attribute("groups"), site.node.inputs[0]
+    _require_rows(site, channels, 1, 2)
+    if not site.attribute("channels_last", 1) or not isinstance(channels, int) or image is None:
+        raise Unknown
+    if not 0 < groups <= channels or channels % groups or len(site.dims()) != 4:
+        raise Unknown
+    return {0: write_norm(write, Norm([site.node], site, 4, channels, groups), image)}
+
+
+def _embed_norm(write: Writer, site: Site) -> _Outputs:
     ids, segment_ids, words, positions, segments, *_ = site.node.inputs
     _require_rows(site, site.dims(2, 2)[1], 5, 6)
     if len(site.dims()) != 2 or site.has(1) != site.has(4):
@@ -93,7 +116,7 @@ def _embed_norm(write: editing.NodeWriter, site: Site) -> _Outputs:
     return outputs
 
 
-def _first_masked(write: editing.NodeWriter, site: Site, shape: ir.Value) -> ir.Value:
+def _first_masked(write: Writer, site: Site, shape: ir.Value) -> ir.Value:
     """The place of the first 0 in each row of the mask, or else its length. With no mask, stock gives zeros."""
     if site.has(7):
         zero, one = (write.constant(number, np.int32) for number in (0, 1))
@@ -106,7 +129,7 @@ def _first_masked(write: editing.NodeWriter, site: Site, shape: ir.Value) -> ir.
     return write("ReduceMin", places, [1], keepdims=0)
 
 
-_EXPANSIONS: dict[str, Callable[[editing.NodeWriter, Site], _Outputs]] = {
+_SUMS: dict[str, _Expansion] = {
     "SkipLayerNormalization": _skip_norm,
     "SkipSimplifiedLayerNormalization": _skip_norm,
     "SkipGroupNorm": _skip_group_norm,

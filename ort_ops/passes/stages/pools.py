@@ -1,4 +1,4 @@
-"""Takes a pool with a large window an axis at a time, which reads far fewer elements."""
+"""Makes a reduction of a pool whose window is its image, and takes other large windows an axis at a time."""
 
 import math
 from collections.abc import Container
@@ -18,6 +18,9 @@ def separate(state: State, leave: Container[ir.Node]) -> bool:
     pools = [node for node in editing.all_nodes(state.model.graph) if _is_pool(node) and node not in leave]
     for node in pools:
         node.resize_outputs(1)  # Exporters ask for indices that nothing reads.
+        if _covers_image(node, state):
+            node.op_type = f"Global{node.op_type}"
+            node.attributes.clear()
     found = list(filter(_is_large, pools))
     for node in found:
         write, attributes, (x,) = editing.NodeWriter(), attributes_of(node), node.inputs
@@ -41,6 +44,14 @@ def separate(state: State, leave: Container[ir.Node]) -> bool:
 def _is_pool(node: ir.Node) -> bool:
     is_plain = len(node.inputs) == 1 and bool(node.outputs) and not any(map(editing.is_read, node.outputs[1:]))
     return not node.domain and node.op_type in ("MaxPool", "AveragePool") and is_plain
+
+
+def _covers_image(node: ir.Node, state: State) -> bool:
+    attributes, fact = attributes_of(node), state.facts[node.inputs[0]]
+    is_plain = set(attributes.get("dilations", ())) <= {1} and not any(attributes.get("pads", ()))
+    is_plain = is_plain and attributes.get("auto_pad", "NOTSET") in ("NOTSET", "VALID")
+    is_whole = fact.dims is not None and tuple(attributes.get("kernel_shape") or [0]) == fact.dims[2:]
+    return is_plain and is_whole and fact.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 
 def _is_large(node: ir.Node) -> bool:

@@ -69,6 +69,7 @@ CASES = {
     ),
     "large max": ("float[b,2,s,9] x", "y", "y = MaxPool<kernel_shape=[9,9], pads=[4,3,4,4], strides=[2,1]>(x)", None),
     "idle indices": ("float[b,2,s,9] x", "y", "n = Neg(x)  y, unread = MaxPool<kernel_shape=[2,2]>(n)", None),
+    "whole image": ("float[b,2,9,70] x", "y", "n = Neg(x)  y = MaxPool<kernel_shape=[9,70]>(n)", None),
     "large mean": ("float16[b,2,s,9] x", "y", "y = AveragePool<kernel_shape=[6,7], pads=[3,3,3,3]>(x)", None),
     "range": (
         "float[b,s] x",
@@ -141,3 +142,17 @@ def test_a_norm_whose_statistics_are_read_stays_stock():
     left, report = stock_kernels(model_of(ROWS, "y, mean", "y, mean = ms.SkipLayerNormalization(x, skip, p)"))
     assert left == ["SkipLayerNormalization"]
     assert ["statistics" in each.reason for each in report.declined] == [True]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "expected"),
+    [
+        ("y = AveragePool<kernel_shape=[32,32], strides=[32,32]>(x)", [["AveragePool"], ["AveragePool"]]),
+        ("h = MaxPool<kernel_shape=[4,4], strides=[4,4]>(x)  y = MaxPool<kernel_shape=[2,2]>(h)", [["MaxPool"]] * 2),
+        ("n = Neg(x)  y = MaxPool<kernel_shape=[2,2], strides=[2,2]>(n)", [["Neg", "MaxPool"]]),
+    ],
+)
+def test_no_window_is_unrolled_within_another(nodes, expected):
+    state = State(ir.from_proto(model_of("float[b,512,256,256] x", "y", nodes)), SETTINGS, None)
+    stages.run(stages.EXPANSIONS, state, ())
+    assert [list(region.op_types) for region in fused(ir.to_proto(state.model))[1]] == expected

@@ -73,4 +73,6 @@ def write_norm(write: Writer, norm: Norm, image: ir.Value) -> ir.Value:
     centred = write("Sub", x, moments[0] if moments else mean(x))
     deviation = write.deviation(moments[1] if moments else mean(write("Mul", centred, centred)), site.node)
     result = write("Add", write("Mul", centred, write("Div", scale, deviation)), shift)
+    if site.attribute("activation"):  # ORT's GroupNorm has a SiLU.
+        result = write("Mul", result, write("Sigmoid", result))
     return write.cast(result, _FLOAT, site.inputs[0].dtype)
