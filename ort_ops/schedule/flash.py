@@ -190,10 +190,11 @@ def _for_many_rows(chooser: Chooser, heads: Heads, is_scaled_product: bool) -> I
     elif prefer(strips <= chooser.card.multiprocessors) and prefer(heads.keys <= tuning.SHORT_KEYS):
         yield Tiling(1, 4 if heads.keys <= _FEW_KEYS else 8, 16, 2, False, False, 1)
     elif in_groups and widest <= 128:
-        large, small = Tiling(8, 1, 128, 2, True, False, 2), Tiling(4, 1, 64, 2, True, True, 4)
-        fills = typically(strips >= large.row_warps * chooser.card.multiprocessors)
         is_long = typically(heads.keys > tuning.EVEN_KEYS)
-        yield from ((large, small) if is_scaled_product and is_long and (chooser.general or fills) else (small, large))
+        fills = chooser.general or strips >= 8 * chooser.card.multiprocessors
+        # Blocks with few keys spend much of their time waiting for the first, so more of them run together.
+        large, small = Tiling(8, 1, 128, 2, True, False, 2), Tiling(4, 1, 64, 2, True, is_long, 4 if is_long else 5)
+        yield from (large, small) if is_scaled_product and is_long and typically(fills) else (small, large)
     else:
         resident = 2 if widest <= 256 and heads.dtype in dtypes.HALVES else 1
         yield from (Tiling(warps, 1, 64, 2, in_groups, widest <= 128, resident * 8 // warps) for warps in (8, 4))

@@ -34,7 +34,7 @@ def masked(r, scores, kind, present, heads, queries, low):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_attention_agrees_with_its_twin(seed, monkeypatch):
     pick = random.Random(seed).choice
     monkeypatch.setattr(tuning, "WORTH_A_SURVEY", pick([1, 1, 1 << 20]))

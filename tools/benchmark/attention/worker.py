@@ -49,9 +49,9 @@ def _layers(case: Case, inputs: Tensors, backend: SDPBackend, count: int = _LAYE
 
 
 def _ours(case: Case, inputs: Tensors, outputs: Tensors) -> Callable[[], object]:
-    nodes = [
-        helper.make_node("Attention", [f"y{n}", "k", "v"], [f"y{n + 1}"], is_causal=case.causal) for n in range(_LAYERS)
-    ]
+    layers = [[f"y{n}", f"k{n}", f"v{n}"] for n in range(_LAYERS)]
+    nodes = [helper.make_node("Attention", x, [f"y{n + 1}"], is_causal=case.causal) for n, x in enumerate(layers)]
+    inputs = {"y0": inputs["y0"]} | {name: inputs[name[0]] for layer in layers for name in layer[1:]}
     declared = (
         [helper.make_tensor_value_info(name, _HALF, list(x.shape)) for name, x in each.items()]
         for each in (inputs, outputs)
@@ -60,6 +60,8 @@ def _ours(case: Case, inputs: Tensors, outputs: Tensors) -> Callable[[], object]
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=10)
     stream = {"user_compute_stream": str(torch.cuda.current_stream().cuda_stream)}
     session = open_session(model.SerializeToString(), None, stream, ort_ops.InferenceSession)
+    if unfused := [note for note in session.report.notes if "unfused" in note]:
+        raise RuntimeError(unfused[0])
     binding, no_wait = session.io_binding(), ort.RunOptions()
     no_wait.add_run_config_entry("disable_synchronize_execution_providers", "1")
     for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
