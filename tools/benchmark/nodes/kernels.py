@@ -33,7 +33,7 @@ def run(workloads: Sequence[Workload], peers: Sequence[str], processes: int, rep
         report.at_least("geometric mean share of the floor", {"": geometric_mean(shares.values())}, 0.92, ".1%")
         report.at_least("each share of the floor", shares, 0.8, ".0%")
         report.at_least("speed against the best peer", leads, 1 / 1.03, ".3f")
-    report.at_least("WhereIndex share of the floor", {n: share_of_floor(row) for n, row in wheres.items()}, 0.5, ".0%")
+    report.at_least("WhereIndex share of the floor", {n: share_of_floor(row) for n, row in wheres.items()}, 0.7, ".0%")
     report.at_least("WhereIndex against torch.nonzero", {n: speedup(r, ["torch"]) for n, r in wheres.items()}, 1, ".2f")
     try:
         chart.draw(rows, everyone, report.facts["card and driver"].partition(",")[0], report.folder / "kernels.png")
