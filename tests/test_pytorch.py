@@ -109,7 +109,7 @@ def cycled(x, gain, shape, bias=None, start=None):
     return [(tuple(shape), x.dtype)]
 
 
-@ort_ops.custom_op("test::Cycle", outputs=cycled, host_inputs=["shape", "start"])
+@ort_ops.custom_op("test::Cycled", outputs=cycled, host_inputs=["shape", "start"])
 def cycle(x, gain, shape, bias, start, out):
     assert bias is None and gain.shape == () and (start is None or (start.shape, start.dtype) == ((), np.int64))
     out[...] = np.resize(x.ravel()[None if start is None else int(start) :], out.shape) * gain

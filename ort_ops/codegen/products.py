@@ -11,8 +11,8 @@ from ort_ops.codegen.prologues import scratch_for, write_prologue
 from ort_ops.errors import CompileError
 from ort_ops.indexmap.lazy import Lazy
 from ort_ops.indexmap.maps import IndexMaps
-from ort_ops.indexmap.sizes import Routine, Size, is_empty, round_up
-from ort_ops.ops.product import Factors, Product
+from ort_ops.indexmap.sizes import Routine, Size, is_empty, minimum, round_up
+from ort_ops.ops.product import LEAST_FOR_TF32, Factors, Product
 from ort_ops.schedule.choices import Chooser
 from ort_ops.schedule.library_products import WORKSPACE_BYTES, Epilogue, Matrices, Sums, finishes
 from ort_ops.schedule.many_rows import many_rows
@@ -74,8 +74,9 @@ def _call(
     output = Matrices.packed(sums.stored.address, *sums.shape[1:])
     matrices = [*factors, epilogue.addend or output, output]
     has_bias, has_addend = epilogue.bias_address is not None, epilogue.addend is not None
-    flags = [dtypes.ONNX_CODE[sums.stored.dtype], op.tf32, epilogue.gelu, has_bias, has_addend, op.timed]
-    words: list[Size] = [*map(int, flags), *sums.shape, inner]
+    tf32 = minimum(inner * sums.shape[-1] // LEAST_FOR_TF32, int(op.tf32))
+    flags = [epilogue.gelu, has_bias, has_addend, op.timed]
+    words: list[Size] = [dtypes.ONNX_CODE[sums.stored.dtype], tf32, *map(int, flags), *sums.shape, inner]
     for each in matrices:
         words += [int(each.transposed), each.leading, each.batch_stride]
     words += [WORKSPACE_BYTES, *(each.address for each in matrices)]

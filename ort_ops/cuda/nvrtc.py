@@ -51,7 +51,7 @@ def build(source: str, architecture: int, options: Sequence[str], as_ptx: bool =
     """A cubin. For a card that this NVRTC does not know it is PTX, which the driver finishes as it loads it."""
     known = max((each for each in architectures() if each <= architecture), default=architecture)
     kind, prefix = ("CUBIN", "sm") if known == architecture and not as_ptx else ("PTX", "compute")
-    own = "a" if architecture == 90 and not as_ptx else ""  # With the instructions that only Hopper has.
+    own = "a" if known == 90 and kind == "CUBIN" else ""  # With the instructions that only Hopper has.
     flags = [flag.encode() for flag in (f"--gpu-architecture={prefix}_{known}{own}", *options)]
 
     status, content = _compiled(source.encode(), flags, kind)

@@ -79,7 +79,10 @@ def prepare(nodes: Iterable[Node], device_id: int = 0) -> Prepared:
     prepared = Prepared()
     if not alike:
         return prepared
-    gpu, pool = driver.gpu(device_id), futures.ThreadPoolExecutor(compiler.parallel_compiles())
+    gpu, pool = driver.gpu(device_id), None
+    # Once the main thread has ended, no pool starts or takes work. `wait` then does it all, as it repeats a failure.
+    with contextlib.suppress(RuntimeError):
+        pool = futures.ThreadPoolExecutor(compiler.parallel_compiles())
     started: dict[KernelSource, futures.Future[Function]] = {}
 
     def once_compiled(plans: list[Plan]) -> list[Plan]:
@@ -93,9 +96,10 @@ def prepare(nodes: Iterable[Node], device_id: int = 0) -> Prepared:
             prepared.failures |= dict.fromkeys(names, error)
             continue
         prepared.pending.append((names, op, gpu, functools.partial(once_compiled, plans)))
-        # A pool takes no work once the main thread has ended. `wait` then does it all, as it repeats a failure.
-        with contextlib.suppress(RuntimeError):
-            for kernel in {kernel for plan in plans for kernel in plan.kernels} - started.keys():
-                started[kernel] = pool.submit(compiler.function, gpu, kernel)
-    pool.shutdown(wait=False)
+        if pool:
+            with contextlib.suppress(RuntimeError):
+                for kernel in {kernel for plan in plans for kernel in plan.kernels} - started.keys():
+                    started[kernel] = pool.submit(compiler.function, gpu, kernel)
+    if pool:
+        pool.shutdown(wait=False)
     return prepared

@@ -31,6 +31,10 @@ class Factors(NamedTuple):
     weights: Sequence[Tensor]  # The inputs that no kernel ever writes.
 
 
+# With a smaller right factor, memory limits a product. TF32 would gain nothing, and stock is often exact there too.
+LEAST_FOR_TF32 = 1024
+
+
 @dataclass(frozen=True)
 class Product(Op):
     """It has the inputs of its `prologue`, and the outputs of its `epilogue`. Both are programs of `Fused`.

@@ -14,7 +14,7 @@ from ort_ops.indexmap.scalar import Buffer, Flag, Given, Scalar
 from ort_ops.indexmap.sizes import Size, is_empty, pinned
 from ort_ops.indexmap.views import View, view_of
 from ort_ops.ops.base import constant
-from ort_ops.ops.product import Factors, Product
+from ort_ops.ops.product import LEAST_FOR_TF32, Factors, Product
 from ort_ops.schedule import tuning
 from ort_ops.schedule.card import VECTOR_BYTES, aligned
 from ort_ops.schedule.parts import lane_index
@@ -157,7 +157,8 @@ def few_rows(op: Product, maps: IndexMaps, factors: Factors) -> FewRows | None:
                     epilogue.read(number, group, columns, lanes)
         except (_Elsewhere, NotInRegisters):
             return None
-    return FewRows(left, rows, inner, weights, epilogue, groups, carried, constants, op.tf32)
+    tf32 = op.tf32 and any(inner * weight.columns >= LEAST_FOR_TF32 for weight in weights)
+    return FewRows(left, rows, inner, weights, epilogue, groups, carried, constants, tf32)
 
 
 def rows_in_memory(matrix: Lazy) -> View | None:

@@ -214,13 +214,13 @@ def test_an_output_of_two_products_takes_a_kernel(machine):
 
 
 @on_kernels
-@pytest.mark.parametrize("tf32", [False, True])
-def test_float32_is_rounded_to_tf32_only_if_allowed(machine, tf32):
-    a, b = np.full((256, 256), 1 + 2**-15, F32), np.eye(256, dtype=F32)
+@pytest.mark.parametrize(("tf32", "size"), [(False, 256), (True, 256), (True, 16)])
+def test_float32_is_rounded_to_tf32_only_if_that_is_allowed_and_pays(machine, tf32, size):
+    a, b = np.full((256, size), 1 + 2**-15, F32), np.eye(size, dtype=F32)
 
     op, *inputs = product_of(lambda r: [a, b], tf32=tf32)
 
-    np.testing.assert_array_equal(run_kernels(machine, op, inputs)[0], 1 if tf32 else a)
+    np.testing.assert_array_equal(run_kernels(machine, op, inputs)[0], 1 if tf32 and size > 16 else a)
 
 
 @on_kernels

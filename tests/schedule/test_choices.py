@@ -46,7 +46,7 @@ def test_every_candidate_is_right(machine):
                     assert_same_bits(run_plans(machine, op, [plan], inputs)[1], run_numpy(op, inputs))
     assert {name for name, _ in tried} == {
         *("vectors.items", "transpose", "tiles.side", "rows.items", "rows.piece", "columns.items", "columns.threads"),
-        *("bands", "bands.items", "copy", "spliced.items", "periodic.steps", "one_hot", "compact.items"),
+        *("bands", "bands.items", "bands.room", "copy", "spliced.items", "periodic.steps", "one_hot", "compact.items"),
         *("scan.items", "convolution.tile", "depthwise.side"),
     }
 

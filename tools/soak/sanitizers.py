@@ -13,8 +13,16 @@ from tests.soak import attention, schedules
 
 ROOT = Path(__file__).parents[2]
 _REPORTS = {"memcheck": "Invalid __global__ read", "racecheck": "Race reported"}
-# cuBLAS's large matrix products fault under racecheck, even in a test with no kernel of ours. These have no product.
-_GPU_TESTS = {"memcheck": ["tests"], "racecheck": ["tests/codegen", "tests/ops", "tests/test_arrays.py"]}
+# cuBLAS's large matrix products fault under racecheck, even in a test with no kernel of ours.
+_GPU_TESTS = {
+    "memcheck": ["tests"],
+    "racecheck": [
+        "tests/codegen",
+        "tests/ops",
+        "tests/test_arrays.py",
+        "--ignore=tests/codegen/test_library_products.py",
+    ],
+}
 _BRIDGE_TESTS = [
     "tests/runtime",
     "tests/engine",

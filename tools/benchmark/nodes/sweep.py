@@ -6,7 +6,7 @@ from tools.benchmark.harness.report import Report, Row, cell, geometric_mean
 from tools.benchmark.nodes.runner import OURS, Case, measure, share_of_floor, speedup, time_us
 from tools.benchmark.nodes.workloads import OPERATORS, Workload
 
-LEAST_SHARE = 0.6
+LEAST_SHARE = 0.7
 
 
 def run(workloads: Sequence[Workload], worst: int, processes: int, report: Report) -> None:
@@ -32,6 +32,9 @@ def run(workloads: Sequence[Workload], worst: int, processes: int, report: Repor
         mean = geometric_mean(shares.values())
         report.at_least("geometric mean share of the floor, WhereIndex aside", {"": mean}, 0.85, ".1%")
         report.at_least("each share of the floor, WhereIndex aside", shares, LEAST_SHARE, ".0%")
+    if shares := {row["name"]: share_of_floor(row) for row in wheres}:
+        mean = geometric_mean(shares.values())
+        report.at_least("WhereIndex's geometric mean share of the floor", {"": mean}, 0.6, ".1%")
     report.at_least("WhereIndex against torch.nonzero", {r["name"]: speedup(r, ["torch"]) for r in wheres}, 1, ".2f")
 
 
