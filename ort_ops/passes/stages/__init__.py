@@ -12,6 +12,7 @@ from ort_ops.passes.simplification.cleanup import Sweeper
 from ort_ops.passes.stages import convolutions, norms, pools, products, ranges, user_kernels
 from ort_ops.passes.stages.attention import bias_softmax, key_transposes, operators
 from ort_ops.passes.stages.attention.fusing import fuse_attention
+from ort_ops.passes.stages.products import scales
 from ort_ops.passes.state import State
 
 Pass = Callable[[State, Container[ir.Node]], bool]
@@ -34,6 +35,7 @@ STAGES: list[Pass] = [
     convolutions.lay_out,
     convolutions.make_stages,
     products.multiply_outer_products,
+    scales.absorb,
     products.make_stages,
 ]
 """After it, in order: attention, convolutions, products."""

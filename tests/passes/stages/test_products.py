@@ -213,3 +213,22 @@ def test_a_random_graph_keeps_its_results(seed):
     outputs = dict.fromkeys([*unread, rng.choice(values[1:])])
 
     assert stages(f"g (float[6, 6] x) => ({', '.join(outputs)}) {{ {' '.join(lines)} }}", w=(6, 6), v=(6, 6), c=(6,))
+
+
+@pytest.mark.parametrize(
+    ("body", "weight", "factor", "wanted"),
+    [
+        ("p = MatMul(x, w)  y = Mul(c, p)", 256, 2**-6, 2**13),
+        ("p = MatMul(x, w)  q = Div(p, c)  y = Div(q, c)", 256, -4, 2**15),
+        ("p = com.microsoft.FusedMatMul<alpha = 0.5>(x, w)  q = Mul(p, c)  y = Relu(q)", 256, 2**-6, 2**12),
+        ("s = Mul(x, c)  y = MatMul(s, w)", 2**-10, 2**10, 2**11),
+    ],
+)
+def test_a_float16_product_is_scaled_before_it_can_overflow(body, weight, factor, wanted):
+    model = models.parse(f"g (float16[n, 8] x) => (y) {{ {body} }}", imports=', "com.microsoft" : 1')
+    for name, array in {"w": np.full((8, 8), weight), "c": np.array(factor)}.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array.astype(np.float16), name))
+
+    (result,) = run_twins(rewritten(model).model.graph, {"x": np.full((3, 8), 256, np.float16)})
+
+    np.testing.assert_array_equal(result, np.full((3, 8), wanted, np.float16), strict=True)
