@@ -205,6 +205,8 @@ UNFIT = {
         "inputs": HEADS.replace("float", "double"),
         "outputs": "double[?,?,?,?] y",
     },
+    "or of a mask is not known": {"body": f"{PRODUCT} z = Add(s, m) {FINISH}", "inputs": f"{HEADS}, float[] m"},
+    "the rank of its values": {"body": f"{PRODUCT} z = Neg(s) {FINISH}", "inputs": HEADS.replace("B,2,K,16] v", "] v")},
     "sizes 512 and 512": {"body": f"{PRODUCT} z = Neg(s) {FINISH}", "inputs": HEADS.replace("16", "512")},
 }
 

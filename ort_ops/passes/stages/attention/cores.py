@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -80,6 +81,24 @@ def core_of(softmax: Unit, scope: Scope) -> Core | None:
     return core
 
 
+def lacks_ranks(softmax: ir.Node, scope: Scope) -> bool:
+    """Whether only tensors of unknown rank, of which no step is made, lie between the Softmax and two products."""
+
+    def meets_product(neighbours: Callable[[ir.Node], Iterable[ir.Node]]) -> bool:
+        nodes = [softmax]
+        for node in nodes:
+            for each in neighbours(node):
+                if is_product(each):
+                    return True
+                if each not in nodes and len(nodes) < _MOST_SCORE_STEPS and None in map(scope.facts.rank, each.outputs):
+                    nodes.append(each)
+        return False
+
+    if scope.facts.rank(softmax.outputs[0]) is not None:
+        return False
+    return meets_product(ir.Node.predecessors) and meets_product(ir.Node.successors)
+
+
 def _is_pointwise(unit: Unit | None) -> bool:
     return unit is not None and unit.kind in (Kind.POINTWISE, Kind.RESHAPE)
 
@@ -143,6 +162,8 @@ def _weights(softmax: Unit, shut: list[Unit], scope: Scope) -> tuple[list[Unit],
 
 
 def _weighing(node: ir.Node, weights: Factor, scope: Scope) -> Product | None:
+    if any(value and scope.facts.rank(value) is None for value in node.inputs):
+        raise Unfit("the rank of its values is not known")
     product = product_of(node, scope.facts)
     return next((each for each in (product, product.flipped()) if each.left == weights), None) if product else None
 

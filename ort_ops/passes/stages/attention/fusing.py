@@ -13,7 +13,7 @@ from ort_ops.passes import cost
 from ort_ops.passes.fusion.regions import hand_over
 from ort_ops.passes.report import FusedRegion, counted
 from ort_ops.passes.stages.attention.cones import Cone, Cones
-from ort_ops.passes.stages.attention.cores import Core, core_of
+from ort_ops.passes.stages.attention.cores import Core, core_of, lacks_ranks
 from ort_ops.passes.stages.attention.pins import Pins
 from ort_ops.passes.stages.attention.programs import stage_of
 from ort_ops.passes.stages.attention.scope import Scope, Unfit, check_covered
@@ -64,6 +64,8 @@ def _stages(softmaxes: list[ir.Node], scope: Scope, reasons: Counter[str]) -> li
 
 
 def _stage(node: ir.Node, scope: Scope, cones: Cones) -> _Stage | None:
+    if lacks_ranks(node, scope):
+        raise Unfit("the rank of an operand or of a mask is not known")
     pinned = False
     while (softmax := scope.unit(node)) and softmax.tensors and (core := core_of(softmax, scope)):
         _check_covered(core, scope)
