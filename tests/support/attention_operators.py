@@ -65,6 +65,7 @@ def _standard(x, low):
         "causal, few keys": attention(k, q, q, is_causal=1),
         "past": attention(q, *new, keep(S, 8), *past, outputs=3, is_causal=1),
         "past, fewer queries": attention(x(B, H, 3, D), *new, None, *past, outputs=3, is_causal=1),
+        "past, one query": attention(x(B, H, 1, D), *new, None, *past, outputs=3, is_causal=1),
         "cap": attention(q, k, v, x(B, 1, S, 7), softcap=0.5),
         "mask for each head": attention(q, k, v, keep(H, S, 7)),
         "row of False": attention(q, k, v, with_row(keep(B, 1, S, 7), False)),
@@ -130,6 +131,7 @@ def _multi_head(x, low):
         "row of lowest": attention(q, k, v, None, None, with_row(x(B, 1, S, 7), low)),
         "row of lowest, aligned": attention(q, *[x(B, 8, H * D)] * 2, None, None, with_row(x(B, 1, S, 8), low)),
         "causal": attention(q, *own, unidirectional=1, outputs=3),
+        "causal, fewer keys": attention(k, *own, unidirectional=1),
         "causal, more keys": attention(q, k, v, unidirectional=1),
         "causal, padded left": attention(q, *own, None, 1 - keep(B, S, dtype=np.int32), unidirectional=1),
         "past": attention(q, *own, bias, keep(B, 8, dtype=np.int32), None, *past, outputs=3, unidirectional=1),
@@ -162,6 +164,7 @@ def _grouped(x, low):
             S, 0, (S, S), S, *tables, ints([3, 1, 2, 0, 9], [4] * 5, dtype=np.int64), do_rotary=1
         ),
         "window": attention(S, 0, (S, S), S, local_window_size=2),
+        "empty window": attention(S, 0, (S, S), S, local_window_size=0),
         "window, token": attention(1, 7, (8, 6), 8, local_window_size=2),
         "cap": attention(S, 0, (S, S), S, softcap=0.5),
         "bias": attention(S, 0, (S, S), S, None, None, None, x(B, 1, S, S)),

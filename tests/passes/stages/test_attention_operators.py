@@ -16,6 +16,7 @@ pytestmark = pytest.mark.skipif(OLD_ORT, reason="older releases differ in masked
 SINGLES, HALVES = cases(np.float32), cases(np.float16)
 
 STAYS = {
+    "grouped: empty window": "window is empty",
     "packed: ends and starts": "more than one length",
     "multi-head: packed, bias": "have a bias",
     "grouped: bias": "more than the 10 inputs",
@@ -34,7 +35,13 @@ CUDA_ONLY = {
     "rotary: contrib, offset outside",
 }
 # Here the CUDA provider's kernels disagree with each other, or with the CPU's. We follow the CPU.
-CPU_ONLY = {"standard: past, fewer queries", "standard: NaN", *(name for name in SINGLES if "length 0" in name)}
+CPU_ONLY = {
+    "standard: past, fewer queries",
+    "standard: past, one query",
+    "standard: NaN",
+    "multi-head: causal, fewer keys",
+    *(name for name in SINGLES if "length 0" in name),
+}
 
 
 @pytest.mark.parametrize("name", sorted(SINGLES.keys() - STAYS.keys() - CUDA_ONLY))
@@ -77,7 +84,9 @@ def on_cuda(model, feeds, kind=onnxruntime.InferenceSession):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", sorted(HALVES.keys() - CPU_ONLY - {"multi-head: packed, bias"}))
+@pytest.mark.parametrize(
+    "name", sorted(HALVES.keys() - CPU_ONLY - {"multi-head: packed, bias", "grouped: empty window"})
+)
 def test_what_is_written_out_is_what_stock_computes_on_cuda(name):
     model, feeds = HALVES[name]
 

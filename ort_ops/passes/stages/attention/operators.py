@@ -75,6 +75,8 @@ def _standard(w: Speller) -> list[ir.Value]:
         scores = w("Add", scores, w("Where", w("Equal", bias, lowest), w.number(-math.inf), bias))
     rows, columns = w.size(queries, 2), w.size(cache[0], 2)
     offset = w.size(w.input(4), 2) if site.has(4) else w.constant(0)
+    if site.has(4) and site.dims(0)[-2] != site.dims(1)[-2]:  # A lone query behind a past sees all the new keys.
+        offset = w("Where", w("And", w("Equal", rows, 1), w("Greater", offset, 0)), columns, offset)
     if site.has(6):
         ends = w.unsqueezed(w.input(6), 1, 2, 3)
         scores, offset = w.only(scores, w("Less", w.positions(columns), ends)), w("Sub", ends, rows)
@@ -151,7 +153,10 @@ def _masked_attention(
     if site.has(bias):
         scores = w("Add", scores, w.widened(w.input(bias)))
     if site.attribute("unidirectional", 0) == 1:
-        scores = w.only(scores, w.causal(rows, columns, w("Sub", columns, rows)))
+        offset = w("Sub", columns, rows)
+        if site.node.op_type != "Attention" and site.has(1) and site.dims(0)[:2] != site.dims(1)[:2]:
+            offset = w("Where", w("Greater", offset, 0), offset, 0)  # No query is left without a key.
+        scores = w.only(scores, w.causal(rows, columns, offset))
     if site.has(mask) and w.rank(mask) == 1:
         _require_lengths(w, mask)
         ends = w.cast(w.input(mask), _INT64)
@@ -184,6 +189,8 @@ def _grouped(w: Speller) -> list[ir.Value]:
     heads, key_heads = site.attribute("num_heads", 0), site.attribute("kv_num_heads", 0)
     if site.attribute("smooth_softmax", 0) == 1 or key_heads < 1 or heads % key_heads:
         raise Unfit("its softmax is smoothed, or its heads form no groups")
+    if site.attribute("local_window_size", -1) == 0:
+        raise Unfit("its window is empty")
     if site.has(9) and w.dtype == ir.DataType.FLOAT:
         raise Unfit("stock runs it on the CPU, which reads only the first position of a prompt")
     if site.has(3) and isinstance(site.dims(3, 4)[2], int):
