@@ -9,6 +9,7 @@ from tests.support import models
 from tests.support.attention_operators import cases
 from tests.support.attention_stages import assert_close, run_staged, staged, stages_of
 from tests.support.emulated import providers_of
+from tests.support.fusing import random_feeds
 from tests.support.releases import OLD_ORT
 
 pytestmark = pytest.mark.skipif(OLD_ORT, reason="older releases differ in masked rows, and lack some of the operators")
@@ -65,6 +66,16 @@ def test_the_report_says_why_an_operator_stays(name):
 
     assert [STAYS[name] in note for note in state.report.notes] == [True]
     assert len(state.model.graph) == 1
+
+
+def test_half_precision_operators_that_read_the_same_keys_all_fuse():
+    inputs = ", ".join(f"float16[B, 2, {length}, 16] {name}" for length, name in zip("QQKK", "qrkv", strict=True))
+    outputs = "float16[B, 2, Q, 16] y, float16[B, 2, Q, 16] z"
+    model = models.parse(f"g ({inputs}) => ({outputs}) {{ y = Attention(q, k, v)  z = Attention(r, k, v) }}", 23)
+    state, feeds = staged(model), random_feeds(model, B=2, Q=3, K=5)
+
+    assert len(stages_of(state)) == 2
+    assert_close(run_staged(state, feeds, 1e-2), models.plain_session(model).run(None, feeds), 1e-2)
 
 
 def test_a_session_zeroes_a_row_that_is_masked_but_keeps_a_nan():

@@ -81,6 +81,19 @@ def core_of(softmax: Unit, scope: Scope) -> Core | None:
     return core
 
 
+def shared_widenings(softmax: Unit, scope: Scope) -> list[tuple[ir.Node, int]]:
+    """The inputs of its first product that are casts to float32, and that other products read too."""
+    products = _products_behind(softmax, scope) if _reaches_product(softmax.outputs[0], scope) else []
+    found = []
+    for product in products[:1]:
+        for position, value in enumerate(product.inputs):
+            cast = scope.unit(value.producer()) if value and not scope.facts[value].fixed else None
+            if value and cast and _widens(cast, scope) and not scope.bindings.awaiting(cast.nodes[0]):
+                readers = scope.readers(value)
+                found += [(product, position)] * (len(readers) > 1 and all(map(is_product, readers)))
+    return found
+
+
 def lacks_ranks(softmax: ir.Node, scope: Scope) -> bool:
     """Whether only tensors of unknown rank, of which no step is made, lie between the Softmax and two products."""
 

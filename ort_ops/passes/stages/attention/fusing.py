@@ -13,7 +13,7 @@ from ort_ops.passes import cost
 from ort_ops.passes.fusion.regions import hand_over
 from ort_ops.passes.report import FusedRegion, counted
 from ort_ops.passes.stages.attention.cones import Cone, Cones
-from ort_ops.passes.stages.attention.cores import Core, core_of, lacks_ranks
+from ort_ops.passes.stages.attention.cores import Core, core_of, lacks_ranks, shared_widenings
 from ort_ops.passes.stages.attention.pins import Pins
 from ort_ops.passes.stages.attention.programs import stage_of
 from ort_ops.passes.stages.attention.scope import Scope, Unfit, check_covered
@@ -33,11 +33,13 @@ class _Stage(NamedTuple):
 
 def fuse_attention(state: State, leave: Container[ir.Node]) -> bool:
     reasons: Counter[str] = Counter()
-    found = []
+    found, parted = [], False
     for graph in editing.all_graphs(state.model.graph):
         softmaxes = [node for node in graph if node.op_identifier() == ("", "Softmax", "")]
         if softmaxes := [node for node in softmaxes if not state.facts[node.outputs[0]].fixed]:
             scope = Scope(graph, state, leave)
+            if _part_widenings(softmaxes, scope):
+                scope, parted = Scope(graph, state, leave), True
             found.append((scope, _stages(softmaxes, scope, reasons)))
     state.report.notes += [f"{counted(count, 'attention')} stayed unfused: {why}." for why, count in reasons.items()]
     # Every body is copied while the nodes still read the original values.
@@ -46,7 +48,24 @@ def fuse_attention(state: State, leave: Container[ir.Node]) -> bool:
         stage.pins.release()
     for old, new in outputs:
         hand_over(old, new, state.facts, name_sizes=False)
-    return bool(outputs)
+    return parted or bool(outputs)
+
+
+def _part_widenings(softmaxes: list[ir.Node], scope: Scope) -> bool:
+    """Gives attentions that read the same keys a cast each, since a stage skips only a cast of its own."""
+    units = [unit for unit in map(scope.unit, softmaxes) if unit and unit.tensors]
+    shared = [each for unit in units for each in shared_widenings(unit, scope)]
+    for product, position in shared:
+        value = product.inputs[position]
+        cast = value.producer() if value else None
+        assert value is not None and cast is not None
+        write = editing.NodeWriter()
+        own = write("Cast", cast.inputs[0], to=ir.DataType.FLOAT)
+        write.name_after(cast, scope.state.bodies.names)
+        scope.graph.insert_after(cast, write.nodes)
+        scope.facts[own] = scope.facts[value]
+        editing.set_input(product, position, own)
+    return bool(shared)
 
 
 def _stages(softmaxes: list[ir.Node], scope: Scope, reasons: Counter[str]) -> list[_Stage]:
