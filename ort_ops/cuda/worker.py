@@ -6,7 +6,9 @@ It reads the jobs as one line of JSON, and writes a `Bundle` a line as each is d
 import json
 import logging
 import os
+import select
 import sys
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
@@ -22,6 +24,7 @@ _NICENESS = 10
 
 def main() -> None:
     os.nice(_NICENESS)
+    threading.Thread(target=_end_with_the_reader, daemon=True).start()
     logging.disable()  # A warning could land in the middle of an answer.
     stamp, card, with_rivals, jobs = json.loads(sys.stdin.readline())
     if not release.has_stamp(*stamp):
@@ -31,6 +34,14 @@ def main() -> None:
         for done in as_completed(started):
             sys.stdout.buffer.write(done.result().encode() + b"\n")
             sys.stdout.buffer.flush()
+
+
+def _end_with_the_reader() -> None:
+    """A process that is killed cannot stop its worker, which would go on writing to the cache."""
+    watch = select.poll()
+    watch.register(sys.stdout, 0)  # Errors are always reported.
+    watch.poll()
+    os._exit(1)
 
 
 def _build(number: int, card: Card, with_rivals: bool, op: Any, words: Sequence[int]) -> Bundle:
