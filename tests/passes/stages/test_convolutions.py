@@ -26,12 +26,12 @@ def model_of(text, opset=18, **weights):
 
 
 class Rewritten:
-    def __init__(self, model, target=Target(90)):  # noqa: B008  # It is frozen.
+    def __init__(self, model, target=Target(90), optimise=False):  # noqa: B008  # It is frozen.
         self.model = model
         state = pipeline.run(lambda: ir.from_proto(model), Settings(Goal.SPEED, engine=target))
         self.report = state.report
         inlining.inline_bodies(state.model, lambda node: True)
-        self.session = models.plain_session(files.to_proto(state.model), optimise=False)
+        self.session = models.plain_session(files.to_proto(state.model), optimise=optimise)
         self.stages = [region.op_types for region in state.report.regions]
 
     def check(self, **sizes):
@@ -116,6 +116,19 @@ def test_a_transposed_convolution_keeps_its_result(weight, attributes, core):
     rewritten = Rewritten(lone("ConvTranspose", weight, attributes, 8)).check().check(n=1, h=4, w=3).check(n=0)
 
     assert rewritten.count(core) == 1
+
+
+@pytest.mark.parametrize(("op_type", "weight"), [("Conv", (6, 3, 3)), ("ConvTranspose", (3, 8, 4))])
+def test_bodies_that_stock_has_optimised_take_an_empty_batch(op_type, weight):
+    Rewritten(lone(op_type, weight, {"strides": [2]}, 3), optimise=True).check().check(n=0)
+
+
+@pytest.mark.parametrize(("margin", "is_folded"), [(1, True), (2, False)])
+def test_a_pad_that_could_give_an_empty_axis_a_window_is_not_folded(margin, is_folded):
+    text = "g (float[n, 8, w] x) => (float[?, ?, ?] y) { p = Pad(x, pads) y = Conv(p, k) }"
+    rewritten = Rewritten(model_of(text, k=(8, 8, 3), pads=[0, 0, 1, 0, 0, margin])).check()
+
+    assert rewritten.count("Pad") == (not is_folded)
 
 
 @pytest.mark.parametrize("opset", [9, 11, 13, 22])
@@ -224,7 +237,7 @@ def test_norms_scales_and_zero_margins_fold_into_the_layer(bias):
       e = Add(d, one)
       y = Relu(e)
     }}"""
-    weights = {"w": (8, 4, 3, 3), "c": (8,), "k": (8, 1, 1), "one": (), "margins": [0, 0, 1, 2, 0, 0, 0, 1]}
+    weights = {"w": (8, 4, 3, 3), "c": (8,), "k": (8, 1, 1), "one": (), "margins": [0, 0, 1, 2, 0, 0, 0, 0]}
 
     rewritten = Rewritten(model_of(text, **weights, **NORM)).check()
 
@@ -232,7 +245,9 @@ def test_norms_scales_and_zero_margins_fold_into_the_layer(bias):
 
 
 def test_zero_margins_between_two_layers_fold_into_the_second():
-    assert Rewritten(between("b = Pad(a, k)", k=[0, 0, 1, 2, 0, 0, 0, 1])).check().count("Pad") == 0
+    text = "g (float[n, 8, h, w] x) => (float[?, ?, ?, ?] y) { a = Conv(x, k) b = Pad(a, pads) y = Conv(b, k) }"
+
+    assert Rewritten(model_of(text, k=(8, 8, 3, 3), pads=[0, 0, 1, 2, 0, 0, 1, 0])).check().count("Pad") == 0
 
 
 @pytest.mark.parametrize("copy", ["Pad(x, margins)", "Transpose<perm = [0, 2, 1]>(x)"])

@@ -167,9 +167,16 @@ def _take_margins(layer: Layer, state: State, leave: Container[ir.Node]) -> None
     pad, sliding = layer.image.producer(), layer.sliding
     if pad is None or pad in leave or pad.graph is not layer.node.graph:
         return
-    if len(margins := margins_for(layer.node, state.site(pad))) == len(sliding.pads):
-        layer.image, layer.sizes = pad.inputs[0] or layer.image, state.site(pad).dims()[2:]
-        layer.sliding = dataclasses.replace(sliding, pads=tuple(map(int.__add__, sliding.pads, margins)))
+    if len(margins := margins_for(layer.node, state.site(pad))) != len(sliding.pads):
+        return
+    sizes, pads = state.site(pad).dims()[2:], tuple(map(int.__add__, sliding.pads, margins))
+    for axis, (size, taps) in enumerate(zip(sizes, layer.kernel, strict=True)):
+        # Margins that hold a whole window make something of an empty axis, which a stage refuses.
+        may_be_empty = size == 0 or not isinstance(size, int)
+        if may_be_empty and sum(pads[axis :: len(sizes)]) > (taps - 1) * sliding.dilations[axis]:
+            return
+    layer.image, layer.sizes = pad.inputs[0] or layer.image, sizes
+    layer.sliding = dataclasses.replace(sliding, pads=pads)
 
 
 def margins_for(reader: ir.Node, site: Site) -> list[int]:
@@ -187,8 +194,7 @@ def margins_for(reader: ir.Node, site: Site) -> list[int]:
         return []
     if site.attribute("mode", "constant") != "constant" or filler or site.has(3) or len(amounts) != 2 * rank:
         return []
-    # A Pad makes something of an empty axis, which a convolution refuses.
-    if min(amounts, default=0) < 0 or any(amounts[:2] + amounts[rank : rank + 2]) or 0 in site.dims()[2:]:
+    if min(amounts, default=0) < 0 or any(amounts[:2] + amounts[rank : rank + 2]):
         return []
     return amounts[2:rank] + amounts[rank + 2 :]
 

@@ -90,4 +90,8 @@ class Writer(editing.NodeWriter):
         return self("Concat", *([size] if isinstance(size, int) else size for size in sizes), axis=0)
 
     def reshaped(self, x: ir.Value, *sizes: Extent) -> ir.Value:
-        return self("Reshape", x, self.vector(*sizes))
+        target = self.vector(*sizes)
+        # ONNX Runtime would write -1 for the one free size of a Concat, and then fail on an empty batch.
+        if sum(not isinstance(size, int) for size in sizes) == 1:
+            target = self("Gather", target, range(len(sizes)))
+        return self("Reshape", x, target)
