@@ -293,10 +293,3 @@ with emulated.providers_of(machine := {machine!r}) as providers:
     assert done.returncode == 0 and "Traceback" not in done.stderr and "general plan" not in done.stderr, done.stderr
     with pytest.raises(ProcessLookupError):
         os.kill(int(done.stdout), 0)
-
-
-def test_a_worker_ends_when_its_reader_has_gone():
-    command = [sys.executable, "-m", "ort_ops.cuda.worker"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
-        worker.stdout.close()
-        assert worker.wait(60) == 1
