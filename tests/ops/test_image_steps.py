@@ -59,6 +59,12 @@ def test_an_image_of_any_size(machine, name):
     assert_general_plans_match_twin(machine, [channels_last(name, shape) for shape in shapes])
 
 
+def test_a_pool_in_passes_may_find_no_window_in_the_first():
+    r = Region()
+    op, *inputs = r.build(r.MaxPool(r.MaxPool(noise((1, 2, 5, 8)), kernel_shape=[6, 1]), kernel_shape=[1, 6]))
+    assert run_numpy(op, inputs)[0].shape == (1, 2, 0, 3)
+
+
 @on_kernels
 @pytest.mark.parametrize("padding_mode", ["zeros", "reflection"])
 def test_a_grid_may_point_anywhere(machine, padding_mode):

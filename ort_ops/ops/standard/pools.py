@@ -57,7 +57,9 @@ def _slides(
     pads = pads if pads and auto_pad == "NOTSET" else (0,) * 2 * rank
     if len(x.shape) != rank + 2 or not _is_valid(kernel, strides, dilations, pads):
         raise InvalidInput(f"a window of {kernel} with these strides and pads does not suit shape {tuple(x.shape)}.")
-    if any(size == 0 for size in x.shape[1:]):
+    # One pass of a pool that is taken an axis at a time may leave an empty axis, along which the next does not slide.
+    slid = [size for size, taps, stride in zip(x.shape[2:], kernel, strides, strict=True) if (taps, stride) != (1, 1)]
+    if any(size == 0 for size in (x.shape[1], *slid)):
         raise InvalidInput(f"shape {tuple(x.shape)} is empty, which only the batch may be.")
     check_narrow_axes(x.shape[2:])
     slides = []
