@@ -41,7 +41,7 @@ $(VENV)/old-ort/onnxruntime: | $(BIN)/pip
 old-nvrtc: $(VENV)/old-nvrtc/nvidia
 
 $(VENV)/old-nvrtc/nvidia: | $(BIN)/pip
-	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --target $(@D) 'nvidia-cuda-nvrtc-cu12==12.4.*'
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --target $(@D) 'nvidia-cuda-nvrtc-cu12==12.8.*'
 
 # ONNX Runtime's released headers and library, from conda-forge, for the C++ example. It needs micromamba.
 ort-cpp: $(VENV)/ort-cpp/include

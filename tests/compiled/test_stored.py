@@ -42,7 +42,7 @@ def test_this_runtime_runs_the_stored_archive(machine, tmp_path):
 if __name__ == "__main__":
     LAST.mkdir()
     with tempfile.TemporaryDirectory() as scratch:
-        compiled.compiled(compiled.sample(), made := Path(scratch, "out"), architectures=["sm_80"])
+        compiled.compiled(compiled.sample(), made := Path(scratch, "out"), architectures=["sm_80", "sm_90"])
         shutil.copy(made / "model.onnx", LAST)
         (LAST / "archive.xz").write_bytes(lzma.compress(compiled.split_library(made)[1]))
     # The emulator runs the source of each image.

@@ -14,7 +14,7 @@ import onnxruntime
 import pytest
 
 import ort_ops
-from ort_ops import ops, stock_ort
+from ort_ops import ops, register, stock_ort
 from ort_ops.cuda import compiler, cupy_arrays, driver, nvrtc, nvrtc_program
 from ort_ops.errors import CompileError, Unavailable
 from ort_ops.runtime.execute import run_through_gpu
@@ -38,7 +38,7 @@ def test_the_compact_set_reaches_every_schedule():
 
 @pytest.mark.parametrize("architecture", [architectures.ALL[0], architectures.ALL[-1]])
 def test_every_schedule_compiles_for_the_oldest_and_the_newest_gpu(architecture):
-    for source in architectures.one_of_each():
+    for source in architectures.one_of_each(architecture):
         assert compiler.cubin(source, architecture).startswith(b"\x7fELF")
 
 
@@ -47,8 +47,8 @@ def test_every_schedule_compiles_with_the_nvrtc_of_cuda_12(monkeypatch):
         pytest.skip(f"{folder} is missing: run `make old-nvrtc`")
     libraries = [ctypes.CDLL(str(next(folder.glob(name)))) for name in ("libnvrtc-builtins.so.*", "libnvrtc.so.*")]
     monkeypatch.setattr(nvrtc, "_library", lambda: libraries[-1])
-    assert nvrtc.version() == (12, 4)
-    for source in architectures.every_kernel():
+    assert nvrtc.version() == (12, 8)
+    for source in architectures.every_kernel(90):
         assert compiler.cubin(source, 90).startswith(b"\x7fELF")
 
 
@@ -123,7 +123,7 @@ def test_a_missing_piece_is_named_with_its_remedy(load, missing, message, uncach
     with pytest.raises(Unavailable, match=message):
         run_through_gpu(ops.Cast(1), [np.zeros(1)])
     with pytest.raises(Unavailable, match=message):
-        ort_ops.register(onnxruntime.SessionOptions(), "cuda")
+        register(onnxruntime.SessionOptions(), "cuda")
 
 
 def test_a_driver_for_cuda_12_serves_an_onnx_runtime_for_it(uncached, monkeypatch):
