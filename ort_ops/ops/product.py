@@ -31,7 +31,7 @@ class Factors(NamedTuple):
     weights: Sequence[Tensor]  # The inputs that no kernel ever writes.
 
 
-# With a smaller right factor, memory limits a product. TF32 would gain nothing, and stock is often exact there too.
+# With a smaller right factor, memory limits a product, so TF32 would lose precision and gain nothing.
 LEAST_FOR_TF32 = 1024
 
 

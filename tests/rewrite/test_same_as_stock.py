@@ -32,7 +32,9 @@ def assert_right(session, case):
                 with pytest.raises(Exception, match="output modes are supported"):
                     run(refusing, feeds)
             continue
-        differs = stock and case["name"] in ("einsum_ellipsis", "float16_region_on_cpu")
+        # A session takes the Einsum, and does not round so small a product to TF32.
+        rounds = case["name"] == "einsum_ellipsis" and not isinstance(session, ort_ops.InferenceSession)
+        differs = stock and (rounds or case["name"] == "float16_region_on_cpu")
         expected = run(stock, feeds) if differs else map(tensor, each["expected"])
         for got, wanted in zip(run(session, feeds), expected, strict=True):
             np.testing.assert_allclose(got, wanted, rtol=case["tolerance"], atol=case["tolerance"], strict=True)
