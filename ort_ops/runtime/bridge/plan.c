@@ -11,7 +11,8 @@ enum { STACK_REGISTERS = 2048 };
 static int64_t log2_ceiling(int64_t count) { return count > 1 ? 64 - __builtin_clzll(count - 1) : 0; }
 
 // As in indexmap/sizes.py, where integers do not overflow: here an overflow fails the plan.
-inline bool compute(int64_t code, int64_t a, int64_t b, int64_t* result) {
+// A new size runs thousands of these before its first launch, and a call would add half to their time.
+__attribute__((always_inline)) inline bool compute(int64_t code, int64_t a, int64_t b, int64_t* result) {
   switch (code) {
     case ADD: return !__builtin_add_overflow(a, b, result);
     case SUBTRACT: return !__builtin_sub_overflow(a, b, result);
