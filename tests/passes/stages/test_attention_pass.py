@@ -161,6 +161,15 @@ def test_widened_factors_are_read_as_they_are_stored():
     assert (op.wide, steps.count("Cast"), others(state)) == (True, 1, [])
 
 
+def test_a_size_that_only_the_second_product_has_ends_the_stage_there():
+    inputs = "float[B,2,Q,16] q, float[B,2,K,16] k, float[C,2,P,16] past, float[D,2,Q,16] new"
+    body = f"""v = Concat<axis=2>(past, new) {PRODUCT} p = Softmax(s) o = MatMul(p, v)
+        batch = Shape<end=1>(o) target = Concat<axis=0>(two, batch, rest) r = Reshape(o, target) y = Transpose(r)"""
+    state = checked(parse(body, inputs, constants="int64[1] two = {2}, int64[2] rest = {-1, 16}"), C=2, D=2, P=2)
+
+    assert len(stages_of(state)) == 1 and not state.report.notes
+
+
 def test_the_detour_of_pytorch_s_keys_is_one_transpose():
     body = """dims = Shape(k) outer = Slice(dims, zero, two) length = Slice(dims, two, three)
         size = Slice(dims, three, four)

@@ -93,7 +93,8 @@ def _stage(node: ir.Node, scope: Scope, cones: Cones) -> _Stage | None:
         pins = Pins(cone, [value for value in inputs if value is not None], scope)
         if not pins.stuck:
             return _Stage(cone, op, inputs, pins)
-        scope.barred |= pins.stuck
+        # The second product's result is in memory if the stage ends there.
+        scope.barred |= {core.store[0].nodes[0] if each is core.second.node else each for each in pins.stuck}
         pinned = True
     if pinned:
         raise Unfit("the model reads a size of its scores that no other tensor has")
