@@ -244,6 +244,14 @@ def test_norms_scales_and_zero_margins_fold_into_the_layer(bias):
     assert sorted(rewritten.stages) == [("Conv", "Add", "Relu"), ("Transpose",), ("Transpose",)]
 
 
+@pytest.mark.parametrize(("reader", "taken"), [("InstanceNormalization(f, s, s)", False), ("Conv(f, k)", True)])
+def test_a_layer_stores_float16_where_its_readers_can_widen_it(reader, taken):
+    text = f"g (float16[n, 8, h, w] x) => (y) {{ a = Conv(x, half)  r = Relu(a)  f = Cast<to = 1>(r)  y = {reader} }}"
+    model = model_of(text, k=(8, 8, 3, 3), s=(8,), half=np.ones((8, 8, 3, 3), np.float16))
+
+    assert ("Conv", "Relu", *["Cast"] * taken) in Rewritten(model).stages
+
+
 def test_zero_margins_between_two_layers_fold_into_the_second():
     text = "g (float[n, 8, h, w] x) => (float[?, ?, ?, ?] y) { a = Conv(x, k) b = Pad(a, pads) y = Conv(b, k) }"
 

@@ -10,7 +10,7 @@ from ort_ops import dtypes
 from ort_ops.graph import editing
 from ort_ops.graph.bodies import make_node
 from ort_ops.ops.convolution import Convolution
-from ort_ops.ops.table import Kind, reads_sizes
+from ort_ops.ops.table import Kind, entry, reads_sizes
 from ort_ops.passes import cost
 from ort_ops.passes.fusion import regions
 from ort_ops.passes.fusion.groups import Group
@@ -115,9 +115,18 @@ class _Stage:
 
     def _private(self, units: list[Unit]) -> list[Unit]:
         """As many of the first as leave no other value that must be written."""
-        while units and not self._is_closed(units):
+        while units and (not self._is_closed(units) or self._widens_for_regions(units[-1])):
             units = units[:-1]
         return units
+
+    def _widens_for_regions(self, unit: Unit) -> bool:
+        """Whether it is a Cast, as before a norm, that its readers can do. The narrow tensor is then the one stored."""
+        (result,) = unit.outputs
+        if unit.form.op_type != "Cast" or result.is_graph_output():
+            return False
+        readers = {entry(reader).kind for reader in result.consumers() if not reads_sizes(reader)}
+        widens = cost.item_bytes(self.facts, result) > cost.item_bytes(self.facts, unit.nodes[0].inputs[0])
+        return widens and readers <= {Kind.POINTWISE, Kind.REDUCTION}
 
     def _is_closed(self, units: list[Unit]) -> bool:
         members, inner = {unit.nodes[0] for unit in units}, [self.sums, *(unit.outputs[0] for unit in units[:-1])]
