@@ -3,6 +3,8 @@
 So a pass makes a new weight by standard nodes on the old ones, and no weight passes through Python.
 """
 
+from collections.abc import Callable
+
 import onnx_ir as ir
 
 from ort_ops.graph import editing
@@ -11,18 +13,22 @@ from ort_ops.passes import cost
 from ort_ops.shapes import Facts
 
 # ORT folds with its CPU kernels, which have no arithmetic for these.
-_NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _ANY_TYPE = ("Cast", "Concat", "Gather", "GatherElements", "GatherND", "Slice", "Split", "Transpose")
 
 
-def folded(model: ir.Model, facts: Facts) -> set[ir.Node]:
-    """Constant nodes are among them. The other nodes with fixed outputs run each time."""
+def folded(model: ir.Model, facts: Facts, widened: Callable[[ir.Node], bool] = lambda node: False) -> set[ir.Node]:
+    """Constant nodes are among them. The other nodes with fixed outputs run each time.
+
+    `widened` says which 16-bit nodes to count as if they computed in float32.
+    """
     fixed = [node for node in editing.all_nodes(model.graph) if all(facts[value].fixed for value in node.outputs)]
     free = _free_to_compute(fixed, facts)
     found: set[ir.Node | None] = {None}
     for node in fixed:
         is_ready = reads_sizes(node) or found.issuperset(value.producer() for value in node.inputs if value)
-        if is_ready and _has_cpu_kernel(node, facts) and not (node in free and _bloats(node, facts)):
+        has_kernel = _has_cpu_kernel(node, facts) or widened(node)
+        if is_ready and has_kernel and not (node in free and _bloats(node, facts)):
             found.add(node)
     return {node for node in fixed if node in found}
 
@@ -30,7 +36,7 @@ def folded(model: ir.Model, facts: Facts) -> set[ir.Node]:
 def _has_cpu_kernel(node: ir.Node, facts: Facts) -> bool:
     if node.op_type in ("Constant", *_ANY_TYPE) or entry(node).kind is Kind.RESHAPE or reads_sizes(node):
         return True
-    return not any(facts[value].dtype in _NARROW for value in (*node.inputs, *node.outputs))
+    return not any(facts[value].dtype in NARROW for value in (*node.inputs, *node.outputs))
 
 
 def _bloats(node: ir.Node, facts: Facts) -> bool:

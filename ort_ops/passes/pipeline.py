@@ -19,6 +19,7 @@ from ort_ops.passes.report import Decision
 from ort_ops.passes.simplification.cleanup import Sweeper
 from ort_ops.passes.simplification.simplify import simplify
 from ort_ops.passes.single_nodes import lowering, replacing
+from ort_ops.passes.stages import weights
 from ort_ops.passes.state import Goal, Settings, State
 from ort_ops.passes.users import rules, user_nodes
 
@@ -40,6 +41,7 @@ def _rewrite(model: ir.Model, settings: Settings, is_first: bool = True) -> Stat
         _name_softmax_operands,
         _fuse,
         replacing.replace_single_nodes,
+        weights.mark,
         _convert_to_target,
     ]
     for each in passes:

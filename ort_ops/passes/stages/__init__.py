@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ort_ops import shapes
 from ort_ops.passes.simplification.cleanup import Sweeper
-from ort_ops.passes.stages import convolutions, norms, pools, products, ranges, user_kernels
+from ort_ops.passes.stages import convolutions, norms, pools, products, ranges, user_kernels, weights
 from ort_ops.passes.stages.attention import bias_softmax, key_transposes, operators
 from ort_ops.passes.stages.attention.fusing import fuse_attention
 from ort_ops.passes.stages.products import scales
@@ -30,6 +30,7 @@ EXPANSIONS: list[Pass] = [
 """Before simplification, these write composite operators out in simpler ones."""
 
 STAGES: list[Pass] = [
+    weights.fold_narrow_arithmetic,
     user_kernels.make_stages,
     fuse_attention,
     convolutions.lay_out,
@@ -38,7 +39,7 @@ STAGES: list[Pass] = [
     scales.absorb,
     products.make_stages,
 ]
-"""After it, in order: attention, convolutions, products."""
+"""After it, in order: weights, attention, convolutions, products."""
 
 
 def run(passes: Sequence[Pass], state: State, leave: Container[ir.Node]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 import onnx_ir as ir
 
@@ -11,6 +11,7 @@ from ort_ops.graph import editing
 from ort_ops.graph.bodies import make_node
 from ort_ops.ops.fused import HOST_SLOTS
 from ort_ops.ops.product import Product
+from ort_ops.passes import constants
 from ort_ops.passes.fusion.regions import hand_over
 from ort_ops.passes.report import FusedRegion, counted
 from ort_ops.passes.stages.products.gathering import Gatherer, Stage
@@ -35,8 +36,9 @@ def make_stages(state: State, leave: Container[ir.Node]) -> bool:
     facts = state.facts
     reasons: Counter[tuple[str, str]] = Counter()
     outputs: list[tuple[ir.Value, ir.Value]] = []
+    folded = constants.folded(state.model, facts)
     for graph in editing.all_graphs(state.model.graph):
-        products = list(_products(graph, state, leave, reasons))
+        products = list(_products((node for node in graph if node not in folded), state, leave, reasons))
         for stage in Gatherer(graph, facts, state.opset, leave).stages(products) if products else ():
             outputs += zip(stage.outputs, _add_node(graph, stage, state).outputs, strict=True)
     # Only now, since each body is copied from nodes that still read the original values.
@@ -48,10 +50,11 @@ def make_stages(state: State, leave: Container[ir.Node]) -> bool:
 
 
 def _products(
-    graph: ir.Graph, state: State, leave: Container[ir.Node], reasons: Counter[tuple[str, str]]
+    nodes: Iterable[ir.Node], state: State, leave: Container[ir.Node], reasons: Counter[tuple[str, str]]
 ) -> Iterator[Multiplication]:
-    for node in graph:
-        if node in leave or any(map(state.facts.on_host, node.outputs)) or not any(map(editing.is_read, node.outputs)):
+    for node in nodes:
+        on_host = any(state.facts[value].host for value in node.outputs)
+        if node in leave or on_host or not any(map(editing.is_read, node.outputs)):
             continue
         try:
             if found := multiplication(state.site(node)):
@@ -96,7 +99,6 @@ def _add_node(graph: ir.Graph, stage: Stage, state: State) -> ir.Node:
         first.scale,
         target.tf32 and dtype == dtypes.FLOAT32,
         target.timed,
-        tuple(n for n, value in enumerate(inputs) if value and value.is_initializer() and not value.is_graph_input()),
     )
     node = make_node(op, inputs, len(stage.outputs), names.node(f"{editing.label(first.node)}/product"))
     state.bodies.attach(node, members, inputs, stage.outputs, constant=facts.constant)

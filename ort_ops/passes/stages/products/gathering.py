@@ -78,6 +78,7 @@ class Gatherer:
             and (new.left, new.scale, repr(new.before[0])) == (first.left, first.scale, repr(first.before[0]))
             and all(self._is_weight(each.right) and each.node.op_type != "Einsum" for each in (first, new))
             and (new.addend is None or self._is_constant(new.addend))
+            and not self._facts[new.left].fixed  # Or one weight might be made of another's product.
         )
 
     def _unit(self, node: ir.Node | None) -> Unit | None:
@@ -168,7 +169,8 @@ class Gatherer:
     def _add_epilogue(self, stage: Stage) -> None:
         """Each product ends in one output at most."""
         roots = [each.result for each in stage.products]
-        units = list(self._followers(stage, roots))
+        # Stages may share the steps on constants, so two would both take a sum of their results.
+        units = [] if self._facts[roots[0]].fixed else list(self._followers(stage, roots))
         while True:
             sources = {root: {root} for root in roots}
             for unit in units:
