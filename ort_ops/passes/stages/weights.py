@@ -1,5 +1,6 @@
 """Has a model's arithmetic on its weights done once, and tells products which of their inputs are weights."""
 
+import itertools
 from collections.abc import Container
 
 import onnx_ir as ir
@@ -10,6 +11,7 @@ from ort_ops.ops.fused import HOST_SLOTS
 from ort_ops.passes import constants, cost
 from ort_ops.passes.state import State
 from ort_ops.shapes import Facts
+from ort_ops.shapes.inputs import UNKNOWN_WEIGHT
 from ort_ops.symbolic.site import operator
 
 # In float32 and rounded once, these give what stock's 16-bit kernels give, but for the last place.
@@ -18,20 +20,23 @@ _ARITHMETIC = (
     *("Tanh", "ReduceL2", "ReduceMean", "ReduceSum"),
 )
 _PRODUCTS = ("Gemm", "MatMul")
-# The CPU folds at every load, so it gets only what takes it some milliseconds.
-_MOST_BYTES = 16 << 20
+# The CPU folds at every load and keeps its float32 copies, so all the steps together read and write this much at most.
+_MOST_BYTES = 32 << 20
 _MOST_MULTIPLICATIONS = 1 << 30
 
 
 def fold_narrow_arithmetic(state: State, leave: Container[ir.Node]) -> bool:
     """Puts 16-bit steps on constants, such as a weight norm, between Casts, since ONNX Runtime folds only float32."""
-    facts = state.facts
+    model, facts = state.model, state.facts
+    if any(value.meta.get(UNKNOWN_WEIGHT) for value in model.graph.inputs):
+        return False  # ONNX Runtime would fold the file's value, and never read the one that the options supply.
 
-    def can_widen(node: ir.Node) -> bool:
-        return node not in leave and _is_worth_folding(node, facts)
+    def foldable(nodes: list[ir.Node]) -> list[ir.Node]:
+        folded = constants.folded(model, facts, set(nodes).__contains__)
+        return [node for node in nodes if node in folded]
 
-    folded = constants.folded(state.model, facts, can_widen)
-    nodes = [node for node in editing.all_nodes(state.model.graph) if node in folded and can_widen(node)]
+    nodes = [node for node in editing.all_nodes(model.graph) if node not in leave and _is_worth_folding(node, facts)]
+    nodes = foldable(_affordable(foldable(nodes), facts))
     for node, dtype in [(node, facts.dtype(node.outputs[0])) for node in nodes]:
         write = editing.NodeWriter()
         wide = [write("Cast", value, to=ir.DataType.FLOAT) for value in _operands(node)]
@@ -41,6 +46,14 @@ def fold_narrow_arithmetic(state: State, leave: Container[ir.Node]) -> bool:
         write.name_after(node, state.bodies.names)
         editing.splice([node], write.nodes, node.outputs, [result])
     return bool(nodes)
+
+
+def _affordable(nodes: list[ir.Node], facts: Facts) -> list[ir.Node]:
+    """The smallest come first, since each saves a run as many launches as a large one."""
+    sizes = {node: sum(cost.value_bytes(facts, value) for value in (*_operands(node), *node.outputs)) for node in nodes}
+    rising = sorted(nodes, key=sizes.__getitem__)
+    totals = dict(zip(rising, itertools.accumulate(sizes[node] for node in rising), strict=True))
+    return [node for node in nodes if totals[node] <= _MOST_BYTES]
 
 
 def _operands(node: ir.Node) -> list[ir.Value]:
@@ -55,7 +68,7 @@ def _is_worth_folding(node: ir.Node, facts: Facts) -> bool:
     dtype, tensors = facts.dtype(result), [*operands, result]
     if first is None or dtype not in constants.NARROW or any(facts.dtype(value) != dtype for value in operands):
         return False
-    if any(facts[value].dims is None or cost.value_bytes(facts, value) > _MOST_BYTES for value in tensors):
+    if any(facts[value].dims is None for value in tensors):
         return False
     if node.op_type in _PRODUCTS:
         return facts.count(result) * max(facts.guess(first) or (1,)) <= _MOST_MULTIPLICATIONS

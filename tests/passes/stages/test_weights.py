@@ -73,6 +73,16 @@ def test_a_kept_step_and_a_broadcast_are_not_folded():
     assert "Fused" in [node.op_type for node in running(model_of("t = Transpose(gain)  k = Mul(t, gain)"))]
 
 
+def test_the_limit_on_folding_is_for_the_whole_model_and_small_steps_come_first(monkeypatch):
+    monkeypatch.setattr(weights, "_MOST_BYTES", 9000)  # Neg and Abs take 4,096 each, as Sin and MatMul do together.
+    model = model_of("a = Neg(w)  b = Abs(v)  s = Sin(down)  p = MatMul(s, up)  k = Gemm(a, b, p)")
+    state = pipeline.run(lambda: files.to_ir(model), Settings(Goal.SPEED, engine=Target(90)))
+    stock = {node.op_type for node in state.model.graph if node.domain != "ort_ops"}
+    assert stock - {"Cast", "Constant"} == {"Sin", "MatMul", "Neg"}
+    with providers_of("emulator") as providers:
+        assert_runs_like_stock(engines.session_of(model, providers), model)
+
+
 def test_a_sum_of_two_products_of_constants_is_computed_once(monkeypatch):
     monkeypatch.setattr(weights, "_MOST_BYTES", 0)
     nodes = running(model_of("a = MatMul(w, v)  b = MatMul(down, up)  k = Add(a, b)"))
