@@ -162,14 +162,16 @@ class Rewriter:
         api.check_input_names(proto, settings.example_inputs)
         if settings.engine:
             settings = _with_overridden_sizes(settings, proto.graph, self.request.options)
-        feed_count = len(proto.graph.input)
-        put_back = _make_inputs(proto.graph, {*unknown, *self._shared_initializers(proto)})
+        feed_count, shared = len(proto.graph.input), self._shared_initializers(proto)
+        put_back = _make_inputs(proto.graph, {*unknown, *shared})
+        own_readers: set[ir.Node] = set()
         was_rewritten = bool(files.our_domains(proto))
 
         def load() -> ir.Model:
             model = files.to_ir(proto, origin)
             for value in model.graph.inputs[feed_count : len(proto.graph.input)]:
                 value.meta[UNKNOWN_WEIGHT] = True
+                own_readers.update(value.consumers())
             if was_rewritten:
                 extensions.to_native(model)
                 inlining.inline_bodies(model, self._runs_as_body)
@@ -180,12 +182,13 @@ class Rewriter:
         plans = prepare(outcome)
         changed = was_rewritten or outcome.report.changed or bool(plans.operators())
         transient = _transient_weights(outcome) if settings.engine else set()
+        unfoldable = shared & _newly_folded(outcome, own_readers)
         with _refusing(), damage.refusing(proto):
             if self.route.target == "standard" and changed:
                 write_out_in_standard_nodes(outcome.model)
                 outcome.report.notes.append("Our nodes run as standard ONNX, for these providers.")
             stored = files.to_proto(outcome.model, portable=not settings.engine) if changed else proto
-        return _Rewritten(put_back(stored), outcome.report, changed, plans, transient)
+        return _Rewritten(put_back(stored, unfoldable), outcome.report, changed, plans, transient)
 
     def _runs_as_body(self, node: ir.Node) -> bool:
         """Off the GPU, stock's kernels beat a region's NumPy twin."""
@@ -288,8 +291,23 @@ def _loadable(
     return Loadable(model, options, rewritten.report, rewritten.plans, tied, hint=hint)
 
 
-def _make_inputs(graph: onnx.GraphProto, names: Set[str]) -> Callable[[onnx.ModelProto], onnx.ModelProto]:
-    """Turns those initializers into inputs, which no pass reads, renames or drops. Returns the way back."""
+def _newly_folded(outcome: State, own_readers: Set[ir.Node]) -> set[str]:
+    """The unknown weights that a pass prepares by stock nodes. ORT would fold those from the values in the file."""
+    return {
+        str(value.name)
+        for value in outcome.model.graph.inputs
+        if value.meta.get(UNKNOWN_WEIGHT)
+        for reader in value.consumers()
+        if reader not in own_readers and reader.domain != ops.DOMAIN
+        if all(outcome.facts[result].fixed for result in reader.outputs)
+    }
+
+
+def _make_inputs(graph: onnx.GraphProto, names: Set[str]) -> Callable[[onnx.ModelProto, Set[str]], onnx.ModelProto]:
+    """Turns those initializers into inputs, which no pass reads, renames or drops.
+
+    Returns the way back. The names given to that stay inputs too, so that ONNX Runtime folds nothing from them.
+    """
     places = [place for place, tensor in enumerate(graph.initializer) if tensor.name in names]
     tensors = [graph.initializer.pop(place) for place in reversed(places)]
     count, inputs = len(graph.input), {value.name for value in graph.input}
@@ -297,8 +315,10 @@ def _make_inputs(graph: onnx.GraphProto, names: Set[str]) -> Callable[[onnx.Mode
         if tensor.name not in inputs:
             graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
 
-    def put_back(rewritten: onnx.ModelProto) -> onnx.ModelProto:
+    def put_back(rewritten: onnx.ModelProto, unfoldable: Set[str]) -> onnx.ModelProto:
+        staying = [value for value in rewritten.graph.input[count:] if value.name in unfoldable]
         del rewritten.graph.input[count:]
+        rewritten.graph.input.extend(staying)
         rewritten.graph.initializer.extend(tensors)
         return rewritten
 
