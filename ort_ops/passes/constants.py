@@ -3,7 +3,7 @@
 So a pass makes a new weight by standard nodes on the old ones, and no weight passes through Python.
 """
 
-from collections.abc import Callable
+from collections.abc import Container
 
 import onnx_ir as ir
 
@@ -17,17 +17,17 @@ NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _ANY_TYPE = ("Cast", "Concat", "Gather", "GatherElements", "GatherND", "Slice", "Split", "Transpose")
 
 
-def folded(model: ir.Model, facts: Facts, widened: Callable[[ir.Node], bool] = lambda node: False) -> set[ir.Node]:
+def folded(model: ir.Model, facts: Facts, widened: Container[ir.Node] = ()) -> set[ir.Node]:
     """Constant nodes are among them. The other nodes with fixed outputs run each time.
 
-    `widened` says which 16-bit nodes to count as if they computed in float32.
+    The 16-bit nodes in `widened` count as if they computed in float32.
     """
     fixed = [node for node in editing.all_nodes(model.graph) if all(facts[value].fixed for value in node.outputs)]
     free = _free_to_compute(fixed, facts)
     found: set[ir.Node | None] = {None}
     for node in fixed:
         is_ready = reads_sizes(node) or found.issuperset(value.producer() for value in node.inputs if value)
-        has_kernel = _has_cpu_kernel(node, facts) or widened(node)
+        has_kernel = _has_cpu_kernel(node, facts) or node in widened
         if is_ready and has_kernel and not (node in free and _bloats(node, facts)):
             found.add(node)
     return {node for node in fixed if node in found}

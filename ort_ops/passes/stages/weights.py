@@ -32,7 +32,7 @@ def fold_narrow_arithmetic(state: State, leave: Container[ir.Node]) -> bool:
         return False  # ONNX Runtime would fold the file's value, and never read the one that the options supply.
 
     def foldable(nodes: list[ir.Node]) -> list[ir.Node]:
-        folded = constants.folded(model, facts, set(nodes).__contains__)
+        folded = constants.folded(model, facts, set(nodes)) if nodes else set()
         return [node for node in nodes if node in folded]
 
     nodes = [node for node in editing.all_nodes(model.graph) if node not in leave and _is_worth_folding(node, facts)]
@@ -65,10 +65,10 @@ def _is_worth_folding(node: ir.Node, facts: Facts) -> bool:
     if operator(node) not in (*_ARITHMETIC, *_PRODUCTS) or len(node.outputs) != 1 or not node.inputs:
         return False
     first, result, operands = node.inputs[0], node.outputs[0], _operands(node)
-    dtype, tensors = facts.dtype(result), [*operands, result]
+    dtype = facts.dtype(result)
     if first is None or dtype not in constants.NARROW or any(facts.dtype(value) != dtype for value in operands):
         return False
-    if any(facts[value].dims is None for value in tensors):
+    if not facts[result].fixed or any(facts[value].dims is None for value in (*operands, result)):
         return False
     if node.op_type in _PRODUCTS:
         return facts.count(result) * max(facts.guess(first) or (1,)) <= _MOST_MULTIPLICATIONS

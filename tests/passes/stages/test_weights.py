@@ -24,10 +24,9 @@ LOW_RANK = "p = MatMul(down, up)  k = Add(w, p)"
 PERCEPTRON = "g = Gemm<transB = 1, alpha = 0.5>(w, v, gain)  r = Relu(g)  p = MatMul(r, v)  k = Sigmoid(p)"
 
 
-def model_of(making_k, dtype=np.float16):
-    kind = "float16" if dtype == np.float16 else "float"
-    text = f"g ({kind}[n, 32] x) => ({kind}[n, 32] y) {{ h = MatMul(x, v)  {making_k}  y = MatMul(h, k) }}"
-    return model_with_weights(text, dtype, **SHAPES)
+def model_of(making_k):
+    text = f"g (float16[n, 32] x) => (float16[n, 32] y) {{ h = MatMul(x, v)  {making_k}  y = MatMul(h, k) }}"
+    return model_with_weights(text, np.float16, **SHAPES)
 
 
 def running(model, keep=()):
