@@ -99,6 +99,18 @@ def test_ptx_for_an_older_card_runs_with_no_launch_overlapping_another(tmp_path)
             assert card.ptxs and bool(card.overlapping) == overlaps
 
 
+def test_each_kernel_of_a_node_but_its_first_overlaps_the_one_before(tmp_path):
+    model = models.parse("g (bool[n, m] x) => (int64[2, k] y) { y = NonZero(x) }")
+    compiled.compiled(model, tmp_path / "folder")
+    session = compiled.session_on("emulator", tmp_path / "folder")
+    for rows, launches in [(3, 2), (300, 3)]:  # Only a large mask needs a scan.
+        x = np.arange(rows * 100).reshape(rows, 100) % 7 == 0
+        with compiled.card() as card:
+            before = engines.counts()
+            models.assert_same(session.run(None, {"x": x}), [np.array(x.nonzero())])
+            assert (engines.counts(before).direct, card.overlapping) == (launches, launches - 1)
+
+
 @pytest.mark.parametrize(
     ("properties", "message"),
     [

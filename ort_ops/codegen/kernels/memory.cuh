@@ -22,8 +22,8 @@ DEVICE void prefetch(const void* address) {
 #endif
 }
 
-// In an engine, a kernel may start while the one before it runs. Until it has called this, it may touch only memory
-// that no launch writes. Every block must call it, or a later kernel could overtake an earlier one.
+// A kernel may start while the one before it runs. Until it has called this, it may touch only memory that no launch
+// writes. Every block must call it, or a later kernel could overtake an earlier one.
 DEVICE void await_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

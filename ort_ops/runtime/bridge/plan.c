@@ -65,7 +65,8 @@ static bool mail_comes(const volatile int64_t* mailbox) {
   return true;
 }
 
-static bool act(Call* call, const int64_t* instruction, const int64_t* registers, int64_t* result, int* slot) {
+// As on a tape, a kernel may overlap the one in front. `follows_kernel` says that this replay queued that one.
+static bool act(Call* call, const int64_t* instruction, const int64_t* registers, int64_t* result, int* slot, bool* follows_kernel) {
   Gpu* gpu = call->node->gpu;
   const int64_t literal = instruction[1], count = instruction[2];
   if (count > MAX_OPERANDS) return false;
@@ -83,10 +84,14 @@ static bool act(Call* call, const int64_t* instruction, const int64_t* registers
     }
     case CALL:
       if (literal == COPY && is_needless_copy(operands)) return true;
+      *follows_kernel = false;
       return is_taped(call) ? tape_launch(call, instruction, operands) : !bridge_call(gpu, literal, operands, count, call->stream);
-    case LAUNCH:
+    case LAUNCH: {
       if (operands[0] == 0 || operands[0] > INT32_MAX) return operands[0] == 0;
-      return is_taped(call) ? tape_launch(call, instruction, operands) : !launch_kernel(gpu, (void*)literal, operands, call->stream, false);
+      const bool overlaps = *follows_kernel;
+      *follows_kernel = true;
+      return is_taped(call) ? tape_launch(call, instruction, operands) : !launch_kernel(gpu, (void*)literal, operands, call->stream, overlaps);
+    }
   }
   return false;
 }
@@ -95,12 +100,12 @@ bool replay(const Plan* plan, Call* call, int* slot) {
   int64_t on_stack[STACK_REGISTERS];
   int64_t* registers = plan->registers <= STACK_REGISTERS ? on_stack : malloc(plan->registers * sizeof(int64_t));
   int64_t* result = registers;
-  bool fits = registers != NULL;
+  bool fits = registers != NULL, follows_kernel = false;
   for (const int64_t* at = plan->words; fits && at < plan->words + plan->length; at += 3 + at[2], ++result) {
     if (at[0] == CONSTANT) *result = at[1];
     else if (at[0] == WORD) *result = (fits = (size_t)at[1] < call->length) ? call->words[at[1]] : 0;
     else if (at[0] < OUTPUT) fits = compute(at[0], registers[at[3]], registers[at[2 + at[2]]], result);
-    else fits = act(call, at, registers, result, slot);
+    else fits = act(call, at, registers, result, slot, &follows_kernel);
   }
   if (!fits && is_taped(call)) rewind_tape(call);
   if (registers != on_stack) free(registers);
