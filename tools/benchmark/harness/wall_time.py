@@ -1,5 +1,6 @@
 """Timing by the host's clock."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -10,6 +11,7 @@ Call = Callable[[], object]
 
 RUNS_A_TURN = 10
 DROPPED_A_TURN = 2
+SUSTAINED_S = 1.5
 
 
 def elapsed_us(call: Call) -> float:
@@ -19,10 +21,21 @@ def elapsed_us(call: Call) -> float:
 
 
 def take_turns(calls: Mapping[str, Call], rounds: int) -> dict[str, float]:
-    """The median microseconds of each call. Taking turns spreads any drift of the machine over all of them."""
+    """The median microseconds of each call. Taking turns spreads any drift of the machine over all of them.
+
+    Each round has another order, since a card that has just drawn much power runs the next turn at a lower clock.
+    """
     settle(*calls.values())
     times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(rounds):
-        for name, call in calls.items():
+    for number in range(rounds):
+        for name, call in random.Random(number).sample(list(calls.items()), len(calls)):
             times[name] += [elapsed_us(call) for _ in range(RUNS_A_TURN)][DROPPED_A_TURN:]
     return {name: statistics.median(values) for name, values in times.items()}
+
+
+def sustained_us(call: Call) -> float:
+    """The median of the later half of a long series, by which time the card's clock has met its limit on power."""
+    times, end = [], time.perf_counter() + SUSTAINED_S
+    while time.perf_counter() < end:
+        times.append(elapsed_us(call))
+    return statistics.median(times[len(times) // 2 :])

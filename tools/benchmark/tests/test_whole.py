@@ -14,6 +14,7 @@ def row(slower):
         "ours": {"error": 1e-3 * slower**4, "compiles": slower - 1},
         "steady_us": {"stock": 300, "ours": 200 * slower, "general": 220 * slower**2, "compile_graph": 210}
         | dict.fromkeys(["folder", "ours_23"], 205 * slower**2),
+        "sustained_us": {"stock": 300, "ours": 200 * slower, "folder": 205 * slower**2, "compile_graph": 210},
         "peak_bytes": {"stock": 100, "ours": 105 * slower},
         "warmed_us": {"stock": 300, "ours": 190 * slower, "general": 220 * slower**2},
         "unseen_compiles": 0,
@@ -40,5 +41,5 @@ def test_each_target_gets_its_verdict(rows, verdict, tmp_path, monkeypatch, caps
         table(rows, report)
     report.finish()
 
-    assert capsys.readouterr().out.count(f"\n- {verdict}: ") == 12
+    assert capsys.readouterr().out.count(f"\n- {verdict}: ") == 14
     assert bool(report.failures) == (verdict == "MISSED")

@@ -68,6 +68,7 @@ def _run_together(rows: Sequence[dict], folder: Path, settings: Settings, report
         for model, is_ready in zip(models, workers.at_once(prepare, models), strict=True):
             steps = [
                 ("whole.worker:time_steady", settings.rounds),
+                ("whole.worker:time_sustained",),
                 ("whole.worker:time_unseen",),
                 ("whole.worker:check_unseen",),
                 ("whole.worker:time_warmed", settings.rounds),

@@ -50,17 +50,23 @@ def check_errors(rows: Sequence[Row], report: Report) -> None:
 
 
 def steady(rows: Sequence[Row], report: Report) -> None:
-    shown = [variant for variant in _TITLES if any(entry(row, "steady_us", variant) for row in rows)]
-    speedups = each_row(rows, lambda row: _over(row, "steady_us", "stock", "ours"))
-    leads = each_row(rows, lambda row: _over(row, "steady_us", "compile_graph", "ours"))
+    _speeds(rows, report, "steady_us", "in short turns", ["folder", "ours_23"])
+    _speeds(rows, report, "sustained_us", "under sustained load", ["folder"])
+
+
+def _speeds(rows: Sequence[Row], report: Report, key: str, how: str, equals: Sequence[str]) -> None:
+    """`equals` are the variants that should be as fast as the session."""
+    shown = [variant for variant in _TITLES if any(entry(row, key, variant) for row in rows)]
+    speedups = each_row(rows, lambda row: _over(row, key, "stock", "ours"))
+    leads = each_row(rows, lambda row: _over(row, key, "compile_graph", "ours"))
     mean = cell(geometric_mean(speedups.values()), ".2f")
     report.table(
-        f"Microseconds a run at one size. The speed-ups' geometric mean is {mean}.",
+        f"Microseconds a run at one size, {how}. The speed-ups' geometric mean is {mean}.",
         ["Model", *(_TITLES[variant] for variant in shown), "Speed-up", "Over the peer"],
         (
             [
                 row["name"],
-                *(cell(entry(row, "steady_us", variant), ",.0f") for variant in shown),
+                *(cell(entry(row, key, variant), ",.0f") for variant in shown),
                 cell(speedups[row["name"]], ".2f"),
                 cell(leads[row["name"]], ".2f"),
             ]
@@ -68,10 +74,10 @@ def steady(rows: Sequence[Row], report: Report) -> None:
         ),
     )
     shares = {name: ratio(lead, OVER_THE_PEER[name]) for name, lead in leads.items()}
-    report.at_least("speed over the peer's, over its target", shares, 1, ".2f")
-    for variant in ("folder", "ours_23"):
-        times = {row["name"]: _over(row, "steady_us", variant, "ours") for row in rows}
-        report.at_most(f"time of {_TITLES[variant]!r} over the session's", times, 1.05, ".2f")
+    report.at_least(f"speed over the peer's {how}, over its target", shares, 1, ".2f")
+    for variant in equals:
+        times = {row["name"]: _over(row, key, variant, "ours") for row in rows}
+        report.at_most(f"time of {_TITLES[variant]!r} over the session's, {how}", times, 1.05, ".2f")
 
 
 def fidelity(rows: Sequence[Row], report: Report) -> None:

@@ -22,11 +22,12 @@ import torch
 import ort_ops
 from ort_ops.cuda.compiler import compile_count
 from tools.benchmark.harness.sessions import DEVICE, DeviceRun, open_session, quiet_options, relative_error, settle
-from tools.benchmark.harness.wall_time import Call, elapsed_us, take_turns
+from tools.benchmark.harness.wall_time import Call, elapsed_us, sustained_us, take_turns
 from tools.benchmark.harness.workers import describe, own_caches
 from tools.benchmark.whole.architectures import CASES, Case
 
 _CHECKED_SIZES = 4
+_SUSTAINED = ("stock", "ours", "folder", "compile_graph")
 
 
 @dataclasses.dataclass
@@ -82,6 +83,10 @@ def ready(variant: str) -> dict[str, Any]:
 
 def time_steady(rounds: int) -> dict[str, Any]:
     return {"steady_us": take_turns(_model.runs, rounds)}
+
+
+def time_sustained() -> dict[str, Any]:
+    return {"sustained_us": {name: sustained_us(run) for name, run in _model.runs.items() if name in _SUSTAINED}}
 
 
 def time_unseen() -> dict[str, Any]:
