@@ -6,10 +6,13 @@ import pytest
 import ort_ops
 from ort_ops.codegen import kernel
 from ort_ops.cuda.cupy_arrays import cupy
+from ort_ops.indexmap.sizes import Routine
+from ort_ops.runtime.bridge.calls import BridgeRun
 
 
 def pytest_addoption(parser):
     parser.addoption("--share", nargs=2, type=int, default=(0, 1), metavar=("K", "N"), help="run every Nth test")
+    parser.addoption("--no-library-products", action="store_true", help="skip a test once it calls cuBLASLt")
 
 
 @pytest.hookimpl(trylast=True)
@@ -21,6 +24,19 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup():
     # The pool would hide an access just past an array.
     cupy().cuda.set_allocator(None)
+
+
+@pytest.fixture(autouse=True)
+def library_products(request, monkeypatch):
+    real = BridgeRun.call
+
+    def call(run, routine, words):
+        if routine is Routine.PRODUCT:
+            pytest.skip("it calls cuBLASLt")
+        real(run, routine, words)
+
+    if request.config.getoption("--no-library-products"):
+        monkeypatch.setattr(BridgeRun, "call", call)
 
 
 def test_memcheck():

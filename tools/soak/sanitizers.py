@@ -16,12 +16,7 @@ _REPORTS = {"memcheck": "Invalid __global__ read", "racecheck": "Race reported"}
 # cuBLAS's large matrix products fault under racecheck, even in a test with no kernel of ours.
 _GPU_TESTS = {
     "memcheck": ["tests"],
-    "racecheck": [
-        "tests/codegen",
-        "tests/ops",
-        "tests/test_arrays.py",
-        "--ignore=tests/codegen/test_library_products.py",
-    ],
+    "racecheck": ["tests/codegen", "tests/ops", "tests/test_arrays.py", "--no-library-products"],
 }
 _BRIDGE_TESTS = [
     "tests/runtime",
