@@ -287,6 +287,65 @@ def test_the_heuristics_are_asked_once_for_a_range_of_rows(counts):
     assert counts.heuristics - before == 2
 
 
+@pytest.mark.parametrize(
+    ("columns", "known", "rows", "timed", "lender"),
+    [
+        (144, [1024, 4096], 300, True, 1024),
+        (152, [256, 512], 300, True, 512),
+        (160, [256, 4096], 300, True, 256),
+        (168, [1024], 3, True, 1024),
+        (176, [128], 300, True, 320),
+        (184, [20], 21, True, 21),
+        (192, [1024], 300, False, 320),
+    ],
+)
+def test_which_range_a_new_one_takes_its_first_algorithm_from(counts, columns, known, rows, timed, lender):
+    for each in known:
+        run_rows(each, columns)
+
+    run_rows(rows, columns, timed=timed)
+
+    assert counts.last_rows == lender
+
+
+def test_a_loan_ends_once_the_thread_has_run_the_ranges_own_algorithm(counts):
+    run_rows(1024, 200)
+    run_rows(700, 200, timed=True)
+    assert counts.last_rows == 1024
+
+    time_anew(3, 208, timed=False)  # It waits for the thread.
+    run_rows(700, 200, timed=True)
+
+    assert counts.last_rows == counts.last_background_rows == 704
+
+
+def test_warming_borrows_nothing(counts):
+    run_rows(1024, 216)
+
+    time_anew(300, 216)
+
+    assert counts.last_rows == 320
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(12))
+def test_borrowed_algorithms_are_right_at_any_rows(seed):
+    rng = random.Random(seed)
+    dtype, inner, columns = [F16, BF16, F32][seed % 3], rng.choice([72, 769, 4096]), rng.choice([8, 251, 1024])
+    weight, bias = normal((columns, inner) if seed % 2 else (inner, columns), dtype), normal((columns,), dtype)
+
+    def case(rows):
+        x, residual = normal((rows, inner), dtype, 1), normal((rows, columns), dtype, 2)
+        return product_of(
+            lambda r: [x, transposed(r, weight, 1, 0) if seed % 2 else weight, bias, residual],
+            lambda r, *terms: [functools.reduce(r.Add, terms)],
+            timed=True,
+        )
+
+    for rows in [1100, 2, 33, 2047, 130, 7, 61, 500]:
+        assert check("cuda", *case(rows)) == "C"
+
+
 @pytest.mark.parametrize(("timed", "columns", "expected"), [(True, 112, 2), (False, 120, 0)])
 def test_warming_adopts_the_fastest_algorithm_where_timing_is_allowed(counts, timed, columns, expected):
     counts.slow_algorithms = 0b011

@@ -76,3 +76,17 @@ def test_warming_times_the_library_unless_runs_must_stay_the_same(specialise, ro
         assert_near_stock(session, model, **feeds)
 
     assert counts.last_algorithm == algorithm
+
+
+@pytest.mark.gpu
+def test_a_capture_may_be_the_first_to_use_an_algorithm():
+    """The first call of each size borrows one, and the second comes before the thread has loaded their own."""
+    text = "g (float[n, 256] x) => (y) { a = MatMul(x, w)  b = MatMul(a, v)  y = MatMul(b, u) }"
+    model = model_with_weights(text, np.float32, w=(256, 520), v=(520, 1032), u=(1032, 136))
+    session = engines.session_of(model, ["CUDAExecutionProvider"], specialise=True)
+
+    for rows in (4096, 300, 1500, 700, 150):
+        feeds = {"x": engines.noise(rows, 256)}
+        (wanted,) = models.plain_session(model).run(None, feeds)
+        for (got,) in [session.run(None, feeds) for _ in range(4)]:
+            np.testing.assert_allclose(got, wanted, atol=2e-3 * np.abs(wanted).max(), strict=True)

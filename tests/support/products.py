@@ -11,9 +11,10 @@ from tests.support.kernels import Region
 
 
 class _Counts(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_long)
-        for name in ["calls", "heuristics", "last_algorithm", "last_epilogue", "last_compute_type", "slow_algorithms"]
+    _fields_ = (
+        *((name, ctypes.c_long) for name in ["calls", "heuristics", "last_algorithm", "last_epilogue"]),
+        *((name, ctypes.c_long) for name in ["last_compute_type", "slow_algorithms"]),
+        *((name, ctypes.c_long) for name in ["last_rows", "last_background_rows"]),
     )
 
 

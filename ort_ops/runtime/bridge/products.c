@@ -1,4 +1,4 @@
-// Runs matrix products in cuBLASLt, and remembers an algorithm for each.
+// Runs matrix products in cuBLASLt.
 
 #include "products.h"
 
@@ -6,11 +6,7 @@
 #include <pthread.h>
 #include <string.h>
 
-#include "timing.h"
-
-enum { MOST_DEVICES = 64, SETS = 512, WAYS = 8, WIDEST_ALIGNMENT = 16 };
-// From this many rows on, one answer of the heuristics, which take 180 µs, serves an eighth of an octave.
-enum { FEWEST_SHARING_ROWS = 32, RANGES_AN_OCTAVE = 8 };
+enum { MOST_DEVICES = 64, WIDEST_ALIGNMENT = 16 };
 
 static struct {
 #define LT_DECLARE(name, parameters) int(*name) parameters;
@@ -19,16 +15,7 @@ static struct {
   void* _Atomic handle;
 } libraries[MOST_DEVICES];
 
-typedef struct {
-  Problem problem;
-  Algorithm algorithm;
-  uint64_t last_used, calls;
-  bool timed;
-} Choice;
-
-static Choice choices[SETS][WAYS];
-static uint64_t now;
-static pthread_mutex_t choosing = PTHREAD_MUTEX_INITIALIZER, opening = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t opening = PTHREAD_MUTEX_INITIALIZER;
 
 typedef __typeof__(libraries[0]) Library;
 
@@ -132,7 +119,7 @@ int suggest(const Problem* problem, Suggestion* suggestions, int* count) {
   return status ?: *count ? 0 : LT_NOT_SUPPORTED;
 }
 
-static bool suits(const Problem* problem, const Algorithm* algorithm) {
+bool suits(const Problem* problem, const Algorithm* algorithm) {
   Description d;
   Suggestion needs;
   const bool runs = !describe(&d, problem, WIDEST_ALIGNMENT) &&
@@ -150,67 +137,6 @@ int multiply(const Problem* problem, const Operands* operands, const Algorithm* 
                                          MATRIX(OUTPUT_MATRIX), algorithm, operands->workspace, problem->form.workspace_bytes, stream);
   discard(&d);
   return status;
-}
-
-// The problem's entry, or else the one that it may replace. The caller holds `choosing`.
-static Choice* place_of(const Problem* problem, bool* found) {
-  Choice *set = choices[hash_of(problem, sizeof(Problem)) % SETS], *oldest = set;
-  for (Choice* each = set; each < set + WAYS; ++each) {
-    if ((*found = !memcmp(&each->problem, problem, sizeof(Problem)))) return each;
-    if (each->last_used < oldest->last_used) oldest = each;
-  }
-  return oldest;
-}
-
-// Gives the problem's algorithm if it has one. Unless the choice is final, `offered` is taken for it.
-static bool recall(const Problem* problem, Algorithm* algorithm, const Algorithm* offered, bool final) {
-  bool found;
-  pthread_mutex_lock(&choosing);
-  Choice* choice = place_of(problem, &found);
-  if (offered && (final || !found)) *choice = (Choice){*problem, *offered, .timed = final}, found = true;
-  if (found) choice->last_used = ++now, *algorithm = choice->algorithm;
-  pthread_mutex_unlock(&choosing);
-  return found;
-}
-
-void adopt(const Problem* problem, const Algorithm* algorithm) {
-  recall(problem, &(Algorithm){0}, algorithm, true);
-  atomic_fetch_add(&routine_edition, 1);
-}
-
-// The problem with the most rows of its range. It is the same whichever came first, so that results are too.
-static Problem representative(const Problem* problem) {
-  Problem widest = *problem;
-  const int64_t rows = problem->form.rows;
-  widest.form.may_time = false;  // What a timing finds is right for one size only.
-  if (rows >= FEWEST_SHARING_ROWS && problem->form.batch == 1 && !problem->form.layouts[LEFT].transposed) {
-    const int64_t step = ((int64_t)1 << (63 - __builtin_clzll(rows))) / RANGES_AN_OCTAVE;
-    widest.form.rows = (rows + step - 1) / step * step;
-  }
-  return widest;
-}
-
-static int choose(const Problem* problem, Algorithm* algorithm) {
-  if (recall(problem, algorithm, NULL, false)) return 0;
-  const Problem widest = representative(problem);
-  const bool is_own = !memcmp(&widest, problem, sizeof widest);
-  Suggestion first;
-  if (is_own || choose(&widest, &first.algorithm) || (widest.form.rows != problem->form.rows && !suits(problem, &first.algorithm))) {
-    const int status = suggest(problem, &first, &(int){1});
-    if (status) return status;
-  }
-  recall(problem, algorithm, &first.algorithm, false);
-  return 0;
-}
-
-static void count_call(const Problem* problem, void* stream) {
-  bool found;
-  pthread_mutex_lock(&choosing);
-  Choice* choice = place_of(problem, &found);
-  if (found && !choice->timed && recurs(problem->gpu, ++choice->calls, stream)) {
-    choice->timed = queue_timing(problem, &choice->algorithm);
-  }
-  pthread_mutex_unlock(&choosing);
 }
 
 EXPORT void bridge_prepare_products(Gpu* gpu) {
@@ -249,7 +175,7 @@ int run_product(Gpu* gpu, const int64_t* words, size_t count, void* stream) {
     problem.alignments[matrix] = 1 << __builtin_ctzll(operands.matrices[matrix] | steps | WIDEST_ALIGNMENT);
   }
   Algorithm algorithm;
-  const int status = ensure_open(gpu) ?: choose(&problem, &algorithm) ?: multiply(&problem, &operands, &algorithm, stream);
-  if (!status && form->may_time) count_call(&problem, stream);
+  const int status = ensure_open(gpu) ?: choose_algorithm(&problem, stream, &algorithm) ?: multiply(&problem, &operands, &algorithm, stream);
+  if (!status && form->may_time) count_product(&problem, stream);
   return status;
 }

@@ -1,9 +1,10 @@
-// Matrix products through cuBLASLt: products.c runs them, and product_timing.c finds their fastest algorithms.
+// Matrix products through cuBLASLt. products.c runs them, product_choices.c remembers their algorithms, and
+// product_timing.c tries algorithms off the requests' path.
 
 #pragma once
 
 #include "cublaslt.h"
-#include "gpu.h"
+#include "timing.h"
 
 // output = alpha * left * right + beta * addend + bias, for each of a batch, and then maybe the tanh form of GELU.
 enum { LEFT, RIGHT, ADDEND, OUTPUT_MATRIX, MATRICES };
@@ -45,10 +46,17 @@ void stored_sizes(const Form* form, int matrix, int64_t* rows, int64_t* columns)
 // These return cuBLASLt's status. `suggest` gives up to `*count` algorithms, the most promising first.
 int suggest(const Problem* problem, Suggestion* suggestions, int* count);
 int multiply(const Problem* problem, const Operands* operands, const Algorithm* algorithm, void* stream);
+bool suits(const Problem* problem, const Algorithm* algorithm);
+
+// For a call on `stream`. Returns cuBLASLt's status. Calls that were made are counted, so that those which recur are timed.
+int choose_algorithm(const Problem* problem, void* stream, Algorithm* algorithm);
+void count_product(const Problem* problem, void* stream);
+void adopt(const Problem* problem, Algorithm algorithm);
 
 // Has a thread time the problem's algorithms, which calls `adopt` if one beats `current`. False if too many wait.
 bool queue_timing(const Problem* problem, const Algorithm* current);
-void adopt(const Problem* problem, const Algorithm* algorithm);
+// For a job of that thread: runs the algorithm once, on a few rows.
+void load_kernel(Bench* bench, const Problem* problem, const Algorithm* algorithm);
 
 // Starts the library and its heuristics, which the first product would otherwise wait 0.2 s for.
 EXPORT void bridge_prepare_products(Gpu* gpu);

@@ -64,6 +64,8 @@ void* bench_memory(Bench* bench, size_t size_bytes) {
   return bench->gpu->cuMemsetD8Async(bench->memory, FILL, size_bytes, bench->stream) ? NULL : bench->memory;
 }
 
+void* bench_stream(const Bench* bench) { return bench->stream; }
+
 // Holds the stream while a timing is queued, since the host takes longer to launch small work than the card to do it.
 // A CUDA graph would do too, but no other thread could synchronise the device during its capture.
 static void hold_stream(void* unused) { nanosleep(&(struct timespec){.tv_nsec = HOLD_NANOSECONDS}, NULL); }

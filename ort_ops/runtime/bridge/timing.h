@@ -27,6 +27,7 @@ bool time_later(const Gpu* gpu, void (*job)(Bench*, const void* item), const voi
 
 // For a job, once: device memory that lasts until it returns, and holds small floats. Null if that is too much to take.
 void* bench_memory(Bench* bench, size_t size_bytes);
+void* bench_stream(const Bench* bench);
 
 // For a job: the candidate that is clearly the fastest, or else 0. `queue` puts one of them, which does so many
 // `operations`, on a stream, and returns 0 if it could.

@@ -3,9 +3,10 @@
 #include <cmath>
 
 extern "C" {
-// For tests to read and set. An algorithm is its number among the heuristics' answers.
+// For tests to read and set. An algorithm is its number among the heuristics' answers, and the rows that they were for.
 struct {
   std::atomic_long calls, heuristics, last_algorithm, last_epilogue, last_compute_type, slow_algorithms;
+  std::atomic_long last_rows, last_background_rows;
 } emulator_products;
 }
 
@@ -17,7 +18,7 @@ enum { INVALID = 7, NOT_SUPPORTED = 15, ALGORITHMS = 3 };
 struct Operation { int32_t compute, transposed[2]; uint32_t epilogue; char* bias; };
 struct Layout { int type; int64_t rows, columns, leading; int32_t batch; int64_t stride; };
 struct Preference { uint64_t workspace; uint32_t reductions, alignments[4]; };
-struct Algorithm { uint64_t number, workspace, alignments[4], unused[2]; };
+struct Algorithm { uint64_t number, workspace, alignments[4], rows, unused; };
 struct Suggestion { Algorithm algorithm; size_t workspace; int status; float waves; int reserved[4]; };
 
 template <class T> int set(T& to, const void* from, size_t size) { return size == sizeof to ? memcpy(&to, from, size), 0 : INVALID; }
@@ -131,7 +132,7 @@ int cublasLtMatmulAlgoGetHeuristic(void* handle, Operation* operation, Layout* a
   ++emulator_products.heuristics;
   const uint32_t* each = preference->alignments;
   for (*count = 0; *count < std::min<int>(wanted, ALGORITHMS); ++*count) {
-    answers[*count] = {{(uint64_t)*count, preference->workspace, {each[0], each[1], each[2], each[3]}}, preference->workspace};
+    answers[*count] = {{(uint64_t)*count, preference->workspace, {each[0], each[1], each[2], each[3]}, (uint64_t)d->columns}, preference->workspace};
   }
   return 0;
 }
@@ -156,10 +157,14 @@ int cublasLtMatmul(void* handle, Operation* given, const float* alpha, char* at_
   const Algorithm chosen = *algorithm;
   const float scales[] = {*alpha, *beta};
   const Matrix all[] = {{at_a, *of_a, operation.transposed[0]}, {at_b, *of_b, operation.transposed[1]}, {at_c, *of_c}, {at_d, *of_d}};
-  ++emulator_products.calls;
-  emulator_products.last_algorithm = chosen.number;
-  emulator_products.last_epilogue = operation.epilogue;
-  emulator_products.last_compute_type = operation.compute;
+  if (is_background) {
+    emulator_products.last_background_rows = chosen.rows;
+  } else {
+    ++emulator_products.calls;
+    emulator_products.last_algorithm = chosen.number, emulator_products.last_rows = chosen.rows;
+    emulator_products.last_epilogue = operation.epilogue;
+    emulator_products.last_compute_type = operation.compute;
+  }
   return enqueue(stream, [=]() -> int {
     for (int n = 0; n < 4; ++n) {
       if (!in_bounds(all[n].address, all[n].end() - all[n].address)) return ILLEGAL_ADDRESS;

@@ -15,6 +15,8 @@ thread_local Graph* captured;
 thread_local size_t last_node;
 // What events read. Only the stand-ins for NVIDIA's libraries take any time.
 thread_local double milliseconds_spent;
+// The bridge's own thread, whose work comes at any time and so is not counted. It alone allocates in stream order.
+thread_local bool is_background;
 
 }  // namespace
 
@@ -33,7 +35,7 @@ int capturing;
 
 // Stand-ins for NVIDIA's libraries queue their work through this too.
 int enqueue(void* stream, const Work& work) {
-  if (!captured || stream != captured_stream) return ++emulator_counts.direct, work();
+  if (!captured || stream != captured_stream) return emulator_counts.direct += !is_background, work();
   captured->push_back(work);
   return 0;
 }
