@@ -29,7 +29,7 @@ from ort_ops.rewrite import api
 from ort_ops.runtime import native
 from ort_ops.session import ort_options, weights
 from ort_ops.session.request import Loadable, Request, Route
-from ort_ops.shapes.inputs import UNKNOWN_WEIGHT
+from ort_ops.session.supplied import SuppliedWeights
 from ort_ops.storage import damage, external_data, files, protos, raw_proto
 
 _BUILT_IN_DOMAINS = ("ai.onnx.ml", "ai.onnx.preview", "ai.onnx.training", "com.microsoft", "com.ms.")
@@ -162,16 +162,13 @@ class Rewriter:
         api.check_input_names(proto, settings.example_inputs)
         if settings.engine:
             settings = _with_overridden_sizes(settings, proto.graph, self.request.options)
-        feed_count, shared = len(proto.graph.input), self._shared_initializers(proto)
-        put_back = _make_inputs(proto.graph, {*unknown, *shared})
-        own_readers: set[ir.Node] = set()
+        with _refusing():
+            supplied_weights = SuppliedWeights(proto, self.request.options, unknown)
         was_rewritten = bool(files.our_domains(proto))
 
         def load() -> ir.Model:
             model = files.to_ir(proto, origin)
-            for value in model.graph.inputs[feed_count : len(proto.graph.input)]:
-                value.meta[UNKNOWN_WEIGHT] = True
-                own_readers.update(value.consumers())
+            supplied_weights.mark(model)
             if was_rewritten:
                 extensions.to_native(model)
                 inlining.inline_bodies(model, self._runs_as_body)
@@ -182,34 +179,17 @@ class Rewriter:
         plans = prepare(outcome)
         changed = was_rewritten or outcome.report.changed or bool(plans.operators())
         transient = _transient_weights(outcome) if settings.engine else set()
-        unfoldable = shared & _newly_folded(outcome, own_readers)
+        unfoldable = supplied_weights.newly_folded(outcome.model, outcome.facts)
         with _refusing(), damage.refusing(proto):
             if self.route.target == "standard" and changed:
                 write_out_in_standard_nodes(outcome.model)
                 outcome.report.notes.append("Our nodes run as standard ONNX, for these providers.")
             stored = files.to_proto(outcome.model, portable=not settings.engine) if changed else proto
-        return _Rewritten(put_back(stored, unfoldable), outcome.report, changed, plans, transient)
+        return _Rewritten(supplied_weights.put_back(stored, unfoldable), outcome.report, changed, plans, transient)
 
     def _runs_as_body(self, node: ir.Node) -> bool:
         """Off the GPU, stock's kernels beat a region's NumPy twin."""
         return self.route.target != "native" or (not self.route.on_cuda and migration.is_region(node))
-
-    def _shared_initializers(self, proto: onnx.ModelProto) -> set[str]:
-        """ONNX Runtime puts the values of `add_initializer` in place last, by name."""
-        if self.request.options is None:
-            return set()
-        names, others = {tensor.name for tensor in proto.graph.initializer}, set()
-        for holder in protos.graphs_and_nodes(proto):
-            if isinstance(holder, onnx.GraphProto):
-                others |= {tensor.values.name for tensor in holder.sparse_initializer}
-                others |= {tensor.name for tensor in holder.initializer if holder is not proto.graph}
-            elif holder.op_type == "Constant":
-                others.update(holder.output)
-        shared = ort_options.shared_initializers(self.request.options, names | others)
-        if stranded := sorted(shared & others):
-            message = f"add_initializer gives {stranded[0]!r}, which is not a dense initializer of the main graph."
-            raise Refused(InvalidModel(f"{message} Move it there."))
-        return shared
 
     def _prepare_plans(self, outcome: pipeline.State) -> preparation.Prepared:
         """Starts on the general plans of our nodes, and puts back the nodes of the regions that have `failed`."""
@@ -289,40 +269,6 @@ def _loadable(
 ) -> Loadable:
     hint = next((note for note in rewritten.report.notes if lowering.REPAIR_HINT in note), None)
     return Loadable(model, options, rewritten.report, rewritten.plans, tied, hint=hint)
-
-
-def _newly_folded(outcome: State, own_readers: Set[ir.Node]) -> set[str]:
-    """The unknown weights that a pass prepares by stock nodes. ORT would fold those from the values in the file."""
-    return {
-        str(value.name)
-        for value in outcome.model.graph.inputs
-        if value.meta.get(UNKNOWN_WEIGHT)
-        for reader in value.consumers()
-        if reader not in own_readers and reader.domain != ops.DOMAIN
-        if all(outcome.facts[result].fixed for result in reader.outputs)
-    }
-
-
-def _make_inputs(graph: onnx.GraphProto, names: Set[str]) -> Callable[[onnx.ModelProto, Set[str]], onnx.ModelProto]:
-    """Turns those initializers into inputs, which no pass reads, renames or drops.
-
-    Returns the way back. The names given to that stay inputs too, so that ONNX Runtime folds nothing from them.
-    """
-    places = [place for place, tensor in enumerate(graph.initializer) if tensor.name in names]
-    tensors = [graph.initializer.pop(place) for place in reversed(places)]
-    count, inputs = len(graph.input), {value.name for value in graph.input}
-    for tensor in tensors:
-        if tensor.name not in inputs:
-            graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
-
-    def put_back(rewritten: onnx.ModelProto, unfoldable: Set[str]) -> onnx.ModelProto:
-        staying = [value for value in rewritten.graph.input[count:] if value.name in unfoldable]
-        del rewritten.graph.input[count:]
-        rewritten.graph.input.extend(staying)
-        rewritten.graph.initializer.extend(tensors)
-        return rewritten
-
-    return put_back
 
 
 def _has_foreign_nodes(proto: onnx.ModelProto) -> bool:

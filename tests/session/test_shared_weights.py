@@ -19,17 +19,36 @@ READERS = {
     "transposed": ("y = ConvTranspose(x, w)", {"w": (16, 16, 3)}),
     "channel scale": ("c = Conv(x, k)  y = Mul(c, w)", {"k": (16, 16, 1), "w": (16, 1)}),
     "layer norm": ("y = LayerNormalization(x, w)", {"w": (32,)}),
+    "cut to a fixed size": (
+        """zero = Constant<value = int64[1] {0}>()  one = Constant<value = int64[1] {1}>()
+        s = Shape(x)  l = Gather(s, one)  p = Slice(w, zero, l)  r = Relu(x)  y = Add(r, p)""",
+        {"w": (64, 32)},
+    ),
+    "beside folded arithmetic": (
+        "a = Mul(d, d)  k = Concat<axis = 0>(w, a)  y = MatMul(x, k)",
+        {"w": (16, 32), "d": (16, 32)},
+    ),
     "product": ("y = MatMul(x, w)", {"w": (32, 32)}),
 }
 
 
-@pytest.mark.parametrize("name", READERS)
-def test_the_supplied_value_is_the_one_read(name):
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        *((name, "current") for name in READERS),
+        *((name, form) for name in ("channel scale", "cut to a fixed size") for form in ("IR 3", "IR 3, listed")),
+    ],
+)
+def test_the_supplied_value_is_the_one_read(name, form):
     nodes, shapes = READERS[name]
     model = model_with_weights(f"g (float16[n, 16, 32] x) => (y) {{ {nodes} }}", np.float16, **shapes)
     feeds = {"x": normal((2, 16, 32))}
     (wanted,) = models.plain_session(model, optimise=False).run(None, feeds)
 
+    if form != "current":
+        model.ir_version = 3
+    for each in model.graph.initializer if form == "IR 3, listed" else ():
+        model.graph.input.append(onnx.helper.make_tensor_value_info(each.name, each.data_type, each.dims))
     (tensor,) = (each for each in model.graph.initializer if each.name == "w")
     array = onnx.numpy_helper.to_array(tensor).copy()
     tensor.CopyFrom(onnx.numpy_helper.from_array(-array, "w"))
@@ -39,5 +58,6 @@ def test_the_supplied_value_is_the_one_read(name):
         for _ in range(2):
             session = engines.session_of(model, providers, options)
             assert [each.name for each in session.get_inputs()] == ["x"]
+            assert {each.name for each in session.get_overridable_initializers()} <= {"w"}
             (got,) = session.run(None, feeds)
             np.testing.assert_allclose(got, wanted, atol=4e-3 * abs(wanted).max(), strict=True)
