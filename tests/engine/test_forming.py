@@ -14,6 +14,11 @@ def stock_types(session):
     return sorted(op_type for _, op_type in session.report.stock_nodes)
 
 
+def test_the_report_lists_the_stock_nodes_of_a_model_without_engines(providers):
+    session = session_of(model_of("g (double[n, n] x) => (y) { y = MatMul(x, x) }"), providers)
+    assert (session.report.engines, stock_types(session)) == ([], ["MatMul"])
+
+
 def test_a_model_that_we_cover_is_one_node_at_any_size(providers):
     session = session_of(model := model_of(CHAIN), providers)
     assert len(session.report.engines) == 1 and not session.report.stock_nodes

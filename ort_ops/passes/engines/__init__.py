@@ -23,6 +23,8 @@ def form(state: State, *, apart: bool = False, with_bodies: bool = False) -> Non
     """The facts must be fresh, and are stale afterwards. With `apart` each stage stays a node, as a profile needs."""
     model, facts = state.model, state.facts
     if not any(node.domain == ops.DOMAIN for node in editing.all_nodes(model.graph)):
+        for graph in reversed(editing.all_graphs(model.graph)):
+            _report_stock_nodes(state, graph)
         return
     if facts.believes_scalars and any(facts.rank(value) == 0 for value in model.graph.inputs):
         facts.believes_scalars = False
@@ -101,8 +103,7 @@ def _replace(
     editing.remove_if_unused(dict.fromkeys(operands))
     if made:
         graph.sort()
-    stock = [node for node in graph if node.domain != ops.DOMAIN and operator(node) != "Constant"]
-    state.report.stock_nodes += [(editing.label(n), n.op_type) for n in stock if not _is_folded(state, n)]
+    _report_stock_nodes(state, graph)
     return [
         Engine(str(node.name), tuple((editing.label(member.node), member.op.op_type) for member in stretch))
         for (node, _), stretch in zip(made, found, strict=True)
@@ -119,8 +120,11 @@ def _may_copy_early(state: State, inner: ir.Graph) -> bool:
     return reads_device and not any(node.domain == ops.DOMAIN for node in inner)
 
 
-def _is_folded(state: State, node: ir.Node) -> bool:
-    return all(state.facts[value].fixed for value in node.outputs)
+def _report_stock_nodes(state: State, graph: ir.Graph) -> None:
+    """Those that depend on the inputs."""
+    stock = [node for node in graph if node.domain != ops.DOMAIN and operator(node) != "Constant"]
+    running = [node for node in stock if not all(state.facts[value].fixed for value in node.outputs)]
+    state.report.stock_nodes += [(editing.label(node), node.op_type) for node in running]
 
 
 def _engine_node(
