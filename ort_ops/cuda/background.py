@@ -70,6 +70,8 @@ def _answers(order: str) -> Iterator[bytes]:
     # The last entry serves a package that was found in a working folder which has changed since.
     path = os.pathsep.join(map(os.path.abspath, [*sys.path, os.path.join(release.stamp()[0], "../..")]))
     with _lock:  # A fork waits for it, or its child would hold the worker's end of the pipes open.
+        if _exiting:  # `_stop` has killed the others, and would wait for this one.
+            return
         worker = subprocess.Popen(
             [sys.executable, "-P", "-m", "ort_ops.cuda.worker"],
             stdin=subprocess.PIPE,
@@ -78,13 +80,12 @@ def _answers(order: str) -> Iterator[bytes]:
             env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
             start_new_session=True,  # Ctrl-C is for the caller to handle.
         )
+        _workers.add(worker)
     with worker:
         assert worker.stdin is not None and worker.stdout is not None
-        _workers.add(worker)
         complaint = b""
         try:
-            if not _exiting:
-                worker.stdin.write(order.encode() + b"\n")
+            worker.stdin.write(order.encode() + b"\n")
             worker.stdin.close()
             for line in worker.stdout:
                 if line.startswith(b"[["):
@@ -163,7 +164,8 @@ def wait() -> None:
 def _stop() -> None:
     """The thread must not be loading a kernel while the driver shuts down."""
     global _exiting
-    _exiting = True
+    with _lock:
+        _exiting = True
     for worker in list(_workers):
         worker.kill()
     if _service is not None:

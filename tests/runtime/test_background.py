@@ -293,3 +293,30 @@ with emulated.providers_of(machine := {machine!r}) as providers:
     assert done.returncode == 0 and "Traceback" not in done.stderr and "general plan" not in done.stderr, done.stderr
     with pytest.raises(ProcessLookupError):
         os.kill(int(done.stdout), 0)
+
+
+def test_a_process_that_ends_just_after_asking_starts_no_worker(machine):
+    """It would have to wait for the worker's imports."""
+    script = f"""
+import time
+from ort_ops.cuda import background
+from tests.runtime.test_background import TEXT, emulated, run
+answer, start = background._Service._answer, background.subprocess.Popen
+
+def answer_at_the_exit(service, askers):
+    while not background._exiting:
+        time.sleep(0.001)
+    time.sleep(0.1)
+    background.subprocess.Popen = lambda *given, **named: print("started") or start(*given, **named)
+    answer(service, askers)
+    print(len(askers), "asked")
+
+background._Service._answer = answer_at_the_exit
+with emulated.providers_of({machine!r}) as providers:
+    session = emulated.session_of(TEXT, providers)
+    run(session, 5, 64), run(session, 5, 64)
+    time.sleep(0.2)
+"""
+    command = [sys.executable, "-c", script]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout) == (0, "1 asked\n"), done.stderr
