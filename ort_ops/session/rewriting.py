@@ -168,10 +168,10 @@ class Rewriter:
 
         def load() -> ir.Model:
             model = files.to_ir(proto, origin)
-            supplied_weights.mark(model)
             if was_rewritten:
                 extensions.to_native(model)
                 inlining.inline_bodies(model, self._runs_as_body)
+            supplied_weights.mark(model)
             return model
 
         with _refusing(), damage.refusing(proto):
@@ -179,7 +179,8 @@ class Rewriter:
         plans = prepare(outcome)
         changed = was_rewritten or outcome.report.changed or bool(plans.operators())
         transient = _transient_weights(outcome) if settings.engine else set()
-        unfoldable = supplied_weights.newly_folded(outcome.model, outcome.facts)
+        is_simplified = outcome.goal is Goal.SPEED or bool(outcome.report.sizes)
+        unfoldable = supplied_weights.newly_exposed(outcome.model, is_simplified)
         with _refusing(), damage.refusing(proto):
             if self.route.target == "standard" and changed:
                 write_out_in_standard_nodes(outcome.model)

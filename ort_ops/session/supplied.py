@@ -9,7 +9,6 @@ import onnxruntime
 from ort_ops import ops
 from ort_ops.errors import InvalidModel
 from ort_ops.session import ort_options
-from ort_ops.shapes import Facts
 from ort_ops.shapes.inputs import UNKNOWN_WEIGHT
 from ort_ops.storage import protos
 from ort_ops.symbolic.site import operator
@@ -36,6 +35,7 @@ class SuppliedWeights:
             if tensor.name not in inputs:
                 graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
         self._added = slice(first, len(graph.input))
+        self._own_readers: set[ir.Node] = set()
         self._folded_by_stock: set[ir.Node] = set()
 
     def mark(self, model: ir.Model) -> None:
@@ -43,18 +43,20 @@ class SuppliedWeights:
         weights = model.graph.inputs[self._added]
         for value in weights:
             value.meta[UNKNOWN_WEIGHT] = True
-        readers = {reader for value in weights for reader in value.consumers()}
+        readers = self._own_readers = {reader for value in weights for reader in value.consumers()}
         self._folded_by_stock = {reader for reader in readers if all(map(_is_stored, filter(None, reader.inputs)))}
 
-    def newly_folded(self, model: ir.Model, facts: Facts) -> set[str]:
-        """The shared weights that ONNX Runtime could fold from now, and perhaps not in the original."""
+    def newly_exposed(self, model: ir.Model, is_simplified: bool) -> set[str]:
+        """The shared weights that ONNX Runtime might fold or fuse in the rewritten model, and not in the original.
+
+        Simplifying can make the other operands of the model's own readers constant, or those of their neighbours.
+        """
+        harmless = self._folded_by_stock if is_simplified else self._own_readers
         return self._shared & {
             str(value.name)
             for value in model.graph.inputs
             if value.meta.get(UNKNOWN_WEIGHT)
-            for reader in value.consumers()
-            if reader not in self._folded_by_stock and reader.domain != ops.DOMAIN
-            if all(facts[result].fixed for result in reader.outputs)
+            if any(reader.domain != ops.DOMAIN for reader in set(value.consumers()) - harmless)
         }
 
     def put_back(self, rewritten: onnx.ModelProto, unfoldable: Set[str]) -> onnx.ModelProto:

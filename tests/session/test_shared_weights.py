@@ -28,6 +28,10 @@ READERS = {
         "a = Mul(d, d)  k = Concat<axis = 0>(w, a)  y = MatMul(x, k)",
         {"w": (16, 32), "d": (16, 32)},
     ),
+    "stock convolution": (
+        "r = MatMul(x, u)  c = Conv<group = 8>(r, w)  a = Mul(d, d)  y = Mul(c, a)",
+        {"w": (16, 2, 1), "d": (16, 1), "u": (32, 32)},
+    ),
     "product": ("y = MatMul(x, w)", {"w": (32, 32)}),
 }
 
@@ -54,6 +58,8 @@ def test_the_supplied_value_is_the_one_read(name, form):
     tensor.CopyFrom(onnx.numpy_helper.from_array(-array, "w"))
     options, value = models.quiet_options(), onnxruntime.OrtValue.ortvalue_from_numpy(array)
     options.add_initializer("w", value)
+    # Beyond this level the CPU provider, which stands in for CUDA, reads a convolution's weight from the file anyway.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     with providers_of("emulator") as providers:
         for _ in range(2):
             session = engines.session_of(model, providers, options)

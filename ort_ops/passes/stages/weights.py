@@ -11,6 +11,7 @@ from ort_ops.ops.fused import HOST_SLOTS
 from ort_ops.passes import constants, cost
 from ort_ops.passes.state import State
 from ort_ops.shapes import Facts
+from ort_ops.shapes.inputs import UNKNOWN_WEIGHT
 from ort_ops.symbolic.site import operator
 
 # In float32 and rounded once, these give what stock's 16-bit kernels give, but for the last place.
@@ -27,6 +28,8 @@ _MOST_MULTIPLICATIONS = 1 << 30
 def fold_narrow_arithmetic(state: State, leave: Container[ir.Node]) -> bool:
     """Puts 16-bit steps on constants, such as a weight norm, between Casts, since ONNX Runtime folds only float32."""
     model, facts = state.model, state.facts
+    if any(value.meta.get(UNKNOWN_WEIGHT) for value in model.graph.inputs):
+        return False  # Steps on a supplied weight may run each time, and are then better off in an engine.
 
     def foldable(nodes: list[ir.Node]) -> list[ir.Node]:
         folded = constants.folded(model, facts, set(nodes)) if nodes else set()
