@@ -14,7 +14,7 @@ class _Counts(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_long) for name in ["calls", "heuristics", "last_algorithm", "last_epilogue"]),
         *((name, ctypes.c_long) for name in ["last_compute_type", "slow_algorithms"]),
-        *((name, ctypes.c_long) for name in ["last_rows", "last_background_rows"]),
+        *((name, ctypes.c_long) for name in ["last_rows", "last_background_rows", "rigid_rows"]),
     )
 
 

@@ -6,7 +6,7 @@ extern "C" {
 // For tests to read and set. An algorithm is its number among the heuristics' answers, and the rows that they were for.
 struct {
   std::atomic_long calls, heuristics, last_algorithm, last_epilogue, last_compute_type, slow_algorithms;
-  std::atomic_long last_rows, last_background_rows;
+  std::atomic_long last_rows, last_background_rows, rigid_rows;  // An algorithm for `rigid_rows` takes no others.
 } emulator_products;
 }
 
@@ -129,7 +129,7 @@ int cublasLtMatmulAlgoGetHeuristic(void* handle, Operation* operation, Layout* a
                                    Preference* preference, int wanted, Suggestion* answers, int* count) {
   const Layout* all[] = {a, b, c, d};
   if (!handle || wanted < 1 || !fits(*operation, all) || preference->reductions != 2) return INVALID;
-  ++emulator_products.heuristics;
+  emulator_products.heuristics += !is_background;
   const uint32_t* each = preference->alignments;
   for (*count = 0; *count < std::min<int>(wanted, ALGORITHMS); ++*count) {
     answers[*count] = {{(uint64_t)*count, preference->workspace, {each[0], each[1], each[2], each[3]}, (uint64_t)d->columns}, preference->workspace};
@@ -144,6 +144,7 @@ int cublasLtMatmulAlgoCheck(void* handle, Operation* operation, Layout* a, Layou
   for (int n = 0; n < 4; ++n) {
     if ((all[n]->leading | all[n]->stride) * bytes(*a) % algorithm->alignments[n]) return NOT_SUPPORTED;
   }
+  if ((long)algorithm->rows == emulator_products.rigid_rows && d->columns != emulator_products.rigid_rows) return NOT_SUPPORTED;
   return needs->workspace = algorithm->workspace, 0;
 }
 

@@ -232,7 +232,7 @@ int cuModuleGetFunction(void*** function, char* module, const char* name) {
 int cuMemHostAlloc(void** address, size_t size, unsigned) { return !(*address = calloc(size, 1)); }
 int cuMemAlloc_v2(void** address, size_t size) { return posix_memalign(address, 256, size); }
 int cuMemFree_v2(void* address) { return free(address), SUCCESS; }
-int cuMemAllocAsync(void** address, size_t size, void*) { return is_background = true, cuMemAlloc_v2(address, size); }
+int cuMemAllocAsync(void** address, size_t size, void*) { return cuMemAlloc_v2(address, size); }
 int cuMemFreeAsync(void* address, void*) { return cuMemFree_v2(address); }
 int cuMemcpyAsync(void* to, void* from, size_t size, void* stream) { return enqueue(stream, [=] { return memcpy(to, from, size), 0; }); }
 int cuMemsetD8Async(void* to, unsigned char byte, size_t size, void* stream) { return enqueue(stream, [=] { return memset(to, byte, size), 0; }); }

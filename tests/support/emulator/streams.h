@@ -15,7 +15,7 @@ thread_local Graph* captured;
 thread_local size_t last_node;
 // What events read. Only the stand-ins for NVIDIA's libraries take any time.
 thread_local double milliseconds_spent;
-// The bridge's own thread, whose work comes at any time and so is not counted. It alone allocates in stream order.
+// The bridge's own thread, whose work comes at any time and so is not counted. It alone makes blocking events.
 thread_local bool is_background;
 
 }  // namespace
@@ -81,7 +81,7 @@ int cuGraphLaunch(Graph* graph, void*) {
 
 int cuLaunchHostFunc(void* stream, void (*function)(void*), void* item) { return enqueue(stream, [=] { return function(item), 0; }); }
 
-int cuEventCreate(Event** event, unsigned) { return *event = new Event, 0; }
+int cuEventCreate(Event** event, unsigned flags) { return is_background |= flags & 1, *event = new Event, 0; }
 int cuEventDestroy_v2(Event* event) { return delete event, 0; }
 int cuEventRecord(Event* event, void* stream) {
   const Work work = [=] { return *event = milliseconds_spent, 0; };
