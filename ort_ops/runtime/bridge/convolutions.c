@@ -7,7 +7,7 @@
 
 #include "timing.h"
 
-enum { SETS = 128, WAYS = 8, RIVALS = 10, BUFFER_ALIGNMENT = 256 };
+enum { SETS = 128, RIVALS = 10, BUFFER_ALIGNMENT = 256 };
 // One answer of the heuristics serves the sizes within a half of an octave.
 enum { RANGES_AN_OCTAVE = 2 };
 
@@ -23,19 +23,7 @@ typedef struct {
   bool timed;
 } Choice;
 
-static Choice choices[SETS][WAYS];
-static uint64_t now;
-static pthread_mutex_t choosing = PTHREAD_MUTEX_INITIALIZER;
-
-// The problem's entry, or else the one that it may replace. The caller holds `choosing`.
-static Choice* place_of(const Problem* problem, bool* found) {
-  Choice *set = choices[hash_of(problem, sizeof(Problem)) % SETS], *oldest = set;
-  for (Choice* each = set; each < set + WAYS; ++each) {
-    if ((*found = !memcmp(&each->problem, problem, sizeof(Problem)))) return each;
-    if (each->last_used < oldest->last_used) oldest = each;
-  }
-  return oldest;
-}
+#include "choice_table.h"
 
 // Holds the problem's plan for the caller, if it has one. `offered` is taken over, and replaces one if it is `final`.
 static DnnPlan* recall(const Problem* problem, DnnPlan* offered, bool final) {

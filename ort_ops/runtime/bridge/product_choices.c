@@ -9,7 +9,7 @@
 #include "products.h"
 #include "timing.h"
 
-enum { SETS = 512, WAYS = 8 };
+enum { SETS = 512 };
 // From this many rows on, one answer of the heuristics, which take 180 µs, serves an eighth of an octave.
 enum { FEWEST_SHARING_ROWS = 32, RANGES_AN_OCTAVE = 8, MOST_LENDING_ROWS = 1 << 24 };
 
@@ -24,19 +24,7 @@ typedef struct {
   bool timed;
 } Choice;
 
-static Choice choices[SETS][WAYS];
-static uint64_t now;
-static pthread_mutex_t choosing = PTHREAD_MUTEX_INITIALIZER;
-
-// The problem's entry, or else the one that it may replace. The caller holds `choosing`.
-static Choice* place_of(const Problem* problem, bool* found) {
-  Choice *set = choices[hash_of(problem, sizeof(Problem)) % SETS], *oldest = set;
-  for (Choice* each = set; each < set + WAYS; ++each) {
-    if ((*found = !memcmp(&each->problem, problem, sizeof(Problem)))) return each;
-    if (each->last_used < oldest->last_used) oldest = each;
-  }
-  return oldest;
-}
+#include "choice_table.h"
 
 // Offers `algorithm`, unless its `origin` is NONE. Leaves the problem's algorithm there, and returns the origin of that.
 static Origin exchange(const Problem* problem, Algorithm* algorithm, Origin origin) {

@@ -8,16 +8,6 @@ enum { MOST_CANDIDATES = 16 };
 
 typedef struct Bench Bench;
 
-// For the tables in which the routines keep their choices. The size is a multiple of 8.
-static inline uint32_t hash_of(const void* problem, size_t size_bytes) {
-  uint64_t word, hash = 0;
-  for (size_t at = 0; at < size_bytes; at += sizeof word) {
-    __builtin_memcpy(&word, (const char*)problem + at, sizeof word);
-    hash = (hash ^ hash >> 32 ^ word) * 0x9e3779b97f4a7c15;
-  }
-  return hash >> 32;
-}
-
 // Whether a call that has been made so many times, now on `stream`, is worth timing.
 bool recurs(const Gpu* gpu, uint64_t calls, void* stream);
 
