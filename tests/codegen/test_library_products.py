@@ -319,14 +319,11 @@ def test_a_loan_ends_once_the_thread_has_run_the_ranges_own_algorithm(counts):
     assert counts.last_rows == counts.last_background_rows == 704
 
 
-def test_an_algorithm_that_the_library_refuses_is_not_borrowed(counts):
+def test_an_algorithm_that_the_library_refuses_is_not_borrowed(counts, monkeypatch):
     run_rows(512, 224), run_rows(1024, 224)
+    monkeypatch.setattr(counts, "rigid_rows", 512)
 
-    counts.rigid_rows = 512
-    try:
-        run_rows(300, 224, timed=True)
-    finally:
-        counts.rigid_rows = 0
+    run_rows(300, 224, timed=True)
 
     assert counts.last_rows == 1024
 
@@ -335,13 +332,9 @@ def test_a_capture_borrows_nothing(counts, monkeypatch):
     run_rows(1024, 232)
     start = emulator.Run.__init__
     monkeypatch.setattr(emulator.Run, "__init__", lambda run: start(run) or setattr(run, "stream", 1))
-    capturing = ctypes.c_int.in_dll(emulator.gpu().library, "capturing")
+    monkeypatch.setattr(ctypes.c_int.in_dll(emulator.gpu().library, "capturing"), "value", 1)
 
-    capturing.value = 1
-    try:
-        run_rows(300, 232, timed=True)
-    finally:
-        capturing.value = 0
+    run_rows(300, 232, timed=True)
 
     assert counts.last_rows == 320
 

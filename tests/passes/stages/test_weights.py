@@ -15,9 +15,9 @@ from ort_ops.passes.wishes import Wishes
 from ort_ops.storage import files
 from tests.support import engines, models
 from tests.support.emulated import providers_of
+from tests.support.kernels import on_kernels
 from tests.support.products import library_counts, model_with_weights, normal
 
-MACHINES = ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
 SHAPES = {"w": (32, 32), "v": (32, 32), "down": (32, 8), "up": (8, 32), "gain": (1, 32)}
 WEIGHT_NORM = "a = Constant<value = int64[1] {0}>()  l = ReduceL2(w, a)  d = Div(w, l)  k = Mul(d, gain)"
 LOW_RANK = "p = MatMul(down, up)  k = Add(w, p)"
@@ -48,7 +48,7 @@ def assert_runs_like_stock(session, model):
     np.testing.assert_allclose(got, wanted, atol=4e-3 * abs(wanted).max(), strict=True)
 
 
-@pytest.mark.parametrize("machine", MACHINES)
+@on_kernels
 @pytest.mark.parametrize("making_k", [WEIGHT_NORM, LOW_RANK, PERCEPTRON], ids=["norm", "low rank", "perceptron"])
 def test_float16_arithmetic_on_weights_leaves_only_the_products_of_the_input(making_k, machine):
     model = model_of(making_k)
