@@ -23,7 +23,7 @@ def elapsed_us(call: Call) -> float:
 def take_turns(calls: Mapping[str, Call], rounds: int) -> dict[str, float]:
     """The median microseconds of each call. Taking turns spreads any drift of the machine over all of them.
 
-    Each round has another order, since a card that has just drawn much power runs the next turn at a lower clock.
+    Each round has another order, since heavy work can slow the turn after it by several per cent.
     """
     settle(*calls.values())
     times: dict[str, list[float]] = {name: [] for name in calls}
@@ -34,7 +34,7 @@ def take_turns(calls: Mapping[str, Call], rounds: int) -> dict[str, float]:
 
 
 def sustained_us(call: Call) -> float:
-    """The median of the later half of a long series, by which time the card's clock has met its limit on power."""
+    """The median of the later half of a long series. Heavy work is slower then than in a short turn."""
     times, end = [], time.perf_counter() + SUSTAINED_S
     while time.perf_counter() < end:
         times.append(elapsed_us(call))
