@@ -1,5 +1,9 @@
 """The turn-taking method, on a clock that the test moves."""
 
+from collections import Counter
+from functools import partial
+from itertools import pairwise, permutations
+
 import pytest
 
 from ort_ops.cli.bench import timing
@@ -25,6 +29,14 @@ def test_sessions_take_turns_and_cold_runs_are_dropped():
 
     assert samples == {"a": pytest.approx([2] * 32), "b": pytest.approx([1] * 32)}
     assert (rounds, order) == (4, ("a" * 10 + "b" * 10) * 4)
+
+
+def test_each_of_three_sessions_follows_both_others_equally_often():
+    order = []
+    timing.take_turns({name: partial(order.append, name) for name in "abc"}, 5, 60, lambda done, total: None)
+
+    turns = order[:: timing.RUNS_A_TURN][:13]
+    assert Counter(pairwise(turns)) == dict.fromkeys(permutations("abc", 2), 2)
 
 
 def test_a_spent_budget_ends_after_three_rounds():

@@ -1,6 +1,7 @@
 """Times sessions against each other. They take turns, so that drift in clocks and load falls on all alike."""
 
 import dataclasses
+import itertools
 import time
 from collections.abc import Callable, Iterable, Mapping
 
@@ -30,13 +31,19 @@ def take_turns(
     progress: Callable[[int, int], None],
     clock: Callable[[], float] = time.perf_counter,
 ) -> tuple[Samples, int]:
-    """The times of each of `runs`, and the rounds done: fewer than asked if the budget ran out."""
+    """The times of each of `runs`, and the rounds done: fewer than asked if the budget ran out.
+
+    Every other round reverses all but the first turn, since heavy work can slow the turn after it by several per cent.
+    Of three sessions, each then follows both others equally often.
+    """
+    first, *others = runs
+    orders = itertools.cycle([[first, *others], [first, *reversed(others)]])
     samples: Samples = {name: [] for name in runs}
     deadline = clock() + budget_s
     done = 0
     while done < rounds and (done < MIN_ROUNDS or clock() < deadline):
-        for name, run in runs.items():
-            samples[name] += [elapsed_ms(run, clock) for _ in range(RUNS_A_TURN)][WARM_UP_RUNS:]
+        for name in next(orders):
+            samples[name] += [elapsed_ms(runs[name], clock) for _ in range(RUNS_A_TURN)][WARM_UP_RUNS:]
         done += 1
         progress(done, rounds)
     return samples, done
