@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from operator import itemgetter
 from pathlib import Path
 
 from tools.benchmark.harness import workers
@@ -21,6 +22,7 @@ NAMES = list(tables.OVER_THE_PEER)
 _OWN = ("stock", "ours", "general")
 _GRAPHS = ("stock_graph", "ours_graph")
 _SLOW_PEERS = ("compile", "compile_graph", "optimiser", "stock_23", "ours_23")
+_STARTS = 3
 _FEW_THREADS = {"OMP_NUM_THREADS": "2", "TORCHINDUCTOR_COMPILE_THREADS": "2"}
 
 
@@ -85,9 +87,9 @@ def _run_together(rows: Sequence[dict], folder: Path, settings: Settings, report
 
 
 def _start_up(model: Subject, report: Report) -> None:
-    """Three new processes: stock ORT, ours with empty caches, and ours with what that one left."""
-    stages = model.row["startup"] = {}
-    for stage, library in (("stock", "onnxruntime"), ("cold", "ort_ops"), ("warm", "ort_ops")):
+    """New processes: ours with empty caches, and then in turns stock ORT and ours with what the first one left."""
+    samples: dict[str, list[dict]] = {}
+    for stage, library in [("cold", "ort_ops"), *[("stock", "onnxruntime"), ("warm", "ort_ops")] * _STARTS]:
         command = [sys.executable, "-m", "tools.benchmark.whole.first_result", library, str(model.path), PROVIDER]
         environment = os.environ | workers.own_caches(model.path.with_suffix(f".{library}"))
         start = time.perf_counter()
@@ -95,9 +97,13 @@ def _start_up(model: Subject, report: Report) -> None:
             done = subprocess.run(
                 command, env=environment, capture_output=True, text=True, check=True, timeout=workers.TIMEOUT_S
             )
-            stages[stage] = json.loads(done.stdout.splitlines()[-1]) | {"process_s": time.perf_counter() - start}
         except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as failure:
             report.fail(f"{model.name}, {stage} start", f"{type(failure).__name__}: {str(failure.stderr)[-400:]}")
-    times = " ".join(f"{stage} {result['process_s']:.1f} s" for stage, result in stages.items())
+            return
+        sample = json.loads(done.stdout.splitlines()[-1]) | {"process_s": time.perf_counter() - start}
+        samples.setdefault(stage, []).append(sample)
+    medians = {stage: sorted(each, key=itemgetter("process_s"))[len(each) // 2] for stage, each in samples.items()}
+    model.row |= {"startup": medians, "startup_samples": samples}
+    times = " ".join(f"{stage} {result['process_s']:.1f} s" for stage, result in medians.items())
     report.progress(f"{model.name} starts in: {times}")
     report.save()
