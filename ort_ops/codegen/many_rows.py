@@ -10,10 +10,10 @@ from ort_ops.indexmap.index import Axis
 from ort_ops.indexmap.lazy import Lazy
 from ort_ops.indexmap.nodes import BY_ITEM, reachable
 from ort_ops.indexmap.scalar import Load
-from ort_ops.indexmap.sizes import Size, minimum, round_up
+from ort_ops.indexmap.sizes import Size, round_up
 from ort_ops.ops.product import Product
 from ort_ops.schedule.choices import Chooser
-from ort_ops.schedule.many_rows import ITEMS, LANES, THREADS, Group, ManyRows, is_copyable
+from ort_ops.schedule.many_rows import LANES, THREADS, Group, ManyRows, is_copyable
 from ort_ops.schedule.parts import Target
 
 _MAP_BYTES = 128
@@ -32,13 +32,12 @@ def write_many_rows(device: Device, chooser: Chooser, op: Product, factor: Lazy,
             shape = (group.columns, product.inner) if right.transposed else (product.inner, group.columns)
             table += [right.address, *shape, right.leading]
     *firsts, column_tiles = itertools.accumulate(product.column_tiles, initial=0)
-    blocks = minimum(product.row_tiles * column_tiles, product.card.multiprocessors)
-    room = device.scratch((blocks * (1 + len(product.rights)) + 1) * _MAP_BYTES)
-    tiling = [round_up(room, _MAP_BYTES), product.rows, product.inner, product.row_tiles, column_tiles]
+    room = device.scratch((product.blocks * (1 + len(product.rights)) + 1) * _MAP_BYTES)
+    tiling = [round_up(room, _MAP_BYTES), product.rows, product.depth, product.row_tiles, column_tiles]
 
-    kernel, c_type = Kernel(THREADS, 1, prefetches=True), C_TYPES[factor.dtype]
-    kernel.include("mma", "wgmma", "bulk")
-    tile = product.panels, product.stages, len(product.groups), product.members
+    kernel, c_type = Kernel(THREADS, 1, prefetches=True, cluster=product.tile.cluster), C_TYPES[factor.dtype]
+    kernel.include("mma", "wgmma", "bulk", "cluster", "inbox")
+    tile = *product.tile, product.stages, len(product.groups), product.members
     parameters = ", ".join(map(str, [c_type, *tile, int(product.rights[0].transposed)]))
     prefetches: list[str] = []
     epilogues: list[str] = []
@@ -54,13 +53,13 @@ def write_many_rows(device: Device, chooser: Chooser, op: Product, factor: Lazy,
         *block("const auto epilogue = [&]", epilogues, ";"),
         f"at.run(&{kernel.structure('Matrix', table)}, {scale}, prefetch_inputs, epilogue);",
     ]
-    kernel.add("many_rows", blocks, lines, product.shared_bytes)
+    kernel.add("many_rows", product.blocks, lines, product.shared_bytes)
     kernel.launch(device)
 
 
 def _prefetches(kernel: Kernel, product: ManyRows, group: Group) -> list[str]:
     """For what each row of the epilogue loads, such as a residual."""
-    body = Body(kernel, ITEMS, 1)
+    body = Body(kernel, product.items, 1)
     body.lines.append("constexpr u32 l = 0;")
     for node in reachable(product.epilogue.read(group)[2]):
         if isinstance(node, Load) and node.varies & BY_ITEM and all(isinstance(x, Axis) for x in node.index.operands()):
@@ -70,7 +69,7 @@ def _prefetches(kernel: Kernel, product: ManyRows, group: Group) -> list[str]:
 
 
 def _epilogue(kernel: Kernel, product: ManyRows, group: Group, targets: list[Target], c_type: str) -> list[str]:
-    body = Body(kernel, ITEMS, LANES)
+    body = Body(kernel, product.items, LANES)
     first, when, values = product.epilogue.read(group)
     body.lines.append(f"{c_type} products[{product.members}][ITEMS][LANES];")
     body.lines += [f"EACH_ITEM at.read(products[{member}][i], {member}, i);" for member in range(product.members)]

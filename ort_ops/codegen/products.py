@@ -15,6 +15,7 @@ from ort_ops.indexmap.sizes import Routine, Size, is_empty, minimum, round_up
 from ort_ops.ops.product import LEAST_FOR_TF32, Factors, Product
 from ort_ops.schedule.choices import Chooser
 from ort_ops.schedule.library_products import WORKSPACE_BYTES, Epilogue, Matrices, Sums, finishes
+from ort_ops.schedule.many_row_tiles import best_tiling
 from ort_ops.schedule.many_rows import many_rows
 
 _WORKSPACE_ALIGNMENT = 256
@@ -33,7 +34,8 @@ def prepare_product(op: Product, operands: Operands) -> Write:
         if has_work and write_few_rows(device, chooser, op, maps, factors):
             return
         finished = finishes(op, sums, outputs, inner)
-        if has_work and (tiling := many_rows(chooser, op, maps, factors, finished)):
+        largest = many_rows(chooser, op, maps, factors) if has_work else None
+        if largest and (tiling := best_tiling(chooser, largest, finished)):
             write_many_rows(device, chooser, op, factors.left, tiling)
         else:
             _write_calls(device, chooser, op, factors, sums, outputs, finished)

@@ -1,7 +1,6 @@
-"""Chooses the products of many rows that many_rows.cuh runs faster than cuBLASLt does, and their tiles."""
+"""Finds the matrix products that many_rows.cuh can run, and describes their tiles."""
 
-import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,9 +10,8 @@ from ort_ops.indexmap.lazy import Lazy, Reader
 from ort_ops.indexmap.maps import IndexMaps
 from ort_ops.indexmap.nodes import BY_ITEM, BY_LANE, make
 from ort_ops.indexmap.scalar import Flag, Given, Scalar
-from ort_ops.indexmap.sizes import Size, assume, ceiling_divide, minimum, pinned, value_of
+from ort_ops.indexmap.sizes import Size, ceiling_divide, minimum, pinned
 from ort_ops.ops.product import Factors, Product
-from ort_ops.schedule import tuning
 from ort_ops.schedule.card import VECTOR_BYTES, Card, aligned
 from ort_ops.schedule.choices import Chooser
 from ort_ops.schedule.library_products import Matrices, in_place
@@ -22,12 +20,21 @@ from ort_ops.schedule.parts import lane_index
 # As in many_rows.cuh.
 THREADS = 384
 PANEL = 64
-TILE_ROWS = 128
-ITEMS, LANES = 4, 8
+LANES = 8
 _PANEL_BYTES = 8192
 _OTHER_SHARED_BYTES = 1024
 _MOST_ROWS, _LONGEST_AXIS = 1 << 24, 1 << 20  # Then positions, and counts of tiles, have 32 bits.
-_LIBRARY = 0  # Among the choices of panels.
+
+
+class Tile(NamedTuple):
+    """A panel of rows for each of the `teams` that multiply, by `panels` of columns. A `cluster` shares one."""
+
+    teams: int
+    panels: int
+    cluster: int = 1
+
+    def __str__(self) -> str:
+        return " ".join(map(str, self))
 
 
 class Group(NamedTuple):
@@ -71,14 +78,12 @@ class Epilogue:
 
 @dataclass(frozen=True)
 class ManyRows:
-    """A tile has `panels` panels of columns."""
-
     epilogue: Epilogue
     groups: tuple[Group, ...]
     rights: tuple[Matrices, ...]
     rows: Size
     inner: int
-    panels: int
+    tile: Tile
     card: Card
 
     @property
@@ -86,22 +91,50 @@ class ManyRows:
         return len(self.groups[0].members)
 
     @property
+    def items(self) -> int:
+        """The rows that a thread of the epilogue has at a time."""
+        return 2 * self.tile.teams
+
+    @property
     def row_tiles(self) -> Size:
-        return ceiling_divide(self.rows, TILE_ROWS)
+        return ceiling_divide(self.rows, self.tile.teams * PANEL)
 
     @property
     def column_tiles(self) -> list[int]:
         """Of each group."""
-        return [-(-group.columns * self.members // (self.panels * PANEL)) for group in self.groups]
+        return [-(-group.columns * self.members // (self.tile.panels * PANEL)) for group in self.groups]
+
+    @property
+    def shares(self) -> Size:
+        """The tiles, or their parts in clusters."""
+        return self.row_tiles * (sum(self.column_tiles) * self.tile.cluster)
+
+    @property
+    def blocks(self) -> Size:
+        return self.shares if self.tile.teams == 1 else minimum(self.shares, self.card.multiprocessors)
+
+    @property
+    def depth(self) -> int:
+        """Of a share, along the inner axis."""
+        return -(-self.inner // (self.tile.cluster * PANEL)) * PANEL
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.tile.teams + self.tile.panels) * _PANEL_BYTES
 
     @property
     def stages(self) -> int:
-        room = (self.card.shared_bytes - _OTHER_SHARED_BYTES) // _PANEL_BYTES
-        return (room - 2 * self.panels) // (2 + self.panels)
+        return (self.card.shared_bytes - self._other_bytes) // self.stage_bytes
 
     @property
     def shared_bytes(self) -> int:
-        return (self.stages * (2 + self.panels) + 2 * self.panels) * _PANEL_BYTES + _OTHER_SHARED_BYTES
+        return self.stages * self.stage_bytes + self._other_bytes
+
+    @property
+    def _other_bytes(self) -> int:
+        """The results, and the float32 sums that the cluster's other blocks send."""
+        teams, panels, cluster = self.tile
+        return (teams + 2 * (cluster - 1)) * panels * _PANEL_BYTES + _OTHER_SHARED_BYTES
 
 
 def is_copyable(matrices: Matrices) -> bool:
@@ -109,10 +142,8 @@ def is_copyable(matrices: Matrices) -> bool:
     return aligned(VECTOR_BYTES, matrices.address) and aligned(LANES, matrices.leading)
 
 
-def many_rows(
-    chooser: Chooser, op: Product, maps: IndexMaps, factors: Factors, finished: Collection[int]
-) -> ManyRows | None:
-    """None where the library is the better choice. It would make the outputs of the `finished` products by itself.
+def many_rows(chooser: Chooser, op: Product, maps: IndexMaps, factors: Factors) -> ManyRows | None:
+    """The product in the largest tiles, if the kernel can run it.
 
     The kernel takes most of a second to compile, so no general plan has it.
     """
@@ -120,7 +151,7 @@ def many_rows(
     if chooser.general or card.architecture != 90 or left.dtype not in dtypes.HALVES or len(left.shape) != 2:
         return None
     rows = left.shape[0]
-    if not tuning.TENSOR_ROWS[-1] < rows < _MOST_ROWS:
+    if not PANEL < rows < _MOST_ROWS:
         return None
     inner, *columns = map(pinned, [left.shape[1], *(right.shape[1] for right in factors.rights)])
     rights = tuple(filter(is_copyable, filter(None, map(in_place, factors.rights))))
@@ -129,36 +160,7 @@ def many_rows(
     groups, epilogue = _groups(op.products_read, columns), Epilogue(op, maps, factors)
     if not groups or len({right.transposed for right in rights}) > 1 or not _is_pointwise(epilogue, groups, rows):
         return None
-    widths = [panels for panels in tuning.STAGE_NANOSECONDS if panels % len(groups[0].members) == 0]
-    tilings = {panels: ManyRows(epilogue, groups, rights, rows, inner, panels, card) for panels in widths}
-    costs = {panels: _nanoseconds(tiling) for panels, tiling in tilings.items()}
-    costs[_LIBRARY] = _library_nanoseconds(tilings[widths[0]], finished)
-    ranked = sorted(costs, key=lambda each: value_of(costs[each]))
-    rivals = [each for each in ranked if value_of(costs[each]) <= value_of(costs[ranked[0]]) * tuning.PLAUSIBLE_COST]
-    if len(columns) == len(finished) == 1:  # One call has more shapes of tile to choose from, and is seldom slower.
-        rivals = [_LIBRARY, ranked[0]]
-    else:  # The plan serves all the rows for which its choice is about the best.
-        least = functools.reduce(minimum, costs.values())
-        assume(costs[ranked[0]] <= least + least // 32)
-    return tilings.get(chooser.pick("many_rows.panels", rivals))
-
-
-def _nanoseconds(tiling: ManyRows) -> Size:
-    waves = ceiling_divide(tiling.row_tiles * sum(tiling.column_tiles), tiling.card.multiprocessors)
-    tile = (
-        -(-tiling.inner // PANEL) * tuning.STAGE_NANOSECONDS[tiling.panels] + tiling.panels * tuning.PANEL_NANOSECONDS
-    )
-    return waves * tile + tuning.MANY_ROWS_START_NANOSECONDS
-
-
-def _library_nanoseconds(tiling: ManyRows, finished: Collection[int]) -> Size:
-    """Of a call for each product, and a kernel that reads the unfinished ones and writes their outputs."""
-    columns = sum(group.columns * len(group.members) for group in tiling.groups)
-    moved = sum(g.columns * (len(g.members) + len(g.outputs)) for g in tiling.groups if g.members[0] not in finished)
-    sums = tiling.rows * columns * (tiling.inner + tuning.LIBRARY_STORE_TERMS)
-    launches = len(tiling.rights) + (moved > 0)
-    multiplying = sums // (tuning.LIBRARY_TERMS_A_NANOSECOND * tiling.card.multiprocessors)
-    return launches * tuning.LAUNCH_NANOSECONDS + multiplying + tiling.rows * moved // tuning.HALVES_A_NANOSECOND
+    return ManyRows(epilogue, groups, rights, rows, inner, Tile(2, 4), card)
 
 
 def _groups(reads: Sequence[set[int]], columns: Sequence[int]) -> tuple[Group, ...]:

@@ -13,6 +13,7 @@ from ort_ops.indexmap.sizes import pinned
 from ort_ops.schedule import tuning
 from ort_ops.schedule.card import VECTOR_BYTES, WARP, WARPS, Card
 from ort_ops.schedule.few_rows import EPILOGUE_LANES, FewRows, rows_in_memory
+from ort_ops.schedule.many_rows import PANEL
 from ort_ops.schedule.parts import RowLayout, lane_index
 
 _STRIP_BYTES = WARP * VECTOR_BYTES  # Eight columns of a step of tile_products.cuh.
@@ -142,7 +143,7 @@ def left_layout(product: FewRows, rows: int, threads: int) -> RowLayout:
 
 
 def tiling_for(card: Card, product: FewRows) -> Tiling | None:
-    """None where cuBLASLt is faster."""
+    """None where cuBLASLt or the kernel for many rows is faster."""
     full = VECTOR_BYTES // product.dtype.itemsize
     has_tensor_cores = card.architecture >= 80 and product.width == full and product.inner % full == 0
     is_single = product.dtype == dtypes.FLOAT32
@@ -183,7 +184,8 @@ def _tensor_tiling(card: Card, product: FewRows) -> TensorTiling | None:
     most_rows = next(count for count in tuning.TENSOR_ROWS if product.rows <= count)
     costs = {each: _cost(card, each, most_rows) for each in _tensor_tilings(card, product, most_rows)}
     tiling = min(costs, key=costs.__getitem__)
-    if costs[tiling] > _library_cost(card, product):
+    has_short_tiles = card.architecture == 90 and product.dtype in dtypes.HALVES and most_rows > PANEL
+    if costs[tiling] > (tuning.SHORT_TILES_COST if has_short_tiles else _library_cost(card, product)):
         return None
     is_light = tiling.cluster == tiling.resident == 1 and tiling.steps * tiling.rows <= tuning.HELD_STEPS
     if not is_light or rows_in_memory(product.left):

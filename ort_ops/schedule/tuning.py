@@ -86,13 +86,14 @@ CLUSTERED_KEYS = 4096  # More are worth more blocks than a cluster has, and a la
 MOST_PLAIN_ROWS = 8  # For the ordinary cores. Tensor cores are faster from two rows, where they can be used.
 PLAIN_BLOCKS = 1.4  # For each multiprocessor. Tiles are the widest that give so many.
 PLAIN_LOADS = 8, 16  # That a thread has in flight: usually, and where that is all it has to read.
-TENSOR_ROWS = (8, 16, 32, 48, 64, 96, 128)  # A tiling is chosen for each of these ranges.
+TENSOR_ROWS = (8, 16, 32, 48, 64, 96, 128, 160, 192, 256)  # A tiling is chosen for each of these ranges.
 NORM_THREADS = 128
 HELD_STEPS = 64  # Times rows. With more, each block takes longer over the prologue than a launch of its own does.
 RING_BYTES = 128 << 10  # Of weights on their way to one multiprocessor.
 SUMS_OF_A_PAIRED_BLOCK = 1024  # With more, two blocks do not fit in the registers.
 # Costs, in bytes that a multiprocessor could move meanwhile, and as factors.
 CLUSTER_COST, WAVE_COST, CALL_COST = 30_000, 100_000, 210_000
+SHORT_TILES_COST = 210_000  # Above it, many_rows.cuh or cuBLASLt is faster, where the former can run.
 PAIRED_COST, CROWDED_COST, LIBRARY_BYTE_COST = 1.1, 1.25, 1.45
 
 # Matrix products of many rows, fitted on an H100. A block's time for a stage, by its panels of columns; for handing a
@@ -105,3 +106,14 @@ LIBRARY_TERMS_A_NANOSECOND, LIBRARY_STORE_TERMS = 2700, 100
 LAUNCH_NANOSECONDS = 2500
 HALVES_A_NANOSECOND = 1500
 PLAUSIBLE_COST = 1.15  # Times the least estimate. Such a choice is worth timing.
+
+# Those whose largest tiles would not fill the card, fitted on an H200. They are short, so latency counts, and the clock
+# stays high. A stage by its teams and panels, unless the L2 cache's rate for each multiprocessor is the limit.
+LONE_STAGE_NANOSECONDS = {(1, 1): 135, (1, 2): 160, (1, 3): 215, (2, 2): 285, (2, 3): 425, (2, 4): 570}
+L2_BYTES_A_NANOSECOND = 80
+WAVE_NANOSECONDS = 2300
+# The same in cuBLASLt. A call also takes a nanosecond for each term of a sum, up to a depth, and its weights cost as
+# much as so many more rows.
+LONE_CALL_NANOSECONDS, LIBRARY_UNCUT_DEPTH = 3500, 4096
+LONE_TERMS_A_NANOSECOND, LIBRARY_WEIGHT_ROWS = 3600, 80
+PASS_NANOSECONDS, CACHED_HALVES_A_NANOSECOND = 1500, 2400

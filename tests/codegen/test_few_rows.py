@@ -82,6 +82,7 @@ def assert_right(machine, op, *inputs, skew=0):
         ("row", layer("gelu", 1, 600, [37], transposed=True)),
         ("tile", layer("norm bias", 20, 200, [40, 8])),
         ("tile", layer("bias residual", 67, 1000, [24], BF16)),
+        ("tile", layer("norm bias gelu", 250, 72, [24])),
         ("tile", layer("bias gelu", 9, 100, [20], F32, tf32=True)),
     ],
 )
@@ -153,6 +154,14 @@ def test_random_layers(seed):
     assert_right("cuda", *layer(steps, *sizes, pick([F16, BF16]), pick([False, True])))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [65, 129, 197, 256, 300])
+def test_an_encoders_layers_on_both_sides_of_the_kernels_ranges(rows):
+    for steps, inner, columns in [("norm bias", 384, [384] * 3), ("bias gelu", 768, [3072]), ("residual", 3072, [768])]:
+        assert_right("cuda", *layer(steps, rows, inner, columns))
+    assert_right("cuda", *layer("bias", rows, 128, [384] * 3, F32, tf32=True))
+
+
 @on_kernels
 def test_slices_of_the_factors_are_read_in_place(machine):
     x, w = normal((5, 3, 64)), normal((64, 96))
@@ -162,7 +171,7 @@ def test_slices_of_the_factors_are_read_in_place(machine):
     assert_right(machine, *case)
 
 
-def test_what_is_left_to_the_library():
+def test_what_is_left_to_others():
     x, w = normal((16, 16)), normal((16, 16))
 
     def product(after, activations=(x,)):
@@ -173,6 +182,7 @@ def test_what_is_left_to_the_library():
     assert not generated(*product(lambda r, y: [r.Transpose(y, perm=(1, 0))]))
     assert not generated(*product(lambda r, y: [r.Softmax(y, axis=-1)]))
     assert not generated(*layer("", 1000, 64, [64]))
+    assert not generated(*layer("", 200, 1024, [1024] * 3))  # Short tiles of many_rows.cuh are faster.
     assert not generated(*layer("", 16, 64, [64], F32, tf32=False))
     assert not generated(*layer("", 16, 64, [64]), card=Card(75, 40, 16 << 30))
 

@@ -5,20 +5,28 @@
 // it. One of the multiplying warps also has the copy engine refill each stage: a thirteenth warp would leave too few
 // registers for the widest product. Products that an output reads together, such as a gate and what it gates, are a
 // group: they divide a tile's panels among them.
+//
+// A product with too few such tiles to fill the card has short ones, of 64 rows, and a block for each. Only the first
+// team multiplies then, the second loads, and all three share the epilogue. Where even those are too few, the blocks of a
+// cluster divide a tile's inner axis, and the first adds the others' sums to its own, in a fixed order.
 
 constexpr u32 TEAM = 128;
 
-struct Tiling { i64 maps, rows, inner, row_tiles, column_tiles; };
+// `depth` is a block's share of the inner axis. What it has beyond the factors' end reads as zeros.
+struct Tiling { i64 maps, rows, depth, row_tiles, column_tiles; };
 
 // The table has the left factor and then the right ones, group by group. `firsts` is each group's first column of tiles.
-template <class T, u32 PANELS, u32 STAGES, u32 GROUPS, u32 MEMBERS, bool TRANSPOSED> struct ManyRows {
-  static constexpr u32 ROWS = 2 * PANEL, MAPS = 1 + GROUPS * MEMBERS, PASSES = PANELS / MEMBERS, SUMS = PANELS * PANEL / 2;
-  static constexpr u32 STAGE_BYTES = (2 + PANELS) * PANEL_BYTES;
+template <class T, u32 TEAMS, u32 PANELS, u32 CLUSTER, u32 STAGES, u32 GROUPS, u32 MEMBERS, bool TRANSPOSED>
+struct ManyRows {
+  static constexpr u32 ROWS = TEAMS * PANEL, MAPS = 1 + GROUPS * MEMBERS, PASSES = PANELS / MEMBERS, SUMS = PANELS * PANEL / 2;
+  static constexpr u32 STAGE_BYTES = (TEAMS + PANELS) * PANEL_BYTES;
   // The tiles that run together lie in a band of so many rows of tiles, so that what they read stays in the L2 cache.
   static constexpr u32 BAND = 16;
+  static constexpr u32 PREFETCHED_DEPTH = 2048 / CLUSTER;
+  static_assert(TEAMS == 1 || CLUSTER == 1);
 
   struct Shared {
-    u8 stages[STAGES][2 + PANELS][PANEL_BYTES], results[2][PANELS][PANEL_BYTES];
+    u8 stages[STAGES][TEAMS + PANELS][PANEL_BYTES], results[TEAMS][PANELS][PANEL_BYTES];
     TensorMap maps[MAPS];
     Barrier filled[STAGES], used[STAGES], summed[2], finished[2];
   };
@@ -41,16 +49,22 @@ template <class T, u32 PANELS, u32 STAGES, u32 GROUPS, u32 MEMBERS, bool TRANSPO
   u32 depth_loaded;
 
   DEVICE ManyRows(const Tiling& tiling, const i64* firsts) : tiling(tiling), firsts(firsts), shared(*(Shared*)shared_memory) {
-    team = __shfl_sync(WHOLE_WARP, threadIdx.x / TEAM, 0), tile = blockIdx.x;
+    team = __shfl_sync(WHOLE_WARP, threadIdx.x / TEAM, 0), tile = blockIdx.x / CLUSTER;
     if (threadIdx.x == 0) {
-      UNROLL for (u32 n = 0; n < STAGES; ++n) shared.filled[n].start(1), shared.used[n].start(2 * TEAM / WARP);
+      UNROLL for (u32 n = 0; n < STAGES; ++n) shared.filled[n].start(1), shared.used[n].start(TEAMS * TEAM / WARP);
       UNROLL for (u32 n = 0; n < 2; ++n) shared.summed[n].start(TEAM), shared.finished[n].start(TEAM);
       show_barriers();
     }
     __syncthreads();
+    if constexpr (CLUSTER > 1) inbox().open(rank() == 0, (CLUSTER - 1) * SUMS * TEAM * sizeof(f32));
   }
 
+  DEVICE static u32 rank() { return blockIdx.x % CLUSTER; }
+  DEVICE u32 first_depth() const { return rank() * (u32)tiling.depth; }
+  DEVICE Inbox inbox() const { return {(u64*)(&shared + 1)}; }
+
   DEVICE u32 tiles() const { return (u32)tiling.row_tiles * (u32)tiling.column_tiles; }
+  DEVICE u32 row_tile() const { return (first_row + ROWS - 1) / ROWS; }
 
   // The last rows come first. The kernel before wrote those last and the next reads them last, which suits the L2 cache.
   DEVICE void locate() {
@@ -60,6 +74,8 @@ template <class T, u32 PANELS, u32 STAGES, u32 GROUPS, u32 MEMBERS, bool TRANSPO
     group = 0;
     UNROLL for (u32 g = 1; g < GROUPS; ++g) group += column >= (u32)firsts[g];
     first_row = (band * BAND + within - column * height) * ROWS;
+    // The copy engine is slow to fill in rows that are not there, so the last short tile overlaps the one before.
+    if (TEAMS == 1) first_row = op::minimum(first_row, (u32)tiling.rows - ROWS);
     first_column = (column - (u32)firsts[group]) * PASSES * PANEL;
   }
 
@@ -79,22 +95,43 @@ template <class T, u32 PANELS, u32 STAGES, u32 GROUPS, u32 MEMBERS, bool TRANSPO
     locate();
   }
 
-  DEVICE void load_stage() {
-    if (tile >= tiles()) return;
+  DEVICE bool is_loader() const { return __shfl_sync(WHOLE_WARP, threadIdx.x / WARP, 0) == TEAM / WARP; }
+
+  // Brings the right factors into the L2 cache while the launch before runs. The blocks of a column share that work.
+  DEVICE void prefetch_rights(const Matrix* table) {
+    constexpr u32 SECTOR = 16, ACROSS = PANEL / SECTOR;
+    const u32 sectors = (op::minimum((u32)tiling.depth, PREFETCHED_DEPTH) + PANEL - 1) / PANEL * PANEL * ACROSS;
+    locate();
+    _Pragma("unroll 1") for (u32 n = row_tile() * TEAM + threadIdx.x % TEAM; n < sectors; n += (u32)tiling.row_tiles * TEAM) {
+      UNROLL for (u32 p = 0; p < PANELS; ++p) {
+        const Matrix& right = table[1 + group * MEMBERS + p / PASSES];
+        const u32 depth = first_depth() + n / (PANEL * ACROSS) * PANEL, first = first_column + p % PASSES * PANEL;
+        const u32 row = (TRANSPOSED ? first : depth) + n / ACROSS % PANEL, column = (TRANSPOSED ? depth : first) + n % ACROSS * SECTOR;
+        if (row < right.rows && column < right.columns) prefetch(pointer<T>(right.address) + row * right.stride + column);
+      }
+    }
+  }
+
+  DEVICE void fill_stage(u32 depth) {
     Barrier* filled = shared.filled + loading.stage;
     shared.used[loading.stage].await(loading.parity ^ 1);
     if (elected()) {
       filled->announce(STAGE_BYTES);
-      UNROLL for (u32 p = 0; p < 2; ++p) copy_panel(shared.stages[loading.stage][p], maps, first_row + p * PANEL, depth_loaded, filled);
+      UNROLL for (u32 p = 0; p < TEAMS; ++p) copy_panel(shared.stages[loading.stage][p], maps, first_row + p * PANEL, depth, filled);
       UNROLL for (u32 p = 0; p < PANELS; ++p) {
         const u32 column = first_column + p % PASSES * PANEL;
-        copy_panel(shared.stages[loading.stage][2 + p], maps + 1 + group * MEMBERS + p / PASSES,
-                   TRANSPOSED ? column : depth_loaded, TRANSPOSED ? depth_loaded : column, filled);
+        copy_panel(shared.stages[loading.stage][TEAMS + p], maps + 1 + group * MEMBERS + p / PASSES,
+                   TRANSPOSED ? column : depth, TRANSPOSED ? depth : column, filled);
       }
     }
     __syncwarp();
     loading.advance();
-    if ((depth_loaded += PANEL) >= (u32)tiling.inner) {
+  }
+
+  DEVICE void load_stage() {
+    if (tile >= tiles()) return;
+    fill_stage(depth_loaded);
+    if ((depth_loaded += PANEL) >= (u32)tiling.depth) {
       depth_loaded = 0, tile += gridDim.x;
       if (tile < tiles()) locate();
     }
@@ -105,19 +142,33 @@ template <class T, u32 PANELS, u32 STAGES, u32 GROUPS, u32 MEMBERS, bool TRANSPO
     if (loads) load_stage();
   }
 
+  // The first block gets the total. The other teams close the inbox in `finish_short`.
+  DEVICE void add_up_cluster(f32* sums) const {
+    const auto place = [&](u32 from, u32 n) { return inbox().content() + ((from - 1) * SUMS + n) * TEAM + 4 * threadIdx.x; };
+    UNROLL for (u32 n = 0; n < SUMS; n += 4) {
+      if (rank() != 0) inbox().send(place(rank(), n), sums + n);
+    }
+    inbox().close(rank() == 0);
+    if (rank() != 0) return;
+    UNROLL for (u32 from = 1; from < CLUSTER; ++from) UNROLL for (u32 n = 0; n < SUMS; n += 4) {
+      const uint4 four = *(const uint4*)place(from, n);
+      UNROLL for (u32 l = 0; l < 4; ++l) sums[n + l] += unpack<f32>(four, l);
+    }
+  }
+
   DEVICE void multiply(const Matrix* table, f32 scale) {
-    const bool loads = __shfl_sync(WHOLE_WARP, threadIdx.x / WARP, 0) == TEAM / WARP;
+    const bool loads = TEAMS == 2 && is_loader();
     if (loads) {
       make_maps(table);
       _Pragma("unroll 1") for (u32 n = 0; n < STAGES; ++n) load_stage();
     }
     Ring ring;
-    for (u32 own = blockIdx.x, parity = 0; own < tiles(); own += gridDim.x, parity ^= 1) {
+    for (u32 own = blockIdx.x / CLUSTER, parity = 0; own < tiles(); own += gridDim.x, parity ^= 1) {
       f32 sums[SUMS];
       u32 last = 0;
-      _Pragma("unroll 1") for (u32 depth = 0; depth < (u32)tiling.inner; depth += PANEL, ring.advance()) {
+      _Pragma("unroll 1") for (u32 depth = 0; depth < (u32)tiling.depth; depth += PANEL, ring.advance()) {
         const u64 left = describe_panel(shared.stages[ring.stage][team]);
-        const u64 right = describe_panel(shared.stages[ring.stage][2], TRANSPOSED ? 16 : PANEL_BYTES);
+        const u64 right = describe_panel(shared.stages[ring.stage][TEAMS], TRANSPOSED ? 16 : PANEL_BYTES);
         shared.filled[ring.stage].await(ring.parity);
         begin_group_mma<0>(sums);
         UNROLL for (u32 k = 0; k < 4; ++k) {
@@ -130,6 +181,7 @@ template <class T, u32 PANELS, u32 STAGES, u32 GROUPS, u32 MEMBERS, bool TRANSPO
       }
       await_group_mma<SUMS>(sums);
       release(last, loads);
+      if constexpr (CLUSTER > 1) add_up_cluster(sums);
 
       const u32 lane = threadIdx.x % WARP, row = threadIdx.x % TEAM / WARP * 16 + lane % 16;
       shared.finished[team].await(parity ^ 1);
@@ -167,20 +219,42 @@ template <class T, u32 PANELS, u32 STAGES, u32 GROUPS, u32 MEMBERS, bool TRANSPO
     }
   }
 
-  DEVICE u32 own_row(u32 i) const { return first_row + half * PANEL + 16 * i + threadIdx.x % TEAM / 8; }
+  // The same for a short tile, of which a thread has two rows.
+  template <class Prefetch, class Epilogue> DEVICE void finish_short(Prefetch prefetch_inputs, Epilogue epilogue) {
+    locate();
+    await_inputs();
+    _Pragma("unroll 1") for (half = 0; half < 2 && team == 2 && rank() == 0; ++half) {
+      UNROLL for (pass = 0; pass < PASSES; ++pass) prefetch_inputs();
+    }
+    if (CLUSTER > 1 && team != 0) inbox().close(rank() == 0);
+    if (rank() != 0) return;
+    shared.summed[0].await(0);
+    _Pragma("unroll 1") for (u32 part = 2 - team; part < 2 * PASSES; part += 3) half = part % 2, pass = part / 2, epilogue();
+  }
+
+  DEVICE u32 own_row(u32 i) const { return first_row + half * (ROWS / 2) + 16 * i + threadIdx.x % TEAM / 8; }
   // A row that is not there reads as the last one, so that no load needs a condition.
   DEVICE u32 row(u32 i) const { return op::minimum(own_row(i), (u32)tiling.rows - 1); }
   DEVICE u32 vector() const { return (first_column + pass * PANEL) / 8 + threadIdx.x % 8; }
-  DEVICE bool has_row(u32 i) const { return own_row(i) < (u32)tiling.rows; }
+  DEVICE bool has_row(u32 i) const { return TEAMS == 2 ? own_row(i) < (u32)tiling.rows : own_row(i) >= row_tile() * ROWS; }
 
   DEVICE void read(T* products, u32 member, u32 i) const {
-    const u32 row = 16 * i + threadIdx.x % TEAM / 8;
-    const uint4 raw = ((const uint4*)shared.results[half][member * PASSES + pass])[8 * row + (threadIdx.x % 8 ^ row % 8)];
+    const u32 row = 16 * i + threadIdx.x % TEAM / 8 + (TEAMS == 2 ? 0 : half * (ROWS / 2));
+    const uint4 raw = ((const uint4*)shared.results[TEAMS == 2 ? half : 0][member * PASSES + pass])[8 * row + (threadIdx.x % 8 ^ row % 8)];
     UNROLL for (u32 l = 0; l < 8; ++l) products[l] = unpack<T>(raw, l);
   }
 
   template <class Prefetch, class Epilogue> DEVICE void run(const Matrix* table, f32 scale, Prefetch prefetch_inputs, Epilogue epilogue) {
-    if (team < 2) multiply(table, scale);
-    finish(prefetch_inputs, epilogue);
+    if (team < TEAMS) multiply(table, scale);
+    else if (team == 2) prefetch_rights(table);
+    if constexpr (TEAMS == 2) {
+      finish(prefetch_inputs, epilogue);
+    } else {
+      if (is_loader()) {
+        make_maps(table);
+        _Pragma("unroll 1") for (u32 depth = 0; depth < (u32)tiling.depth; depth += PANEL) fill_stage(first_depth() + depth);
+      }
+      finish_short(prefetch_inputs, epilogue);
+    }
   }
 };

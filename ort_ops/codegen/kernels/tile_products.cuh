@@ -1,4 +1,4 @@
-// A matrix product of some tens of rows, on tensor cores.
+// A matrix product of up to a few hundred rows, on tensor cores.
 //
 // A step is 64 bytes of the inner axis. Each warp copies DEPTH steps of weights to shared memory of its own, the first
 // of them before the launch ahead has ended. The left factor goes straight to registers, AHEAD steps at a time: a lane
