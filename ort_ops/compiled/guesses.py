@@ -18,7 +18,7 @@ from ort_ops.symbolic.dims import Symbol, symbols_in
 
 # The likeliest first. A plan mostly holds for a wide range of sizes around the one that it was recorded for.
 _BATCHES = (1, 32, 4)
-_LENGTHS = (256, 1, 64, 1024, 515, 16, 4096)
+_LENGTHS = (256, 1, 64, 1024, 515, 16, 4096, 128, 384, 192, 1536)
 _MOST_FREE_SIZES = 3
 _MOST_KERNELS, _MOST_PLANS = 24, 32  # Of one stage.
 
