@@ -10,10 +10,9 @@ from ort_ops.indexmap.lazy import NotInRegisters
 from ort_ops.indexmap.nodes import BY_ITEM, reachable
 from ort_ops.indexmap.scalar import Fold
 from ort_ops.indexmap.sizes import pinned
-from ort_ops.schedule import tuning
+from ort_ops.schedule import many_rows, tuning
 from ort_ops.schedule.card import VECTOR_BYTES, WARP, WARPS, Card
 from ort_ops.schedule.few_rows import EPILOGUE_LANES, FewRows, rows_in_memory
-from ort_ops.schedule.many_rows import PANEL
 from ort_ops.schedule.parts import RowLayout, lane_index
 
 _STRIP_BYTES = WARP * VECTOR_BYTES  # Eight columns of a step of tile_products.cuh.
@@ -184,7 +183,13 @@ def _tensor_tiling(card: Card, product: FewRows) -> TensorTiling | None:
     most_rows = next(count for count in tuning.TENSOR_ROWS if product.rows <= count)
     costs = {each: _cost(card, each, most_rows) for each in _tensor_tilings(card, product, most_rows)}
     tiling = min(costs, key=costs.__getitem__)
-    has_short_tiles = card.architecture == 90 and product.dtype in dtypes.HALVES and most_rows > PANEL
+    has_short_tiles = (
+        card.architecture == 90
+        and product.dtype in dtypes.HALVES
+        and most_rows > many_rows.PANEL
+        and product.members <= 2
+        and all(columns % many_rows.LANES == 0 for columns in product.columns)
+    )
     if costs[tiling] > (tuning.SHORT_TILES_COST if has_short_tiles else _library_cost(card, product)):
         return None
     is_light = tiling.cluster == tiling.resident == 1 and tiling.steps * tiling.rows <= tuning.HELD_STEPS

@@ -183,6 +183,7 @@ def test_what_is_left_to_others():
     assert not generated(*product(lambda r, y: [r.Softmax(y, axis=-1)]))
     assert not generated(*layer("", 1000, 64, [64]))
     assert not generated(*layer("", 200, 1024, [1024] * 3))  # Short tiles of many_rows.cuh are faster.
+    assert generated(*layer("", 96, 1024, [1024, 1024, 1020], transposed=True))  # They cannot run this.
     assert not generated(*layer("", 16, 64, [64], F32, tf32=False))
     assert not generated(*layer("", 16, 64, [64]), card=Card(75, 40, 16 << 30))
 

@@ -28,7 +28,8 @@ struct Inbox {
 
   DEVICE void close(bool is_first) const {
     for (u32 full = !is_first; !full;)
-      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], 0; selp.b32 %0, 1, 0, p; }"
+      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], 0;"
+                   "selp.b32 %0, 1, 0, p; }"
                    : "=r"(full) : "r"(shared_address(counter)) : "memory");
   }
 #else

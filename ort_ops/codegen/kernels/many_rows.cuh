@@ -1,4 +1,4 @@
-// Products of many rows on Hopper, with any pointwise epilogue. A block stays, and takes one tile after another.
+// Products of many rows on Hopper, with any pointwise epilogue. A block stays, and takes tile after tile of 128 rows.
 //
 // It has three teams of four warps. Two multiply, 64 rows each, from a ring of stages that are a panel deep, and leave
 // their rounded sums in shared memory. The third runs the epilogue on those meanwhile, so the tensor cores never wait for

@@ -23,7 +23,7 @@ DEVICE void prefetch(const void* address) {
 }
 
 // A kernel may start while the one before it runs. Until it has called this, it may touch only memory that no launch
-// writes. Every block must call it, or a later kernel could overtake an earlier one.
+// writes, though it may `prefetch` any. Every block must call it, or a later kernel could overtake an earlier one.
 DEVICE void await_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
