@@ -1,9 +1,13 @@
-"""The verdicts of the whole-model benchmark."""
+"""The verdicts of the whole-model benchmark, and its start-up times."""
 
+import numpy as np
+import onnx
 import pytest
 
+from tests.support import models
 from tools.benchmark.harness import report as reporting
-from tools.benchmark.whole import tables
+from tools.benchmark.harness.subject import Subject
+from tools.benchmark.whole import runner, tables
 
 
 def row(slower):
@@ -43,3 +47,18 @@ def test_each_target_gets_its_verdict(rows, verdict, tmp_path, monkeypatch, caps
 
     assert capsys.readouterr().out.count(f"\n- {verdict}: ") == 14
     assert bool(report.failures) == (verdict == "MISSED")
+
+
+def test_a_start_is_the_median_of_its_turns(tmp_path, monkeypatch):
+    monkeypatch.setattr(reporting, "_machine", dict)
+    monkeypatch.setattr(runner, "PROVIDER", "CPUExecutionProvider")
+    report = reporting.Report("whole", tmp_path)
+    model = Subject({"name": "tiny"}, tmp_path, None, report)
+    onnx.save(models.parse("g (float[2] x) => (float[2] y) { y = Neg(x) }"), model.path)
+    np.savez(model.path.with_suffix(".npz"), x=np.ones(2, np.float32))
+
+    runner._start_up(model, report)
+
+    seconds = {stage: [each["process_s"] for each in turns] for stage, turns in model.row["startup_samples"].items()}
+    assert {stage: len(each) for stage, each in seconds.items()} == {"cold": 1, "stock": 3, "warm": 3}
+    assert all(model.row["startup"][stage]["process_s"] == np.median(each) for stage, each in seconds.items())
