@@ -43,11 +43,11 @@ def _in_waves(tiling: ManyRows) -> Size:
 
 def _in_one_wave(tiling: ManyRows) -> Size:
     """A tiling that would need more pays its start again for each."""
-    (teams, panels, cluster), multiprocessors = tiling.tile, tiling.card.multiprocessors
+    tile, multiprocessors = tiling.tile, tiling.card.multiprocessors
     wave_bytes = minimum(tiling.shares, multiprocessors) * tiling.stage_bytes
     crowded = wave_bytes // (tuning.L2_BYTES_A_NANOSECOND * multiprocessors)
-    stage = maximum(tuning.LONE_STAGE_NANOSECONDS[teams, panels], crowded)
-    ends = tuning.WAVE_NANOSECONDS + (teams + 2 * (cluster - 1)) * panels * tuning.PANEL_NANOSECONDS
+    stage = maximum(tuning.LONE_STAGE_NANOSECONDS[tile.teams, tile.panels], crowded)
+    ends = tuning.WAVE_NANOSECONDS + tile.summed_panels * tuning.PANEL_NANOSECONDS
     return ceiling_divide(tiling.shares, multiprocessors) * (tiling.depth // PANEL * stage + ends)
 
 

@@ -33,6 +33,11 @@ class Tile(NamedTuple):
     panels: int
     cluster: int = 1
 
+    @property
+    def summed_panels(self) -> int:
+        """What its sums fill in shared memory: the results, and the float32 sums that a cluster's other blocks send."""
+        return (self.teams + 2 * (self.cluster - 1)) * self.panels
+
     def __str__(self) -> str:
         return " ".join(map(str, self))
 
@@ -132,9 +137,7 @@ class ManyRows:
 
     @property
     def _other_bytes(self) -> int:
-        """The results, and the float32 sums that the cluster's other blocks send."""
-        teams, panels, cluster = self.tile
-        return (teams + 2 * (cluster - 1)) * panels * _PANEL_BYTES + _OTHER_SHARED_BYTES
+        return self.tile.summed_panels * _PANEL_BYTES + _OTHER_SHARED_BYTES
 
 
 def is_copyable(matrices: Matrices) -> bool:
